@@ -1,0 +1,67 @@
+"""The processes of a job, and the few things that they tell each other outside of gradients."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainkit.errors import TrainkitError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    node: int = 0
+    timeout: timedelta | None = None  # for any one exchange
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def sum(self, *values: float) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        total = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(total)
+        return total.tolist()
+
+    def together(self, action: Callable[[], T]) -> list[T]:
+        """Run an action on every rank and gather the results. Bad input on one rank is an error on all."""
+        if self.size == 1:
+            return [action()]
+        try:
+            outcome: Any = action()
+        except TrainkitError as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for each in outcomes:
+            if isinstance(each, TrainkitError):
+                raise each
+        return outcomes
+
+    def first(self, action: Callable[[], T]) -> T:
+        """Run an action on rank 0, and give its result to all."""
+        results: list[Any] = self.together(lambda: action() if self.rank == 0 else None)
+        return results[0]
+
+    def share(self, count: int, rank: int | None = None) -> range:
+        """A rank's part of `count` things in a row."""
+        return share(count, self.rank if rank is None else rank, self.size)
+
+
+def share(count: int, index: int, parts: int) -> range:
+    """One of `parts` even runs. The first runs are the longer ones."""
+    each, extra = divmod(count, parts)
+    start = index * each + min(index, extra)
+    return range(start, start + each + (index < extra))

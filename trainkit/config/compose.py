@@ -1,0 +1,196 @@
+"""Hydra, taught trainkit's rules for recipes and overrides."""
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from trainkit.config import edits
+from trainkit.config.schema import Config
+from trainkit.config.targets import LATE, placeholder
+from trainkit.errors import TrainkitError, one_line, suggest
+
+PRIMARY = "trainkit"
+_PACKAGE = Path(__file__).parents[1]
+BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def make_hydra(config_dir: str | None) -> Hydra:
+    version.setbase("1.3")
+    search_path = create_config_search_path(f"yaml://{BUILT_IN}")
+    if config_dir is not None:
+        if not os.path.isdir(config_dir):
+            raise TrainkitError(
+                f"--config-dir {config_dir} is not a folder. Name the one that holds recipe/."
+            )
+        search_path.prepend("user", f"yaml://{os.path.abspath(config_dir)}")  # a user's recipe beats ours
+    SourcesRegistry.instance().register(_YamlSource)
+    return Hydra(task_name="trainkit", config_loader=_Loader(search_path))
+
+
+def for_hydra(override: str) -> str:
+    """Spell an override so that Hydra parses it, whatever its glob or file name holds."""
+    escaped = edits.escape(override)
+    key, equals, value = escaped.partition("=")
+    parser = OverridesParser.create()
+    for attempt in (escaped, f"{key}='{value}'"):
+        try:
+            parser.parse_overrides([attempt])
+            return attempt
+        except HydraException:
+            if not equals or value.startswith(("[", "{", "'", '"')):
+                break
+    raise TrainkitError(
+        f"Cannot read the override {override}. Write key=value, key=[a,b] or key={{a:1,b:2}}, "
+        "with quotes around a value that holds brackets or commas."
+    )
+
+
+def resolve(config: DictConfig) -> edits.Settings:
+    """Plain settings. Values that depend on the data stay as placeholders until it is open."""
+    register_resolvers()
+    try:
+        settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        reason = one_line(str(error).splitlines()[0])
+        raise TrainkitError(f"{error.full_key} has no value: {reason}. Set it, or correct it.") from None
+    return settings
+
+
+def register_resolvers() -> None:
+    for name in LATE:
+        OmegaConf.register_new_resolver(name, lambda of="", name=name: placeholder(name, of), replace=True)
+    OmegaConf.register_new_resolver("recipe_name", lambda name: name or "run", replace=True)
+    OmegaConf.register_new_resolver("recipes", lambda: str(BUILT_IN.parent / "recipes"), replace=True)
+
+
+class _YamlSource(FileConfigSource):
+    """Reads YAML however an editor saved it. A recipe is always at the top level of the config."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "yaml"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        raw = path.read_bytes()
+        try:
+            text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        except UnicodeDecodeError:
+            text = raw.decode("cp1252", "replace")
+        try:
+            config = OmegaConf.create(text)
+        except (yaml.YAMLError, OmegaConfBaseException) as error:
+            reason = re.sub(r'in "<[a-z ]+>", ', "at ", one_line(error))
+            raise TrainkitError(
+                f"{path} is not valid YAML: {reason}. "
+                "Indent with spaces, and put single quotes around globs and paths with backslashes."
+            ) from None
+        header = self._get_header_dict(text)
+        if config_path.startswith("recipe/"):
+            header["package"] = "_global_"
+        return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
+
+
+class _Loader(ConfigLoaderImpl):
+    """Leaves config groups and `hydra.*` to Hydra, and applies all other overrides by our rules."""
+
+    def load_configuration(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        from_shell: bool = True,
+        validate_sweep_overrides: bool = True,
+    ) -> DictConfig:
+        parsed = OverridesParser.create().parse_overrides(overrides)
+        if validate_sweep_overrides:
+            self.validate_sweep_overrides_legal(parsed, run_mode, from_shell)
+        self._check_recipe(parsed)
+        theirs = [line for line, each in zip(overrides, parsed, strict=True) if self._is_hydras(each)]
+        composed = super().load_configuration(config_name, theirs, run_mode, from_shell, False)
+
+        settings, sample = self._settings, self._sample_data
+        ours = [each for each in parsed if not self._is_hydras(each) and not each.is_sweep_override()]
+        changes = [
+            (edits.unescape(each.key_or_group), edits.REMOVE if each.is_delete() else each.value())
+            for each in ours
+        ]
+        edits.apply(settings, changes)
+        _drop_sample_splits(settings, sample, [key for key, _ in changes])
+
+        task = [line for line, each in zip(overrides, parsed, strict=True) if not each.is_hydra_override()]
+        # A sweeper parses the overrides again, so it needs them escaped.
+        composed.hydra.overrides.task = (
+            task if run_mode == RunMode.MULTIRUN else list(map(edits.unescape, task))
+        )
+        composed.hydra.job.override_dirname = edits.unescape(",".join(sorted(task)))
+        with open_dict(composed):
+            for name in set(composed) - {"hydra"}:
+                del composed[name]
+            composed.merge_with(settings)
+        return composed
+
+    def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
+        self._settings: edits.Settings = dataclasses.asdict(Config())
+        self._sample_data: edits.Settings = {}
+        for default in defaults:
+            if not default.config_path.startswith("hydra/"):
+                loaded = self._load_single_config(default, repo)
+                layer: Any = OmegaConf.to_container(loaded.config)
+                layer.pop("hydra", None)
+                if "placement" in layer:
+                    layer["placement"] = edits.flat_placement(layer["placement"])
+                edits.merge(self._settings, layer)
+                if loaded.provider == "main":
+                    self._sample_data |= OmegaConf.to_container(loaded.config).get("data", {})  # type: ignore
+        return super()._compose_config_from_defaults_list(defaults, repo)
+
+    def _is_hydras(self, override: Override) -> bool:
+        is_group = self.repository.group_exists(override.key_or_group) and not isinstance(
+            override.value(), dict
+        )
+        return override.is_hydra_override() or is_group
+
+    def _check_recipe(self, overrides: list[Override]) -> None:
+        known = self.get_group_options("recipe")
+        for each in overrides:
+            if each.key_or_group == "recipe" and isinstance(each.value(), str):
+                name = str(each.value())
+                if not self.repository.config_exists(f"recipe/{name}"):
+                    raise TrainkitError(
+                        f"recipe={name}: there is no such recipe. {suggest(name, known, 'recipes')} "
+                        f"For your own, write conf/recipe/{name}.yaml and add --config-dir conf."
+                    )
+
+
+def _drop_sample_splits(settings: edits.Settings, sample: edits.Settings, edited: list[str]) -> None:
+    """A built-in recipe's sample data must not score a model that trains on other data."""
+    data = settings.get("data")
+    if not isinstance(data, dict) or data.get("train") == sample.get("train"):
+        return
+    if any(key.startswith("data.train.") for key in edited):  # still the sample, with other arguments
+        return
+    for split in ("val", "test"):
+        if (
+            isinstance(data.get(split), str | dict)
+            and data[split] == sample.get(split)
+            and f"data.{split}" not in edited
+        ):
+            data[split] = None

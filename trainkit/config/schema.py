@@ -1,0 +1,180 @@
+"""Every config key, with its type and default. docs/config.md describes them."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from trainkit.errors import TrainkitError
+
+
+def _positive(value: float) -> float:
+    if not value > 0:
+        raise ValueError("a number above 0")
+    return value
+
+
+def _not_negative(value: float) -> float:
+    if not value >= 0:
+        raise ValueError("a number of 0 or more")
+    return value
+
+
+def _fraction(value: float) -> float:
+    if not 0 < value <= 1:
+        raise ValueError("a fraction above 0 and at most 1")
+    return value
+
+
+def _bytes(value: object) -> int:
+    match = re.fullmatch(r"([\d.]+(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    count = match and int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    if not count:
+        raise ValueError("a size in bytes, such as 500MB or 8GiB")
+    return count
+
+
+Count = Annotated[int, _positive]
+Natural = Annotated[int, _not_negative]
+Positive = Annotated[float, _positive]
+Fraction = Annotated[float, _fraction]
+Bytes = Annotated[int, Any, _bytes]  # Any: the check also converts
+Spec = dict[str, Any]  # a _target_ and its arguments
+Target = Spec | str  # a dotted name is short for {_target_: name}
+Key = str | int
+Split = Spec | str | list[str] | Fraction | None
+DType = Literal["float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool", "str"]
+
+
+@dataclass(frozen=True)
+class FieldConfig:
+    key: Key | list[Key] | None = None
+    category: bool = False
+    dtype: DType | None = None
+    shape: list[int] | None = None
+    fill: float | None = None
+    standardize: bool = False
+
+
+@dataclass(frozen=True)
+class CsvConfig:
+    separator: str | None = None
+    decimal: Literal[".", ","] | None = None
+    header: bool | None = None
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: Split = None
+    val: Split = None
+    test: Split = None
+    fields: dict[str, FieldConfig] = field(default_factory=dict)
+    layout: Literal["rows", "files"] = "rows"
+    on_error: Literal["fail", "skip"] = "fail"
+    batch_size: Count = 256
+    shuffle: bool = True
+    shuffle_buffer: Bytes = 512 * 2**20
+    fraction: Fraction = 1.0
+    reader: Target | None = None
+    transform: Target | None = None
+    collate: Target | None = None
+    workers: Natural = 0
+    locking: bool = True
+    csv: CsvConfig = CsvConfig()
+
+
+@dataclass(frozen=True)
+class TaskConfig:
+    inputs: list[Key] | dict[str, Key] | None = None
+    target: Key | None = None
+    output: Key | None = None
+    loss: Target | None = None
+    weight: Target = "auto"
+    metrics: dict[str, Target] = field(default_factory=dict)
+    step: Target | None = None
+
+
+@dataclass(frozen=True)
+class TablesConfig:
+    modules: list[str] = field(default_factory=list)
+    optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] = "rowwise_adagrad"
+    lr: Annotated[float, _not_negative] = 0.02
+    init_scale: Annotated[float, _not_negative] | None = None
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    mode: Literal["none", "dp", "ddp"] = "none"
+    processes: Count = 1
+    modules: Literal["auto"] | list[str] = "auto"
+    devices: Literal["auto"] | list[Natural | str] = "auto"
+    allow_coupled: bool = False
+    timeout: Positive = 600.0
+
+
+@dataclass(frozen=True)
+class SimulateConfig:
+    devices: Natural = 0
+    memory: Bytes | None = None
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    epochs: Count | None = None
+    max_steps: Natural | None = None
+    micro_batches: Count = 1
+    clip_norm: Positive | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    freeze: list[str] = field(default_factory=list)
+    log_every: Count = 50
+    val_every: Count | None = None
+    monitor: str = "val/loss"
+    monitor_mode: Literal["auto", "min", "max"] = "auto"
+    patience: Count | None = None
+    compile: list[str] = field(default_factory=list)
+    recompute: list[str] = field(default_factory=list)
+    profile: bool = False
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: Count | None = None
+    keep: Count = 2
+    load: str | None = None
+    weights: str | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    command: Literal["train", "evaluate", "predict", "export", "convert", "plan", "check"] = "train"
+    seed: Natural = 0
+    model: Target | None = None
+    transforms: list[Target] = field(default_factory=list)
+    data: DataConfig = DataConfig()
+    task: TaskConfig = TaskConfig()
+    optimizer: Target = field(default_factory=lambda: {"_target_": "torch.optim.AdamW", "lr": 1e-3})
+    param_groups: dict[str, Spec] = field(default_factory=dict)
+    scheduler: Target | None = None
+    tables: TablesConfig = TablesConfig()
+    placement: dict[str, str] = field(default_factory=lambda: {"default": "auto"})
+    parallel: ParallelConfig = ParallelConfig()
+    simulate: SimulateConfig = SimulateConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    callbacks: dict[str, Target] = field(default_factory=dict)
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    output: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.parallel.processes > 1 and self.parallel.mode != "ddp":
+            raise TrainkitError(
+                f"parallel.processes={self.parallel.processes} has no use under "
+                f"parallel.mode={self.parallel.mode}. Add parallel.mode=ddp, or use one process."
+            )
+        if self.checkpoint.weights and self.checkpoint.load not in (None, "auto"):
+            raise TrainkitError(
+                "checkpoint.load resumes a run and checkpoint.weights starts a new one. Set only one of them."
+            )
+        if isinstance(self.data.train, float):
+            raise TrainkitError("data.train is a number. Give a file, folder, glob or Dataset.")
+        if self.command in ("predict", "export", "convert") and not self.output:
+            example = "model.safetensors" if self.command == "export" else "result.h5"
+            raise TrainkitError(f"command={self.command} needs a file to write. Add output={example}.")
