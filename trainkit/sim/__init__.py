@@ -1,0 +1,29 @@
+"""Simulated accelerators, `sim:N`: real numbers, CUDA's device errors, a memory limit and counters.
+
+A simulated tensor is a plain tensor of torch's spare backend, whose storage points at CPU bytes. The backend
+rests on private torch interfaces, stays for the life of the process, and takes the place of a real
+accelerator, so this package is imported only when a run asks for it.
+"""
+
+import gc
+
+import torch
+
+from trainkit.errors import TrainkitError
+from trainkit.sim import backend
+from trainkit.sim.ledger import ledger
+
+__all__ = ["ledger", "start"]
+
+
+def start(count: int, memory: int | None = None) -> None:
+    """Offer `count` devices of `memory` bytes each, with all counters at zero."""
+    if torch.cuda.is_initialized():
+        raise TrainkitError(
+            "Simulated devices cannot share a process with CUDA, which is already in use. "
+            "Start a new process, or drop simulate.devices and sim:N."
+        )
+    backend.install()
+    if any(ledger.used.values()):
+        gc.collect()  # an earlier run's tensors
+    ledger.reset(count, memory)

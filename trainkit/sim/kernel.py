@@ -1,0 +1,122 @@
+"""One kernel for every operator: check the devices as CUDA does, then let the CPU compute."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainkit.sim import runtime
+from trainkit.sim.ledger import ledger
+from trainkit.sim.storage import CPU, follow, on_device, on_host
+
+_COPIES = {"copy_", "_to_copy", "_foreach_copy_", "copy_sparse_to_sparse_"}
+_TAKE_HOST_INDICES = {"index", "index_put_", "_index_put_impl_"}
+_TAKE_HOST_SCALARS = {
+    "fill",
+    "masked_fill",
+    "index_fill",
+    "index_put",
+    "_index_put_impl",
+    "where",
+    "lerp",
+    "floor_divide",
+}
+_WAIT_FOR_DEVICE = {
+    "_local_scalar_dense",
+    "_unique2",
+    "equal",
+    "masked_select",
+    "nonzero",
+    "unique_consecutive",
+    "unique_dim",
+}
+
+
+def each_tensor(function: Any, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)([each_tensor(function, item) for item in value])
+    return value
+
+
+class Kernel:
+    def __init__(self, operator: Any) -> None:
+        self.operator, self.name = operator, operator._opname
+        arguments = list(enumerate(operator._schema.arguments))
+        self.written = [
+            (i, each.name) for i, each in arguments if each.alias_info and each.alias_info.is_write
+        ]
+        self.takes_scalars = (
+            torch.Tag.pointwise in operator.tags or self.name.rstrip("_") in _TAKE_HOST_SCALARS
+        )
+        self.tensor_slots = [i for i, each in arguments if str(each.type) == "Tensor" and not each.kwarg_only]
+        if torch._C._should_allow_numbers_as_tensors(self.name):
+            self.tensor_slots = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        aliases: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the host alias: it, and its original
+        devices: dict[torch.device, None] = {}
+
+        def unwrap(tensor: Tensor, may_be_host: bool = False) -> Tensor:
+            if tensor.is_cpu:
+                if not may_be_host and not (self.takes_scalars and tensor.dim() == 0):
+                    devices[CPU] = None
+                return tensor
+            devices[tensor.device] = None
+            alias = on_host(tensor)
+            aliases[id(alias)] = alias, tensor
+            return alias
+
+        host_args = [
+            each_tensor(
+                (lambda t: unwrap(t, True)) if i == 1 and self.name in _TAKE_HOST_INDICES else unwrap, arg
+            )
+            for i, arg in enumerate(args)
+        ]
+        host_kwargs = {name: each_tensor(unwrap, arg) for name, arg in kwargs.items()}
+        written = [args[i] if i < len(args) else kwargs.get(name) for i, name in self.written]
+        if any(isinstance(tensor, Tensor) and tensor.is_cpu for tensor in written):
+            devices[CPU] = None
+        if len(devices) > 1 and self.name not in _COPIES:
+            first, second, *_ = devices
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, but found at least two devices, "
+                f"{first} and {second}! (in {self.operator})"
+            )
+        device = kwargs.get("device") or next(iter(devices))
+        if device.type == "sim":
+            device = runtime.indexed(device)
+            if "device" in kwargs:
+                host_kwargs["device"] = CPU
+        self._count(args, kwargs, device)
+
+        # A number that C++ wrapped as a tensor arrives as a number, and needs another overload.
+        exact = all(isinstance(args[i], Tensor) for i in self.tensor_slots)
+        if self.name == "_to_copy":
+            host_kwargs.pop("non_blocking", None)
+            host_kwargs.pop("pin_memory", None)
+        with torch._C._DisableAutocast():
+            result = (self.operator if exact else self.operator.overloadpacket)(*host_args, **host_kwargs)
+
+        for alias, tensor in aliases.values() if written else ():
+            if any(tensor is each for each in written):
+                follow(tensor, alias)
+
+        def wrap(host: Tensor) -> Tensor:
+            if id(host) in aliases:
+                return aliases[id(host)][1]
+            return on_device(host, device) if device.type == "sim" else host
+
+        return each_tensor(wrap, result)
+
+    def _count(self, args: tuple[Any, ...], kwargs: dict[str, Any], destination: torch.device) -> None:
+        if self.name in _WAIT_FOR_DEVICE:
+            ledger.syncs += 1
+        elif self.name in ("copy_", "_to_copy"):
+            source = args[1] if self.name == "copy_" else args[0]
+            if isinstance(source, Tensor) and source.device != destination:
+                parts = (source._indices(), source._values()) if source.is_sparse else (source,)
+                ledger.copied(source.device, destination, sum(part.nbytes for part in parts))
+                if destination == CPU and not (kwargs.get("non_blocking") or any(args[2:])):
+                    ledger.syncs += 1

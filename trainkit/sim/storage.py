@@ -1,0 +1,94 @@
+"""Seeing the same bytes as a CPU tensor or as a simulated one."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainkit.sim.ledger import Allocation
+
+aten: Any = torch.ops.aten
+CPU = torch.device("cpu")
+DENSE_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+SPARSE_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCPU)
+_DLPACK_EXTENSION_DEVICE = 12
+_storage_at: Any = torch._C._construct_storage_from_data_pointer
+
+
+def adopt(host: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
+    """A device's storage over host bytes, which it keeps alive and is charged for."""
+    storage = _storage_at(host.data_ptr(), device, host.nbytes())
+    storage.host, storage.allocation = host, Allocation(device.index, host.nbytes())
+    storage.clone = lambda: adopt(host.clone(), device)  # for deepcopy: the backend has no allocator
+    return storage
+
+
+@functools.cache
+def _template(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Python can give a plain tensor a device index only by editing a DLPack record."""
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    open_capsule = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
+    with torch.inference_mode(False):
+        capsule = torch.utils.dlpack.to_dlpack(torch.empty(1, dtype=dtype, device=CPU))
+        device_field = open_capsule(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)
+        (ctypes.c_int32 * 2).from_address(device_field)[:] = (_DLPACK_EXTENSION_DEVICE, device.index)
+        return torch.utils.dlpack.from_dlpack(capsule)
+
+
+def _point(tensor: Tensor, storage: torch.UntypedStorage, like: Tensor) -> Tensor:
+    geometry = like.storage_offset(), like.size(), like.stride()
+    aten.set_.source_Storage_storage_offset.redispatch(DENSE_CPU, tensor, storage, *geometry)
+    return tensor
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    if tensor.is_sparse:
+        indices, values = on_host(tensor._indices()), on_host(tensor._values())
+        return torch.sparse_coo_tensor(
+            indices,
+            values,
+            tensor.shape,
+            device=CPU,
+            is_coalesced=tensor.is_coalesced(),
+            check_invariants=False,
+        )
+    storage = tensor.untyped_storage()
+    host = getattr(storage, "host", None)
+    if host is None:  # C++ made this storage over our bytes
+        host = _storage_at(storage.data_ptr(), CPU, storage.nbytes())
+    alias = _point(torch.empty(0, dtype=tensor.dtype, device=CPU), host, tensor)
+    if tensor.is_conj() or tensor.is_neg():
+        torch._C._set_conj(alias, tensor.is_conj())
+        torch._C._set_neg(alias, tensor.is_neg())
+    return alias
+
+
+def on_device(host: Tensor, device: torch.device) -> Tensor:
+    if host._is_zerotensor():  # has no bytes
+        host = torch.zeros(host.shape, dtype=host.dtype, device=CPU)
+    if host.is_sparse:
+        parts = on_device(host._indices(), device), on_device(host._values(), device)
+        options = {"dtype": host.dtype, "layout": host.layout, "is_coalesced": host.is_coalesced()}
+        return aten._sparse_coo_tensor_with_dims_and_tensors(
+            host.sparse_dim(), host.dense_dim(), host.shape, *parts, device=device, **options
+        )
+    blank = aten.alias.default.redispatch(DENSE_CPU, _template(device, host.dtype))
+    return _point(blank, adopt(host.untyped_storage(), device), host)
+
+
+def follow(tensor: Tensor, alias: Tensor) -> None:
+    """Catch up with an operator that resized or refilled the tensor's host alias."""
+    if tensor.is_sparse:
+        aten.copy_sparse_to_sparse_.default.redispatch(SPARSE_CPU, tensor, on_device(alias, tensor.device))
+        return
+    storage, host = tensor.untyped_storage(), alias.untyped_storage()
+    if (host.data_ptr(), host.nbytes()) != (storage.data_ptr(), storage.nbytes()):
+        _point(tensor, adopt(host, tensor.device), alias)
+    elif (alias.size(), alias.stride(), alias.storage_offset()) != (
+        tensor.size(),
+        tensor.stride(),
+        tensor.storage_offset(),
+    ):
+        _point(tensor, storage, alias)
