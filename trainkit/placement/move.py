@@ -1,0 +1,46 @@
+"""Moving tensors in place, so that closures, ties, hooks and optimizers keep the right ones."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from trainkit.placement.doors import route
+from trainkit.plan.inventory import Inventory, storage_key
+from trainkit.plan.plan import Plan
+
+
+def apply_plan(inventory: Inventory, plan: Plan) -> None:
+    together: dict[int, tuple[torch.device, list[Tensor]]] = {}
+    for path, own in inventory.tensors.items():
+        for tensor in own:
+            together.setdefault(storage_key(tensor), (plan.modules[path].device, []))[1].append(tensor)
+    for device, views in together.values():
+        _move_views(views, device)
+    for module in inventory.modules.values():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+    route(inventory, plan)
+
+
+def move(tensors: Iterable[Tensor], device: torch.device) -> None:
+    for tensor in tensors:
+        _move_views([tensor], device)
+
+
+def _move_views(views: list[Tensor], device: torch.device) -> None:
+    """Tensors that share memory go on sharing it."""
+    first = views[0]
+    if first.device == device:
+        return
+    if len(views) == 1 or any(view.dtype != first.dtype for view in views):
+        moved = [view.data.to(device) for view in views]
+    else:
+        length = first.untyped_storage().nbytes() // first.element_size()
+        whole = first.data.as_strided([length], [1], 0).to(device)
+        moved = [whole.as_strided(view.shape, view.stride(), view.storage_offset()) for view in views]
+    for view, data in zip(views, moved, strict=True):
+        grad = view.grad if view.is_leaf else None
+        view.data = data
+        if grad is not None:
+            view.grad = grad.to(device)

@@ -1,0 +1,55 @@
+"""From the placement map to a device for each module that it decides."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from trainkit.base.devices import Machine
+from trainkit.config.paths import label, matches, nearest_match, select
+from trainkit.errors import TrainkitError
+from trainkit.plan.inventory import Inventory
+
+
+@dataclass(frozen=True)
+class Choice:
+    device: torch.device | None  # None leaves it to auto
+    reason: str
+    named: bool = False
+
+
+def assign(inventory: Inventory, placement: Mapping[str, str], machine: Machine) -> dict[str, Choice]:
+    names = {"default": "auto", **placement}
+    devices = {
+        key: None if name == "auto" else machine.resolve(name, f"placement.{key}")
+        for key, name in names.items()
+    }
+    patterns = [key for key in names if key != "default"]
+    for pattern in patterns:
+        select(pattern, inventory.modules, f"placement.{pattern}")
+
+    choices = {}
+    for path in inventory.modules:
+        key, *rivals = nearest_match(path, patterns) or ["default"]
+        for rival in rivals:
+            if devices[rival] != devices[key]:
+                raise TrainkitError(
+                    f"placement.{key}={names[key]} and placement.{rival}={names[rival]} both match {path}, "
+                    f"and disagree. Narrow one of them, or settle it with placement.{path}."
+                )
+        choices[path] = Choice(
+            devices[key], f"placement.{key}={names[key]}", key != "default" and matches(key, path)
+        )
+
+    for paths, why in inventory.bonds:
+        decided = [path for path in paths if choices[path].device is not None]
+        for path in paths if decided else ():
+            first, choice = choices[decided[0]], choices[path]
+            if choice.device is None:
+                choices[path] = Choice(first.device, f"it and {label(decided[0])} {why}")
+            elif choice.device != first.device:
+                raise TrainkitError(
+                    f"{label(decided[0])} and {path} {why}, but {first.reason} and {choice.reason} put them apart. "
+                    f"Give them one device, for example with placement.{path}={first.device}."
+                )
+    return choices
