@@ -1,0 +1,1 @@
+"""Embedding tables that train row by row."""

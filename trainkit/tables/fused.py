@@ -1,0 +1,116 @@
+"""The Python side of the kernels: tensors in, addresses out. One call serves all tables of a width."""
+
+import struct
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trainkit.errors import TrainkitError
+from trainkit.tables import kernels, rules, threads
+from trainkit.tables.table import Table, Use
+
+_WORTH_A_THREAD = 1 << 15  # numbers
+
+
+def _word(number: float) -> int:
+    """A float32, as a word of a job."""
+    return int.from_bytes(struct.pack("f", number), "little")
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def pooled(table: Table, use: Use, padding: int) -> Tensor:
+    out = torch.empty(use.bags, table.width, dtype=torch.float32, device="cpu")
+    count = use.ids.shape[0]
+    words = table.weight.data_ptr(), table.rows, use.ids.data_ptr(), count, _address(use.offsets), use.bags
+    tasks = min(4 * torch.get_num_threads(), 1 + count * table.width // _WORTH_A_THREAD)
+    if not threads.run(kernels.lookup(table.width), tasks, (*words, padding, out.data_ptr())):
+        table.check(use.ids)
+        raise TrainkitError(
+            f"The offsets given to {table.path} do not rise from 0 to the number of ids. Correct them."
+        )
+    return out
+
+
+@dataclass(frozen=True)
+class Sorted:
+    """One table's ids in row order."""
+
+    table: Table
+    use: Use
+    parts: int
+    scratch: Tensor  # starts with each part's findings, which point into the rest
+
+
+def sort(uses: Sequence[tuple[Table, Use]], threaded: bool = True) -> list[Sorted]:
+    if not uses:
+        return []
+    work = [use.ids.shape[0] * table.width for table, use in uses]
+    wanted = -(-torch.get_num_threads() * max(work) // max(sum(work), 1))  # many tables keep the threads busy
+    parts = max(1, min(wanted, max(work) // _WORTH_A_THREAD, 16))
+    words, result = [parts], []
+    for table, use in uses:
+        count = use.ids.shape[0]
+        keys, findings, counters = kernels.scratch_words(count, parts)
+        scratch = torch.empty(findings + counters + 2 * keys, dtype=torch.int64, device="cpu")
+        start = scratch.data_ptr()
+        first = start + 8 * (findings + counters)
+        words += [table.rows, use.ids.data_ptr(), count, _address(use.offsets), use.bags, use.padding]
+        words += [first, first + 8 * keys, start, start + 8 * findings]
+        result.append(Sorted(table, use, parts, scratch))
+    if not threads.run(kernels.sort(), parts * len(uses), words, threaded and sum(work) > _WORTH_A_THREAD):
+        for table, use in uses:
+            table.check(use.ids)
+    return result
+
+
+def _gradient_words(item: Sorted) -> list[int]:
+    assert item.use.grad is not None
+    if item.use.grad.stride(1) != 1:
+        item.use.grad = item.use.grad.contiguous()
+    return [item.scratch.data_ptr(), item.use.grad.data_ptr(), item.use.grad.stride(0)]
+
+
+def merge(item: Sorted) -> Use:
+    """Each distinct id once, with the sum of its gradients."""
+    distinct = int(item.scratch[2 : 3 * item.parts : 3].numpy().sum())
+    ids, sums = (
+        torch.empty(distinct, dtype=torch.int64),
+        torch.empty(distinct, item.table.width, dtype=torch.float32),
+    )
+    words = [item.parts, *_gradient_words(item), sums.data_ptr(), ids.data_ptr(), *[0] * 7]
+    threads.run(kernels.update(item.table.width, "merge"), item.parts, words)
+    return Use(ids, grad=sums)
+
+
+def update(items: Sequence[Sorted], lr: float, scale: float) -> None:
+    by_width: dict[int, list[int]] = {}
+    constants = _word(scale), _word(1 - rules.BETAS[0]), _word(1 - rules.BETAS[1])
+    for item in items:
+        table = item.table
+        state = [*map(_address, table.state.values()), 0, 0][:2]
+        by_width.setdefault(table.width, []).extend(
+            (
+                *(*_gradient_words(item), table.weight.data_ptr(), *state, table.touched.data_ptr()),
+                *(
+                    _word(rules.step_size(table.rule, lr, table.steps)),
+                    _word(rules.EPS[table.rule]),
+                    *constants,
+                ),
+            )
+        )
+    for width, words in by_width.items():
+        parts, rule = items[0].parts, items[0].table.rule
+        threads.run(kernels.update(width, rule), parts * len(words) // kernels.UPDATE_WORDS, [parts, *words])
+
+
+def fill(values: Tensor, first_row: int, name: str, seed: int, scale: float) -> None:
+    """Initial rows that depend only on the seed, the table's name and their own number."""
+    key = (zlib.crc32(f"{seed} {name}".encode()) * 0x2545F4914F6CDD1D) % 2**63
+    words = values.data_ptr(), values.numel(), first_row * values.shape[1], key, _word(scale / 2**23)
+    threads.run(kernels.fill(), 1 + values.numel() // 2**22, words)

@@ -1,0 +1,59 @@
+"""What the kernels need and Numba lacks: raw pointers, prefetch, stack space and an atomic counter."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+
+def _pointer_to(element: Any) -> Any:
+    @intrinsic
+    def cast(_: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(element)(types.int64), generate
+
+    return cast
+
+
+floats = _pointer_to(types.float32)
+ints = _pointer_to(types.int64)
+octets = _pointer_to(types.uint8)
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [pointer, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], pointer), _I32(0), _I32(3), _I32(1)])
+
+    return types.void(types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def stack_floats(_: Any, count: Any) -> Any:
+    """The compiler knows that nothing else points here, so a row's sum can stay in registers."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        space = cgutils.alloca_once(builder, ir.FloatType(), size=count.literal_value)
+        space.align = 64
+        return space
+
+    return types.CPointer(types.float32)(count), generate
+
+
+@intrinsic
+def take_ticket(_: Any, address: Any) -> Any:
+    """Add one to the counter at an address, and return what it was."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", builder.inttoptr(args[0], _I64.as_pointer()), _I64(1), "monotonic")
+
+    return types.int64(types.int64), generate

@@ -1,0 +1,265 @@
+"""Fused CPU kernels for float32 tables, compiled for each row width and cached on disk.
+
+A kernel takes the address of a job (see threads.py) and checks every id that it is given. Each row is owned by
+one task, which adds its gradients in input order, so results do not depend on the number of threads.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from trainkit.tables.intrinsics import floats, ints, octets, prefetch, stack_floats, take_ticket
+from trainkit.tables.threads import HEADER
+
+_AHEAD = 12  # rows between a prefetch and its use
+_RADIX = 11
+_LOW = 0xFFFFFFFF  # a key is (row << 32) | the index of its gradient
+SORT_WORDS, UPDATE_WORDS = 10, 12  # per table, in a job
+_OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+_inline = numba.njit(forceinline=True, **_OPTIONS)
+
+
+def _compile(function: Callable[[int], None], *variant: object) -> Any:
+    # A name of its own gives each variant its own cache files, which processes can then write at once.
+    function.__name__ = function.__qualname__ = "_".join(map(str, (function.__name__, *variant)))
+    try:
+        return numba.cfunc("void(int64)", cache=True, **_OPTIONS)(function)
+    except (RuntimeError, OSError):  # neither the package nor the user's cache folder can be written
+        return numba.cfunc("void(int64)", **_OPTIONS)(function)
+
+
+@_inline
+def _prefetch_row(base: int, row: int, width: int) -> None:
+    for offset in range(0, width * 4, 64):
+        prefetch(base + row * width * 4 + offset)
+
+
+@_inline
+def _bag(offsets: int, bag: int, bags: int, count: int) -> tuple[int, int]:
+    """The range of a bag's ids. Without offsets, each id is a bag."""
+    if offsets == 0:
+        return bag, bag + 1
+    return ints(offsets)[bag], ints(offsets)[bag + 1] if bag + 1 < bags else count
+
+
+@functools.cache
+def lookup(width: int) -> Any:
+    """Sum the rows of each bag. Tasks are runs of bags."""
+
+    def lookup(job: int) -> None:
+        words = ints(job + 8 * HEADER)
+        weight, rows, ids, count = words[0], words[1], ints(words[2]), words[3]
+        offsets, bags, padding, out = words[4], words[5], words[6], words[7]
+        tasks, total = ints(job)[1], stack_floats(width)
+        while True:
+            task = take_ticket(job)
+            if task >= tasks:
+                return
+            for bag in range(bags * task // tasks, bags * (task + 1) // tasks):
+                start, stop = _bag(offsets, bag, bags, count)
+                if not 0 <= start <= stop <= count:
+                    ints(job)[2] = 1
+                    return
+                for d in range(width):
+                    total[d] = 0
+                for i in range(start, stop):
+                    if i + _AHEAD < count:
+                        _prefetch_row(weight, ids[i + _AHEAD], width)
+                    if not 0 <= ids[i] < rows:
+                        ints(job)[2] = 1
+                        return
+                    if ids[i] != padding:
+                        row = floats(weight + ids[i] * width * 4)
+                        for d in range(width):
+                            total[d] += row[d]
+                result = floats(out + bag * width * 4)
+                for d in range(width):
+                    result[d] = total[d]
+
+    return _compile(lookup, width)
+
+
+@_inline
+def _part(row: int, parts: int) -> int:
+    """Scatter rows over parts in eights, so that one task owns each byte of the touched bitmap."""
+    return ((((row >> 3) * 0x9E3779B1) & _LOW) * parts) >> 32
+
+
+@functools.cache
+def sort() -> Any:
+    """Sort each table's keys by row, stably. A task is one part of one table, and records where its keys lie."""
+
+    def sort(job: int) -> None:
+        parts = ints(job)[HEADER]
+        while True:
+            task = take_ticket(job)
+            if task >= ints(job)[1]:
+                return
+            words, part = ints(job + 8 * (HEADER + 1 + SORT_WORDS * (task // parts))), task % parts
+            rows, ids, count, offsets, bags, padding = (
+                words[0],
+                ints(words[1]),
+                words[2],
+                words[3],
+                words[4],
+                words[5],
+            )
+            start = part  # each part has a spare slot, which lets the loop below go without a branch
+            for i in range(count if part else 0):
+                start += _part(ids[i], parts) < part
+            source, target, length = words[6] + 8 * start, words[7] + 8 * start, 0
+            for bag in range(bags):
+                first, stop = _bag(offsets, bag, bags, count)
+                for i in range(max(first, 0), min(stop, count)):
+                    row = ids[i]
+                    if not 0 <= row < rows:
+                        ints(job)[2] = 1
+                        return
+                    ints(source)[length] = (row << 32) | bag
+                    length += (_part(row, parts) == part) & (row != padding)
+            bits = 1
+            while (rows - 1) >> bits:
+                bits += 1
+            passes = (bits + _RADIX - 1) // _RADIX
+            digit = (bits + passes - 1) // passes
+            slots, mask = ints(words[9] + (8 << _RADIX) * part), (1 << digit) - 1
+            for shift in range(32, 32 + bits, digit):
+                keys, into = ints(source), ints(target)
+                for k in range(mask + 1):
+                    slots[k] = 0
+                for i in range(length):
+                    slots[(keys[i] >> shift) & mask] += 1
+                before = 0
+                for k in range(mask + 1):
+                    slots[k], before = before, before + slots[k]
+                for i in range(length):
+                    k = (keys[i] >> shift) & mask
+                    into[slots[k]] = keys[i]
+                    slots[k] += 1
+                source, target = target, source
+            distinct = 0
+            for i in range(length):
+                distinct += i == 0 or ints(source)[i] >> 32 != ints(source)[i - 1] >> 32
+            found = ints(words[8] + 24 * part)
+            found[0], found[1], found[2] = source, length, distinct
+
+    return _compile(sort)
+
+
+def scratch_words(count: int, parts: int) -> tuple[int, int, int]:
+    """The lengths of `sort`'s work areas: for the keys (two of these), the findings and the counters."""
+    return count + parts, 3 * parts, parts << _RADIX
+
+
+@functools.cache
+def update(width: int, rule: str) -> Any:
+    """Add up each row's gradients, and apply a rule. The rule `merge` writes the sums out instead."""
+    merge, sgd, rowwise, adagrad = (rule == name for name in ("merge", "sgd", "rowwise_adagrad", "adagrad"))
+    adam = rule == "adam"
+
+    def update(job: int) -> None:
+        parts, total = ints(job)[HEADER], stack_floats(width)
+        while True:
+            task = take_ticket(job)
+            if task >= ints(job)[1]:
+                return
+            address, part = job + 8 * (HEADER + 1 + UPDATE_WORDS * (task // parts)), task % parts
+            words, numbers = ints(address), floats(address + 8 * 7)
+            found, grads, stride = ints(words[0]), words[1], words[2] * 4
+            weight, first, second, touched = words[3], words[4], words[5], words[6]
+            lr, eps, scale, beta1, beta2 = numbers[0], numbers[2], numbers[4], numbers[6], numbers[8]
+            keys, length, done = ints(found[3 * part]), found[3 * part + 1], 0
+            for earlier in range(part):
+                done += found[3 * earlier + 2]
+            i = 0
+            while i < length:
+                row = keys[i] >> 32
+                for d in range(width):
+                    total[d] = 0
+                while i < length and keys[i] >> 32 == row:
+                    if i + _AHEAD < length:
+                        coming = keys[i + _AHEAD]
+                        for offset in range(0, width * 4, 64):
+                            prefetch(grads + (coming & _LOW) * stride + offset)
+                        if not merge and coming >> 32 != keys[i + _AHEAD - 1] >> 32:
+                            _prefetch_row(weight, coming >> 32, width)
+                            prefetch(touched + (coming >> 35))
+                            if rowwise:
+                                prefetch(first + 4 * (coming >> 32))
+                            if adagrad or adam:
+                                _prefetch_row(first, coming >> 32, width)
+                            if adam:
+                                _prefetch_row(second, coming >> 32, width)
+                    grad = floats(grads + (keys[i] & _LOW) * stride)
+                    for d in range(width):
+                        total[d] += grad[d]
+                    i += 1
+                if merge:
+                    ints(first)[done] = row
+                    for d in range(width):
+                        floats(weight + done * width * 4)[d] = total[d]
+                    done += 1
+                    continue
+                octets(touched)[row >> 3] |= np.uint8(1 << (row & 7))
+                values = floats(weight + row * width * 4)
+                if scale != 1:
+                    for d in range(width):
+                        total[d] *= scale
+                if sgd or rowwise:
+                    rate = lr
+                    if rowwise:
+                        squares = np.float32(0)
+                        for d in range(width):
+                            squares += total[d] * total[d]
+                        floats(first)[row] += squares / np.float32(width)
+                        rate = lr / (np.sqrt(floats(first)[row]) + eps)
+                    for d in range(width):
+                        values[d] -= rate * total[d]
+                elif adagrad:
+                    sums = floats(first + row * width * 4)
+                    for d in range(width):
+                        sums[d] += total[d] * total[d]
+                        total[d] /= np.sqrt(sums[d]) + eps
+                    for d in range(width):
+                        values[d] -= lr * total[d]
+                else:
+                    means, variances = floats(first + row * width * 4), floats(second + row * width * 4)
+                    for d in range(width):
+                        variances[d] += (total[d] * total[d] - variances[d]) * beta2
+                    for d in range(width):
+                        means[d] += (total[d] - means[d]) * beta1
+                    for d in range(width):
+                        total[d] = means[d] / (np.sqrt(variances[d]) + eps)
+                    for d in range(width):
+                        values[d] -= lr * total[d]
+
+    return _compile(update, width, rule)
+
+
+@functools.cache
+def fill() -> Any:
+    """Uniform values, each a hash (SplitMix64's mixer) of the seed and its place in the whole table."""
+
+    def fill(job: int) -> None:
+        words, tasks = ints(job + 8 * HEADER), ints(job)[1]
+        values, count, first, seed, scale = (
+            floats(words[0]),
+            words[1],
+            words[2],
+            words[3],
+            floats(job + 8 * (HEADER + 4))[0],
+        )
+        while True:
+            task = take_ticket(job)
+            if task >= tasks:
+                return
+            for i in range(count * task // tasks, count * (task + 1) // tasks):
+                bits = np.uint64(seed) + np.uint64(first + i) * np.uint64(0x9E3779B97F4A7C15)
+                bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+                bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+                values[i] = np.float32(np.int32(bits >> np.uint64(40)) - np.int32(1 << 23)) * scale
+
+    return _compile(fill)
