@@ -1,0 +1,219 @@
+"""Batches from a store, read ahead on other threads and cut without touching single samples."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import default_collate
+
+from trainkit.base.world import share
+from trainkit.data import order
+from trainkit.data.fields import Field
+from trainkit.data.order import Cursor, Exact, Streams
+from trainkit.data.source import Batch, Piece, Reading, Source
+from trainkit.data.stores import GOOD, Rows, RowStore, Store
+
+T, U = TypeVar("T"), TypeVar("U")
+_SLAB = 4 << 20  # bytes gathered at once, so that threads rarely take turns
+_LARGE_ROW = 1 << 20  # bytes; from here on, seeking to each sample costs next to nothing
+
+
+def ahead(function: Callable[[T], U], items: Iterable[T], threads: int = 1) -> Generator[U, None, None]:
+    """`map`, with the next results being made in the background."""
+    pool = ThreadPoolExecutor(threads)
+    waiting: collections.deque[Future[U]] = collections.deque()
+    try:
+        for item in items:
+            if len(waiting) < threads:
+                waiting.append(pool.submit(function, item))
+                continue
+            result = [waiting.popleft().result()]
+            waiting.append(pool.submit(function, item))
+            del item
+            yield result.pop()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class ArraySource(Source):
+    def __init__(self, store: Store, reading: Reading, buffer: int, chosen: np.ndarray | None = None) -> None:
+        self.store, self.reading, self.buffer, self.chosen = store, reading, buffer, chosen
+        self.samples: int = store.samples if chosen is None else len(chosen)
+        self.fits = isinstance(store, RowStore) and self.samples * store.row_bytes <= buffer
+        can_seek = not isinstance(store, RowStore) or (
+            store.row_bytes >= _LARGE_ROW and store.chunk_rows == 1
+        )
+        self.is_buffered = reading.shuffle and not self.fits and not can_seek
+        self.threads = reading.workers or min(torch.get_num_threads(), 4)
+        self._cache: Rows | None = None
+
+    def subset(self, mask: np.ndarray, reading: Reading) -> "ArraySource":
+        chosen = np.flatnonzero(mask) if self.chosen is None else self.chosen[mask]
+        return ArraySource(self.store, reading, self.buffer, chosen)
+
+    def read(self, samples: np.ndarray, names: list[str] | None = None) -> Rows:
+        return self.store.read(samples if self.chosen is None else self.chosen[samples], names)
+
+    def scan(self, names: list[str] | None = None) -> Iterator[Rows]:
+        """All good samples in file order, in bounded memory."""
+        row_bytes = sum(self.store.fields[name].row_bytes for name in names or self.store.fields)
+        step = max(1, 4 * _SLAB // max(row_bytes, 8) // self.store.chunk_rows) * self.store.chunk_rows
+        for first in range(0, self.samples, step):
+            yield _good(self.read(np.arange(first, min(first + step, self.samples)), names))
+
+    def load(self) -> None:
+        """Data that fits the buffer is read once and kept."""
+        if self.fits and self._cache is None:
+            self._cache = self.store.read(
+                np.arange(self.samples) if self.chosen is None else self.chosen, threads=self.threads
+            )
+
+    def fingerprint(self) -> str:
+        self.load()
+        run = np.arange(max(1, _SLAB // 16 // self.store.row_bytes))
+        places = np.unique(
+            np.add.outer(np.linspace(0, self.samples - 1, 4).astype(np.int64), run).clip(0, self.samples - 1)
+        )
+        digest = xxhash.xxh3_64()
+        for _, values in sorted(_good(self._cache or self.read(places)).items()):
+            digest.update(
+                repr(values.tolist()).encode()
+                if values.dtype == object
+                else values.reshape(-1).view(np.uint8)
+            )
+        return digest.hexdigest()
+
+    def _order(self) -> Exact | Streams:
+        store, seed = self.store, self.reading.seed
+        if not self.is_buffered:
+            return Exact(self.samples, seed if self.reading.shuffle else None)
+        assert isinstance(store, RowStore)
+        return order.by_blocks(
+            store.starts, store.chunk_rows, self.buffer // (store.row_bytes + 32), self.chosen, seed
+        )
+
+    def _slabs(self, plan: Exact | Streams, at: Cursor) -> Generator[Rows, None, None]:
+        rows = max(1, min(_SLAB // self.store.row_bytes, 1 << 16))
+        if isinstance(plan, Streams):
+            with contextlib.closing(ahead(self._read_sorted, plan.loads(at))) as loads:
+                for load, places in loads:
+                    yield from ahead(
+                        functools.partial(_take, load), np.array_split(places, len(places) // rows + 1)
+                    )
+                    del load, places
+        elif self.fits:
+            self.load()
+            yield from ahead(
+                functools.partial(_take, self._cache), plan.loads(at, max(1, rows // at.batch_size))
+            )
+        else:
+            rows = max(rows, self.store.chunk_rows) if isinstance(self.store, RowStore) else 1
+            yield from ahead(
+                lambda load: _pinned(self.read(load)),
+                plan.loads(at, max(1, rows // at.batch_size)),
+                self.threads,
+            )
+
+    def _read_sorted(self, load: np.ndarray) -> tuple[Rows, np.ndarray]:
+        ranks = load.argsort()
+        places = np.empty_like(ranks)
+        places[ranks] = np.arange(len(load))
+        return self.read(load[ranks]), places
+
+    def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]:
+        plan, reading = self._order(), self.reading
+        lists = [field for field in self.store.fields.values() if field.kind != "number"]
+        simple = parts == 1 and not (
+            lists or reading.collate or reading.transform or self.store.skipped.allowed
+        )
+        with contextlib.closing(self._slabs(plan, at)) as slabs:
+            for index, (rows, count) in enumerate(_cut(slabs, plan.counts(at)), at.start):
+                if not count:
+                    yield []
+                elif simple:
+                    yield [Piece({name: torch.from_numpy(values) for name, values in rows.items()}, count)]
+                else:
+                    with (
+                        reading.seeded(at, index)
+                        if reading.collate or reading.transform
+                        else contextlib.nullcontext()
+                    ):
+                        batch = self._pieces(_good(rows), parts)
+                    yield batch
+
+    def _pieces(self, rows: Rows, parts: int) -> Batch:
+        count = len(next(iter(rows.values())))
+        if self.reading.collate:
+            samples = [{name: _item(values[i]) for name, values in rows.items()} for i in range(count)]
+            return self.reading.pieces(samples, parts, default_collate)
+        fields: dict[str, Any] = {}
+        for name, values in rows.items() if count else ():
+            field = self.store.fields[name]
+            if field.kind == "ragged":
+                fields |= self._padded(field, values)
+            else:
+                fields[name] = values.tolist() if field.kind == "text" else torch.from_numpy(values)
+        runs = filter(None, (share(count, index, parts) for index in range(parts)))
+        return [
+            self.reading.piece({name: v[run.start : run.stop] for name, v in fields.items()}, len(run))
+            for run in runs
+        ]
+
+    def _padded(self, field: Field, lists: np.ndarray) -> dict[str, torch.Tensor]:
+        lengths = np.array([len(each) for each in lists], np.int64)
+        width = field.config.shape[0] if field.config.shape else lengths.max()
+        filler = len(self.store.encoding.vocabularies[field.name]) - 1 if field.is_category else 0
+        padded = np.full((len(lists), width), filler, field.dtype)
+        padded[np.arange(width) < lengths[:, None]] = np.concatenate(lists)
+        return {field.name: torch.from_numpy(padded), f"{field.name}_lengths": torch.from_numpy(lengths)}
+
+
+def _item(value: Any) -> Any:
+    return torch.from_numpy(np.asarray(value)) if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _good(rows: Rows) -> Rows:
+    good = rows.get(GOOD)
+    kept = slice(None) if good is None or good.all() else good
+    return {name: values[kept] for name, values in rows.items() if name != GOOD}
+
+
+def _take(rows: Any, places: np.ndarray) -> Rows:
+    return _pinned({name: values.take(places, axis=0) for name, values in rows.items()})
+
+
+def _pinned(rows: Rows) -> Rows:
+    if not torch.cuda.is_initialized():
+        return rows
+    return {
+        name: v if v.dtype == object else torch.from_numpy(v).pin_memory().numpy() for name, v in rows.items()
+    }
+
+
+def _cut(slabs: Iterator[Rows], counts: Iterator[int]) -> Iterator[tuple[Rows, int]]:
+    """Slabs of any length, as batches of the given lengths."""
+    slab: Rows = {}
+    used = length = 0
+    for count in counts:
+        runs, wanted = [], count
+        while wanted:
+            if used == length:
+                slab, used = next(slabs), 0
+                length = len(next(iter(slab.values())))
+            stop = min(used + wanted, length)
+            runs.append({name: values[used:stop] for name, values in slab.items()})
+            wanted, used = wanted - (stop - used), stop
+        yield (
+            runs[0]
+            if len(runs) == 1
+            else {name: np.concatenate([run[name] for run in runs]) for name in slab if runs},
+            count,
+        )

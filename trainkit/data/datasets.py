@@ -1,0 +1,134 @@
+"""Batches from any torch Dataset, indexed or iterable."""
+
+import itertools
+import signal
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
+
+from trainkit.base.nested import tensors
+from trainkit.base.world import share
+from trainkit.data.order import Cursor, Exact
+from trainkit.data.source import Batch, Reading, Source
+from trainkit.errors import TrainkitError, one_line
+
+
+def is_indexed(dataset: Any) -> bool:
+    return (
+        hasattr(dataset, "__getitem__")
+        and hasattr(dataset, "__len__")
+        and not isinstance(dataset, IterableDataset)
+    )
+
+
+class DatasetSource(Source):
+    def __init__(self, dataset: Any, reading: Reading) -> None:
+        self.dataset, self.reading = dataset, reading
+        self.samples = len(dataset) if hasattr(dataset, "__len__") else None
+        if self.samples == 0:
+            raise TrainkitError(f"{reading.key}: the dataset is empty. Give one with samples in it.")
+
+    def subset(self, mask: np.ndarray, reading: Reading) -> "DatasetSource":
+        return DatasetSource(Subset(self.dataset, np.flatnonzero(mask).tolist()), reading)
+
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_64()
+        whole = type(self.dataset) is TensorDataset
+        for tensor in self.dataset.tensors if whole else tensors([piece.fields for piece in self.peek(4)[0]]):
+            digest.update(tensor.detach().cpu().to_dense().double().numpy().tobytes())
+        return digest.hexdigest()
+
+    def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]:
+        workers = self.reading.workers if at.batch_size == self.reading.batch_size else 0
+        if is_indexed(self.dataset):
+            assert self.samples is not None
+            loads = enumerate(
+                Exact(self.samples, self.reading.seed if self.reading.shuffle else None).loads(at), at.start
+            )
+            indexed = _Indexed(self.dataset, self.reading, at, parts)
+            yield from _in_workers(indexed, workers, loads) if workers else map(indexed.__getitem__, loads)
+        else:
+            streamed = _Streamed(self.dataset, self.reading, at, parts)
+            yield from (
+                _in_workers(streamed, 1, None) if workers else streamed
+            )  # a second worker would repeat the stream
+
+
+def _in_workers(dataset: Dataset[Batch], workers: int, sampler: Any) -> Iterator[Batch]:
+    loader = DataLoader(
+        dataset,
+        batch_size=None,
+        sampler=sampler,
+        num_workers=workers,
+        collate_fn=_as_it_is,
+        worker_init_fn=_outlast_signals,
+        pin_memory=torch.cuda.is_initialized(),
+        generator=torch.Generator(),  # or it would draw its seed from dropout's
+    )
+    batches: Any = iter(loader)
+    try:
+        yield from batches
+    finally:
+        batches._shutdown_workers()
+
+
+def _as_it_is(batch: Batch) -> Batch:
+    return batch
+
+
+def _outlast_signals(_: int) -> None:
+    """The trainer finishes its step and saves, and then stops its workers itself."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+
+class _Reader:
+    def __init__(self, dataset: Any, reading: Reading, at: Cursor, parts: int) -> None:
+        self.dataset, self.reading, self.at, self.parts = dataset, reading, at, parts
+
+    def collate(self, samples: list[Any]) -> Any:
+        try:
+            return default_collate(samples)
+        except (RuntimeError, TypeError) as error:
+            raise TrainkitError(
+                f"{self.reading.key}: the samples cannot be stacked ({one_line(error)}). "
+                "Give them one shape, or set data.collate to a function that pads them."
+            ) from None
+
+
+class _Indexed(_Reader, Dataset[Batch]):
+    def __getitem__(self, item: tuple[int, np.ndarray]) -> Batch:
+        index, samples = item
+        reading = self.reading
+        if type(self.dataset) is TensorDataset and not (reading.collate or reading.transform):
+            runs = (torch.from_numpy(run) for run in np.array_split(samples, self.parts) if len(run))
+            return [
+                reading.piece([each.index_select(0, run) for each in self.dataset.tensors], len(run))
+                for run in runs
+            ]
+        with reading.seeded(self.at, index):
+            return reading.pieces(
+                [self.dataset[sample] for sample in samples.tolist()], self.parts, self.collate
+            )
+
+
+class _Streamed(_Reader, IterableDataset[Batch]):
+    """Every process reads the whole stream and keeps its share. Resuming reads up to the place again."""
+
+    def __iter__(self) -> Iterator[Batch]:
+        at, stream = self.at, None
+        for index in itertools.count():
+            with self.reading.seeded(Cursor(at.batch_size, at.epoch), index):
+                stream = stream or iter(self.dataset)
+                samples = list(itertools.islice(stream, at.batch_size))
+            if not samples:
+                return
+            if index >= at.start:
+                own = share(len(samples), at.rank, at.world)
+                with self.reading.seeded(at, index):
+                    batch = self.reading.pieces(samples[own.start : own.stop], self.parts, self.collate)
+                yield batch

@@ -1,0 +1,81 @@
+"""The seam between data and training: a source of batches."""
+
+import abc
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from trainkit.base import randomness
+from trainkit.base.world import share
+from trainkit.data.order import Cursor
+
+
+class Piece(NamedTuple):
+    """What one forward pass takes: a micro-batch of this process's share of a batch."""
+
+    fields: Any
+    rows: int
+
+
+Batch = list[Piece]  # empty for a process that has no rows in this step
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a split, whatever holds it."""
+
+    key: str
+    batch_size: int
+    seed: int
+    shuffle: bool
+    workers: int = 0
+    collate: Callable[[list[Any]], Any] | None = None
+    transform: Callable[[Any], Any] | None = None
+
+    def seeded(self, at: Cursor, index: int) -> Any:
+        """Random augmentation repeats after a resume, and leaves dropout's generator alone."""
+        return randomness.seeded(self.seed, at.epoch, index, at.rank)
+
+    def pieces(self, samples: Sequence[Any], parts: int, collate: Callable[[list[Any]], Any]) -> Batch:
+        runs = filter(None, (share(len(samples), index, parts) for index in range(parts)))
+        return [
+            self.piece((self.collate or collate)(list(samples[run.start : run.stop])), len(run))
+            for run in runs
+        ]
+
+    def piece(self, fields: Any, rows: int) -> Piece:
+        return Piece(self.transform(fields) if self.transform else fields, rows)
+
+
+class Source(abc.ABC):
+    reading: Reading
+    samples: int | None  # unknown for a stream
+
+    def batches(
+        self, epoch: int, start: int, rank: int, world: int, parts: int = 1
+    ) -> Generator[Batch, None, None]:
+        """A process's share of each batch from number `start` on, in at most `parts` pieces."""
+        return self._batches(Cursor(self.reading.batch_size, epoch, start, rank, world), parts)
+
+    def peek(self, rows: int, parts: int = 1, count: int = 1) -> list[Batch]:
+        """The first batches of another size, for trial runs. They are the same in every process."""
+        batches = self._batches(Cursor(rows), parts)
+        try:
+            return [batch for _, batch in zip(range(count), filter(None, batches), strict=False)]
+        finally:
+            batches.close()
+
+    @property
+    def steps(self) -> int | None:
+        return None if self.samples is None else -(-self.samples // self.reading.batch_size)
+
+    @abc.abstractmethod
+    def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]: ...
+
+    @abc.abstractmethod
+    def subset(self, mask: Any, reading: Reading) -> "Source":
+        """The samples under a boolean mask."""
+
+    @abc.abstractmethod
+    def fingerprint(self) -> str:
+        """Changes when the contents do."""
