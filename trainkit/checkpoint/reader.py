@@ -1,0 +1,145 @@
+"""One checkpoint, opened for reading."""
+
+import functools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from trainkit.checkpoint import codec
+from trainkit.checkpoint.blocks import Damaged, Reader
+from trainkit.checkpoint.tensorfile import Stream, TensorFile, rows_at_once
+from trainkit.errors import TrainkitError
+
+FORMAT = 1
+MANIFEST, WEIGHTS, TENSORS, STATE, ENCODING = (
+    "manifest.json",
+    "model.safetensors",
+    "state.safetensors",
+    "state.json",
+    "encoding.json",
+)
+
+
+def checksum(manifest: dict[str, Any]) -> str:
+    contents = {key: value for key, value in manifest.items() if key != "checksum"}
+    return xxhash.xxh3_64_hexdigest(json.dumps(contents, sort_keys=True).encode())
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.manifest = _read_manifest(self.path / MANIFEST)
+        self.step: int = self.manifest["step"]
+        self.tables: dict[str, Any] = self.manifest["tables"]
+        for name in self.manifest["files"]:
+            self._reader(name)
+
+    def _reader(self, name: str) -> Reader:
+        return Reader(Path(os.path.normpath(self.path / name)), self.manifest["files"][name])
+
+    def file(self, name: str) -> TensorFile:
+        return TensorFile(self._reader(name))
+
+    def json(self, name: str) -> Any:
+        return json.loads(self._reader(name).read())
+
+    def state(self) -> dict[str, Any]:
+        """Everything but the weights and tables, with tensors still as `codec` references."""
+        return self.json(STATE)
+
+    def decode(self, value: Any) -> Any:
+        return codec.decode(value, self.file(TENSORS).read)
+
+    def verify(self, rank: int = 0, world: int = 1) -> None:
+        """Read a share of all blocks. Loading checks those that it reads, so this is only for choosing."""
+        for name in self.manifest["files"]:
+            reader = self._reader(name)
+            for index in range(rank, len(reader.sums), world):
+                reader.block(index)
+
+    @functools.cached_property
+    def _weights(self) -> TensorFile:
+        return self.file(WEIGHTS)
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of each tensor in the bare model's state dict."""
+        stored = {name: self._weights.shape(name) for name in self._weights.header}
+        stored |= {name: tuple(table["shape"]) for name, table in self.tables.items()}
+        return stored | {alias: stored[name] for alias, name in self.manifest["ties"].items()}
+
+    def extra_state(self) -> dict[str, Any]:
+        """Entries of the state dict that are not tensors."""
+        return self.decode(self.state()["extra"])
+
+    def read_into(self, name: str, out: Tensor, first_row: int = 0) -> None:
+        name = self.manifest["ties"].get(name, name)
+        if name in self.tables:
+            self.read_table(name, "weight", out, first_row)
+        else:
+            self._weights.read_into(name, out, first_row)
+
+    def stream(self, name: str) -> Stream:
+        name, shape = self.manifest["ties"].get(name, name), self.shapes[name]
+        if name not in self.tables:
+            return Stream(self._weights.dtype(name), shape, map(self._weights.read, [name]))
+        dtype = self.file(self.tables[name]["whole"][0]["file"]).dtype(f"{name}/weight")
+
+        def slices() -> Iterator[Tensor]:
+            step = 4 * rows_at_once(shape, dtype)
+            for start in range(0, shape[0], step):
+                rows = torch.empty(min(step, shape[0] - start), *shape[1:], dtype=dtype)
+                self.read_table(name, "weight", rows, start)
+                yield rows
+
+        return Stream(dtype, shape, slices())
+
+    def read_table(self, name: str, part: str, out: Tensor, first_row: int) -> None:
+        """Some rows of a table's weight or state: those of the whole save, then the ones changed since."""
+        out, last_row = out.detach(), first_row + len(out)
+        for shard in self.tables[name]["whole"]:
+            start, stop = max(first_row, shard["rows"][0]), min(last_row, shard["rows"][1])
+            if start < stop:
+                self.file(shard["file"]).read_into(
+                    f"{name}/{part}", out[start - first_row : stop - first_row], start - shard["rows"][0]
+                )
+        for file, start, ids in self.changed_rows(name, range(first_row, last_row)):
+            out[ids - first_row] = file.rows(f"{name}/{part}", start, start + len(ids)).to(out)
+
+    def changed_rows(self, name: str, rows: range) -> Iterator[tuple[TensorFile, int, Tensor]]:
+        """Runs of changed rows within a range: their file, their place in it, and their ids."""
+        for shard in self.tables[name]["changed"]:
+            if shard["rows"][0] < rows.stop and rows.start < shard["rows"][1]:
+                file, id_file = self.file(shard["file"]), self.file(shard["file"])
+                count, step = file.shape(f"{name}/ids")[0], rows_at_once(self.shapes[name], torch.float32)
+                for start in range(0, count, step):
+                    ids = id_file.rows(f"{name}/ids", start, min(start + step, count))
+                    low, high = np.searchsorted(ids.numpy(), [rows.start, rows.stop]).tolist()
+                    if low < high:
+                        yield file, start + low, ids[low:high]
+                    if high < len(ids):
+                        break
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads(path.read_bytes())
+        version = int(manifest["format"])
+    except OSError:
+        raise Damaged(path, "is missing") from None
+    except (ValueError, KeyError, TypeError):
+        raise Damaged(path, "is truncated or damaged") from None
+    if version > FORMAT:
+        raise TrainkitError(
+            f"{path} is of checkpoint format {version}, newer than format {FORMAT}, which this trainkit reads. Upgrade it."
+        )
+    if manifest.get("checksum") != checksum(manifest):
+        raise Damaged(path, "is damaged: its checksum does not match")
+    return manifest

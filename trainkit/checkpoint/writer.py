@@ -1,0 +1,223 @@
+"""Saving. Each process writes its own rows aside; when all are on the disk, one rename makes the checkpoint."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainkit.base.files import explaining, sync
+from trainkit.base.world import World
+from trainkit.checkpoint import blocks, codec, folder, reader, tensorfile
+from trainkit.checkpoint.tensorfile import Stream
+from trainkit.errors import TrainkitError
+
+_MOST_CHANGED = 0.5  # of a table's rows; beyond it, saving the table whole pays
+
+
+class Rows(Protocol):
+    """What saving needs of a table."""
+
+    name: str
+    rows: int
+    own: range
+    steps: int
+    rule: str
+    state: dict[str, Tensor]
+    touched: Tensor
+
+    @property
+    def weight(self) -> Tensor: ...
+
+    def touch(self, ids: Tensor) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Base:
+    """A table's last whole save."""
+
+    folder: str
+    shards: list[dict[str, Any]]
+    files: dict[str, blocks.Record]
+    version: int  # of the weight; only writes that are not the table's own updates raise it
+
+
+class Writer:
+    def __init__(self, path: Path, tables: Sequence[Rows], world: World) -> None:
+        self.path, self.tables, self.world = path, tables, world
+        self._bases: dict[str, _Base] = {}
+
+    def carry_on(self, checkpoint: reader.Checkpoint) -> None:
+        """After resuming in the same folder, go on saving changes against the same whole saves."""
+        for table in self.tables:
+            shards = checkpoint.tables[table.name]["whole"]
+            files = {
+                Path(shard["file"]).name: checkpoint.manifest["files"][shard["file"]] for shard in shards
+            }
+            home = Path(shards[0]["file"]).parent.name or checkpoint.path.name
+            shards = [shard | {"file": Path(shard["file"]).name} for shard in shards]
+            self._bases[table.name] = _Base(home, shards, files, table.weight._version)
+            for _, _, ids in checkpoint.changed_rows(table.name, table.own):
+                table.touch(ids - table.own.start)
+
+    def save(
+        self, step: int, weights: Mapping[str, Any], state: dict[str, Any], encoding: dict[str, Any]
+    ) -> Path:
+        """Every process calls this. Only the first one's `weights`, `state` and `encoding` are used."""
+        final = self.path / folder.name_of(step)
+        aside = final.with_name(f".{final.name}.partial")
+        changed = self.world.sum(*map(self._changed, self.tables)) if self.tables else []
+        whole = {
+            table.name
+            for table, count in zip(self.tables, changed, strict=True)
+            if count > _MOST_CHANGED * table.rows
+        }
+        ties, unique, extra = _split_ties(weights, {id(table.weight): table.name for table in self.tables})
+
+        def write_own() -> dict[str, blocks.Record]:
+            with explaining(final):
+                aside.mkdir(parents=True, exist_ok=True)
+                files = self._write_tables(aside, whole)
+                return files | (
+                    _write_shared(aside, unique, state | {"extra": extra}, encoding)
+                    if self.world.rank == 0
+                    else {}
+                )
+
+        try:
+            files = {name: record for each in self.world.together(write_own) for name, record in each.items()}
+            bases = self._bases | {
+                table.name: self._whole_save(table, final.name, files)
+                for table in self.tables
+                if table.name in whole
+            }
+            self.world.first(
+                lambda: self._commit(aside, final, self._manifest(step, final.name, ties, bases, files))
+            )
+        except TrainkitError:
+            shutil.rmtree(aside, ignore_errors=True)
+            raise
+        self._bases = bases
+        for table in self.tables:
+            if table.name in whole:
+                table.touched.zero_()
+        return final
+
+    def _changed(self, table: Rows) -> int:
+        base = self._bases.get(table.name)
+        if base is None or base.version != table.weight._version or not (self.path / base.folder).is_dir():
+            return table.rows
+        return int(np.bitwise_count(table.touched.numpy()).sum())
+
+    def _write_tables(self, aside: Path, whole: set[str]) -> dict[str, blocks.Record]:
+        contents: dict[str, dict[str, Tensor | Stream]] = {}
+        for table in self.tables:
+            parts: dict[str, Any] = {"weight": table.weight.detach(), **table.state}
+            if table.name not in whole:
+                count = self._changed(table)
+                parts = {part: _gathered(values, table, count) for part, values in parts.items()}
+                parts["ids"] = Stream(
+                    torch.int64, (count,), (ids + table.own.start for ids in _touched(table, 1 << 17))
+                )
+            file = _file_name(table.name in whole, self.world.rank)
+            contents.setdefault(file, {}).update(
+                {f"{table.name}/{part}": values for part, values in parts.items()}
+            )
+        return {file: tensorfile.write(aside / file, tensors) for file, tensors in contents.items()}
+
+    def _shards(self, table: Rows, whole: bool) -> list[dict[str, Any]]:
+        owned = (self.world.share(table.rows, rank) for rank in range(self.world.size))
+        return [
+            {"file": _file_name(whole, rank), "rows": [own.start, own.stop]} for rank, own in enumerate(owned)
+        ]
+
+    def _whole_save(self, table: Rows, home: str, files: dict[str, blocks.Record]) -> _Base:
+        shards = self._shards(table, True)
+        return _Base(
+            home, shards, {shard["file"]: files[shard["file"]] for shard in shards}, table.weight._version
+        )
+
+    def _manifest(
+        self, step: int, home: str, ties: dict[str, str], bases: dict[str, _Base], files: dict[str, Any]
+    ) -> dict[str, Any]:
+        tables, files = {}, dict(files)
+        for table in self.tables:
+            base = bases[table.name]
+            prefix = "" if base.folder == home else f"../{base.folder}/"
+            files |= {prefix + name: record for name, record in base.files.items()}
+            tables[table.name] = {
+                "shape": [table.rows, table.weight.shape[1]],
+                "optimizer": table.rule,
+                "steps": table.steps,
+                "state": list(table.state),
+                "whole": [shard | {"file": prefix + shard["file"]} for shard in base.shards],
+                "changed": self._shards(table, False) if prefix else [],
+            }
+        manifest = {"format": reader.FORMAT, "step": step, "ties": ties, "tables": tables, "files": files}
+        return manifest | {"checksum": reader.checksum(manifest)}
+
+    def _commit(self, aside: Path, final: Path, manifest: dict[str, Any]) -> None:
+        if absent := [name for name in manifest["files"] if not (aside / name).exists()]:
+            raise TrainkitError(
+                f"{aside / absent[0]} cannot be seen from the first machine. "
+                "Put the run folder (hydra.run.dir) on a file system that all machines share."
+            )
+        with explaining(final):
+            blocks.write(aside / reader.MANIFEST, [json.dumps(manifest, indent=1).encode()])
+            sync(aside)
+            aside.rename(final)
+            sync(self.path)
+
+
+def _file_name(whole: bool, rank: int) -> str:
+    return f"{'tables' if whole else 'changes'}-{rank}.safetensors"
+
+
+def _touched(table: Rows, rows: int) -> Iterator[Tensor]:
+    """The ids of changed rows, in order, at most `rows` at a time."""
+    bitmap, step = table.touched.numpy(), 1 << 17
+    for start in range(0, len(bitmap), step):
+        bits = np.unpackbits(bitmap[start : start + step], bitorder="little").view(bool)
+        yield from torch.from_numpy(np.flatnonzero(bits) + 8 * start).split(rows)
+
+
+def _gathered(values: Tensor, table: Rows, count: int) -> Stream:
+    runs = _touched(table, tensorfile.rows_at_once(values.shape, values.dtype))
+    return Stream(
+        values.dtype,
+        (count, *values.shape[1:]),
+        (values.index_select(0, ids.to(values.device)) for ids in runs),
+    )
+
+
+def _split_ties(
+    weights: Mapping[str, Any], known: dict[int, str]
+) -> tuple[dict[str, str], dict[str, Tensor], dict[str, Any]]:
+    """A state dict as: names that repeat another, tensors to store, and what is not a tensor."""
+    ties, unique, extra, tables = {}, {}, {}, set(known.values())
+    for name, value in weights.items():
+        if not isinstance(value, Tensor):
+            extra[name] = value
+        elif known.setdefault(id(value), name) != name:
+            ties[name] = known[id(value)]
+        elif name not in tables:
+            unique[name] = value
+    return ties, unique, extra
+
+
+def _write_shared(
+    aside: Path, weights: dict[str, Tensor], state: dict[str, Any], encoding: Any
+) -> dict[str, blocks.Record]:
+    tensors: dict[str, Tensor] = {}
+    plain = {key: codec.encode(value, key, tensors) for key, value in state.items()}
+    return {
+        reader.WEIGHTS: tensorfile.write(aside / reader.WEIGHTS, weights),
+        reader.TENSORS: tensorfile.write(aside / reader.TENSORS, tensors),
+        reader.STATE: blocks.write(aside / reader.STATE, [json.dumps(plain).encode()]),
+        reader.ENCODING: blocks.write(aside / reader.ENCODING, [json.dumps(encoding).encode()]),
+    }
