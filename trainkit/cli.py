@@ -1,0 +1,160 @@
+"""The command line, and the only way into Hydra."""
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from trainkit.config.compose import BUILT_IN, PRIMARY, for_hydra, make_hydra, register_resolvers
+from trainkit.config.edits import unescape
+from trainkit.config.schema import Config
+from trainkit.errors import Interrupted, TrainkitError, one_line
+from trainkit.job import Job, execute, under_torchrun
+
+_EXAMPLES = """examples:
+  python -m trainkit recipe=recsys
+  python -m trainkit recipe=recsys placement.embeddings=cpu placement.tower=cuda:0
+  python -m trainkit recipe=recsys placement.tower=cuda:1 simulate.devices=2   # without a GPU
+  python -m trainkit recipe=recsys parallel.mode=ddp parallel.processes=2
+  python -m trainkit recipe=recsys command=evaluate checkpoint.load=outputs/recsys/<time>
+  python -m trainkit -m recipe=recsys optimizer.lr=1e-3,3e-3
+  python -m trainkit --config-dir conf recipe=mine   # conf/recipe/mine.yaml
+
+command= takes train, evaluate, predict, export, convert, plan or check. --cfg job shows every key."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> Any:
+        raise TrainkitError(f"{message}. Settings are written key=value; --help shows examples.")
+
+
+def _parse(words: list[str]) -> tuple[argparse.Namespace, _Parser]:
+    parser = _Parser(
+        "python -m trainkit", add_help=False, description="Train any nn.Module under any placement."
+    )
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="config overrides")
+    parser.add_argument("-h", "--help", action="store_true", help="show this")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
+    parser.add_argument(
+        "-cd", "--config-dir", metavar="DIR", help="a folder with recipe/<name>.yaml files of your own"
+    )
+    parser.add_argument(
+        "-c", "--cfg", choices=["job", "hydra", "all"], help="print the config instead of running"
+    )
+    parser.add_argument("--resolve", action="store_true", help="with --cfg, fill in interpolations")
+    arguments = parser.parse_intermixed_args(words)
+    arguments.overrides = [for_hydra(each) for each in arguments.overrides]
+    arguments.flags = ["--config-dir", arguments.config_dir] if arguments.config_dir else []
+    return arguments, parser
+
+
+def _help(parser: _Parser, config_dir: str | None) -> str:
+    folders = [BUILT_IN, *([Path(config_dir)] if config_dir else [])]
+    recipes = {path.stem: path for folder in folders for path in sorted(folder.glob("recipe/*.yaml"))}
+    lines = []
+    for name, path in recipes.items():
+        comments = (
+            line[1:].strip()
+            for line in path.read_text("utf-8-sig", "replace").splitlines()
+            if line.startswith("#")
+        )
+        lines.append(f"  {name:<16}{next((each for each in comments if not each.startswith('@')), '')}")
+    parser.epilog = "recipes:\n" + "\n".join(lines).replace("%", "%%") + "\n\n" + _EXAMPLES
+    return parser.format_help()
+
+
+@contextlib.contextmanager
+def _hydra(config_dir: str | None) -> Iterator[Any]:
+    register_resolvers()
+    try:
+        yield make_hydra(config_dir)
+    except OSError as error:
+        raise TrainkitError(f"Cannot use {error.filename}: {error.strerror}. Choose another hydra.run.dir.") from None
+    except (HydraException, OmegaConfBaseException) as error:
+        reason = one_line(str(error).split("Config search path")[0] or error.__cause__ or error)
+        raise TrainkitError(f"The config cannot be composed: {unescape(reason)}.") from None
+
+
+def run_one(words: list[str], given: dict[str, Any]) -> tuple[dict[str, Any], Config]:
+    arguments, _ = _parse(words)
+    if arguments.multirun:
+        raise TrainkitError(
+            "trainkit.run runs one job. For a sweep, call it in a loop, or use python -m trainkit -m."
+        )
+
+    outcome: Future[tuple[dict[str, Any], Config]] = Future()  # Hydra would add its own words to an error
+
+    def task(composed: DictConfig) -> None:
+        try:
+            job = Job.from_hydra(composed, arguments.flags, given)
+            outcome.set_result((execute(job), job.config))
+        except Exception as error:
+            outcome.set_exception(error)
+        with contextlib.suppress(OSError):
+            os.rmdir(HydraConfig.get().runtime.output_dir)  # if nothing came of it
+
+    with _hydra(arguments.config_dir) as hydra:
+        hydra.run(PRIMARY, task, arguments.overrides, with_log_configuration=False)
+    return outcome.result()
+
+
+def main(words: list[str]) -> int:
+    """Returns the exit status."""
+    try:
+        arguments, parser = _parse(words)
+        if arguments.help or not words:
+            print(_help(parser, arguments.config_dir))
+        elif arguments.cfg:
+            with _hydra(arguments.config_dir) as hydra:
+                hydra.show_cfg(PRIMARY, arguments.overrides, arguments.cfg, None, arguments.resolve)
+        elif arguments.multirun:
+            from trainkit.sweep import sweep
+
+            with _hydra(arguments.config_dir) as hydra:
+                sweep(hydra, arguments.overrides, arguments.flags)
+        else:
+            run_one(words, {})
+    except KeyboardInterrupt as interrupt:
+        return 128 + (interrupt.signal if isinstance(interrupt, Interrupted) else signal.SIGINT)
+    except Exception as error:
+        if under_torchrun():
+            _report_once(error)
+        if not isinstance(error, TrainkitError) or os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _report_once(error: Exception) -> None:
+    """Under torchrun no launcher of ours collects the errors, so each rank decides whether to show its own, and ends."""
+    from trainkit.parallel.group import first_to_report, lost_a_peer
+
+    rank = os.environ.get("RANK")
+    if lost_a_peer(error):
+        print(
+            f"Rank {rank} is ending: another rank failed, or was silent for parallel.timeout.",
+            file=sys.stderr,
+        )
+    elif first_to_report(error):
+        text = (
+            f"Error: {error}"
+            if isinstance(error, TrainkitError)
+            else f"Rank {rank} failed:\n{traceback.format_exc()}"
+        )
+        print(text, file=sys.stderr)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)  # a clean exit could wait for ever on a broken collective

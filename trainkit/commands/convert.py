@@ -1,0 +1,91 @@
+"""`command=convert`: data.train as contiguous datasets of one HDF5 file."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+from torch import Tensor
+
+from trainkit.base.files import replacing
+from trainkit.build.session import Session
+from trainkit.commands.outputs import check_output
+from trainkit.data.arrays import ArraySource
+from trainkit.data.columns import keys_of, objects
+from trainkit.data.hdf5 import SOURCE_KEYS, VOCABULARIES
+from trainkit.data.source import Source
+from trainkit.data.splits import Splits
+from trainkit.data.stores import Rows
+from trainkit.errors import TrainkitError
+from trainkit.report.console import Progress
+
+log = logging.getLogger(__name__)
+
+
+def run(session: Session) -> dict[str, Any]:
+    """All of data.train, in order. Holding out, standardising and transforming are left to whoever reads the file."""
+    config = session.config.data
+    output = check_output(session.config)
+    fields = {name: dataclasses.replace(field, standardize=False) for name, field in config.fields.items()}
+    plain = dataclasses.replace(config, fields=fields, val=None, test=None, shuffle=False, transform=None)
+    splits = session.splits = Splits(plain, session.config.seed, None, session.given)
+    source = splits.get("train")
+    # Contiguous datasets need their length first, and bad samples or a stream leave it open.
+    known = source.samples is not None and not splits.skipped.allowed and isinstance(source, ArraySource)
+    total = source.samples if known else sum(len(next(iter(rows.values()))) for rows in _rows(source))
+    done = 0
+    with replacing(output) as aside, h5py.File(aside, "w") as file, Progress("converting", total) as progress:
+        for rows in _rows(source):
+            count = len(next(iter(rows.values())))
+            for name, values in rows.items() if count else ():
+                _write(file, name, values, done, total or 0)
+            done += count
+            progress.advance(done)
+            progress.note(f"converted {done:,} of {total:,} samples")
+        file.attrs[SOURCE_KEYS] = json.dumps(
+            {name: keys_of(name, field) for name, field in config.fields.items()}
+        )
+        for name, vocabulary in splits.encoding.vocabularies.items():
+            file.create_dataset(
+                f"{VOCABULARIES}/{name}", data=objects(list(vocabulary.rows)), dtype=h5py.string_dtype()
+            )
+    log.info(f"Wrote {output}: {done:,} samples. Train on it with data.train={output} data.layout=rows.")
+    return {"samples": done, "output": str(output)} | session.skipped()
+
+
+def _rows(source: Source) -> Iterator[Rows]:
+    if isinstance(source, ArraySource):
+        yield from source.scan()
+        return
+    for (piece,) in source.batches(0, 0, 0, 1):
+        fields = [piece.fields] if isinstance(piece.fields, Tensor) else piece.fields
+        items = fields.items() if isinstance(fields, Mapping) else enumerate(fields)
+        yield {
+            str(name): values.numpy() if isinstance(values, Tensor) else objects(values)
+            for name, values in items
+        }
+
+
+def _write(file: h5py.File, name: str, values: np.ndarray, start: int, total: int) -> None:
+    is_ragged = values.dtype == object and isinstance(values[0], np.ndarray)
+    if name not in file:
+        dtype = (
+            h5py.vlen_dtype(values[0].dtype)
+            if is_ragged
+            else h5py.string_dtype()
+            if values.dtype == object
+            else values.dtype
+        )
+        file.create_dataset(name, (total, *values.shape[1:]), dtype)
+    dataset = file[name]
+    if values.shape[1:] != dataset.shape[1:]:
+        raise TrainkitError(
+            f"data.train: {name} has shapes {dataset.shape[1:]} and {values.shape[1:]}. Give all samples one shape."
+        )
+    if is_ragged:  # assignment would take rows of equal length for a matrix
+        dataset.write_direct(values.view(dataset.dtype), dest_sel=np.s_[start : start + len(values)])
+    else:
+        dataset[start : start + len(values)] = values

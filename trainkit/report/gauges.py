@@ -1,0 +1,72 @@
+"""Time, memory and traffic of the training steps, leaving out start-up, validation and saving."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from trainkit.base import devices, memory
+from trainkit.base.world import World
+from trainkit.errors import size
+
+
+class Gauges:
+    def __init__(self, used: Sequence[torch.device], watch: memory.PeakWatch) -> None:
+        self.accelerators = [device for device in used if device != devices.CPU]
+        self.watch = watch
+        self._ledger = devices.simulator().ledger if any(device.type == "sim" for device in used) else None
+        self._outside = Counter(self._transfers())
+        self.restart()
+
+    def restart(self) -> None:
+        self.samples, self.waited = 0, 0.0
+        self._origin = perf_counter()
+        self._last = 0.0, 0, 0.0
+
+    def _transfers(self) -> dict[str, int]:
+        return self._ledger.transfers() if self._ledger else {}
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        start, before = perf_counter(), self._transfers()
+        try:
+            yield
+        finally:
+            self._origin += perf_counter() - start
+            self._outside.update({name: count - before[name] for name, count in self._transfers().items()})
+
+    def read(self) -> tuple[dict[str, float], str]:
+        """Values since the last reading, and the same in words."""
+        now = perf_counter() - self._origin, self.samples, self.waited
+        (seconds, samples, waited), self._last = (
+            (new - old for new, old in zip(now, self._last, strict=True)),
+            now,
+        )
+        private, cache = memory.usage()
+        speed, wait = samples / seconds, waited / seconds
+        values = {
+            "speed/samples_per_second": speed,
+            "speed/data_wait": wait,
+            "memory/cpu_private": private,
+            "memory/cpu_file_cache": cache,
+        }
+        values |= {f"memory/{device}": devices.peak_bytes(device) for device in self.accelerators}
+        return (
+            values,
+            f"{speed:,.0f} samples/s  data wait {wait:.0%}  private memory {size(private)}  file cache {size(cache)}",
+        )
+
+    def summary(self, world: World) -> dict[str, Any]:
+        speed = self.samples / (perf_counter() - self._origin)
+        peaks: dict[str, int] = {}
+        for own in world.gather(
+            {"cpu": self.watch.peak(), **{str(each): devices.peak_bytes(each) for each in self.accelerators}}
+        ):
+            peaks |= {name: max(count, peaks.get(name, 0)) for name, count in own.items()}
+        transfers = {name: count - self._outside[name] for name, count in self._transfers().items()}
+        return {"samples_per_second": speed, "processes": world.size, "peak_bytes": peaks} | (
+            {"transfers": transfers} if transfers else {}
+        )

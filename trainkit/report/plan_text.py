@@ -1,0 +1,87 @@
+"""The plan, as people read it."""
+
+from collections.abc import Iterator
+
+import yaml
+
+from trainkit.config.paths import parent
+from trainkit.errors import size
+from trainkit.plan.plan import Plan
+from trainkit.report.text import columns
+
+_MOST_CHILDREN = 8
+
+
+def tree(plan: Plan) -> str:
+    """Opens only the modules whose parts differ, and folds runs of like neighbours."""
+    children: dict[str, list[str]] = {path: [] for path in plan.modules}
+    for path, module in plan.modules.items():
+        if path and (module.bytes or module.named):
+            children[parent(path)].append(path)
+
+    def layouts(path: str) -> set[tuple[str, str]]:
+        module = plan.modules[path]
+        has_own = not children[path] or module.bytes > sum(
+            plan.modules[child].bytes for child in children[path]
+        )
+        own = {(str(module.device), module.parallel)} if has_own or module.parallel == "dp" else set()
+        return own if module.parallel == "dp" else own.union(*map(layouts, children[path]))
+
+    def rows(run: list[str], depth: int) -> Iterator[list[str]]:
+        path, found, modules = run[0], layouts(run[0]), [plan.modules[each] for each in run]
+        name = " .. ".join(dict.fromkeys(each.rpartition(".")[2] for each in (path, run[-1]))) or "model"
+        device, parallel = next(iter(found)) if len(found) == 1 else ("", "none")
+        leaf = path
+        while children[leaf] and str(plan.modules[leaf].device) != device:
+            leaf = children[leaf][0]
+        why = [plan.modules[leaf].reason * bool(device), modules[0].parallel_reason]
+        counts = f"{sum(each.parameters for each in modules):,}", size(sum(each.bytes for each in modules))
+        yield [
+            "  " * depth + name,
+            device + f" ({parallel})" * (parallel != "none"),
+            *counts,
+            "; ".join(filter(None, why)),
+        ]
+        if len(found) > 1 or not path:
+            runs: list[list[str]] = []
+            for child in children[path]:
+                foldable = len(children[path]) > _MOST_CHILDREN or child.rpartition(".")[2].isdigit()
+                if foldable and runs and len(layouts(child)) == 1 and layouts(child) == layouts(runs[-1][0]):
+                    runs[-1].append(child)
+                else:
+                    runs.append([child])
+            for each in runs:
+                yield from rows(each, depth + 1)
+
+    return columns([["module", "device", "parameters", "bytes", "why"], *rows([""], 0)], right=(2, 3))
+
+
+def memory(plan: Plan) -> str:
+    rows = [["device", "parameters", "gradients", "optimizer", "activations", "peak", "fits"]]
+    for device, each in (item for item in plan.estimate.memory.items() if item[1].peak):
+        verdict = (
+            "no limit given"
+            if each.capacity is None
+            else f"{'yes' if each.fits else 'NO'}, has {size(each.capacity)}"
+        )
+        rows.append(
+            [
+                str(device),
+                *map(size, (each.parameters, each.gradients, each.optimizer, each.activations, each.peak)),
+                verdict,
+            ]
+        )
+    traffic = f"Traffic per step: {plan.estimate.copies} copies between devices, {size(plan.estimate.copied_bytes)}."
+    return f"{columns(rows, right=range(1, 6))}\n{traffic}"
+
+
+def describe(plan: Plan, with_memory: bool) -> str:
+    sections = [tree(plan)]
+    if with_memory:
+        sections.append(memory(plan))
+    if len(plan.chosen) > 1 or (plan.chosen and with_memory):
+        sections.append(
+            "To keep this choice, paste it into the recipe:\n"
+            + yaml.safe_dump({"placement": plan.chosen}, sort_keys=False).rstrip()
+        )
+    return "\n\n".join(sections)

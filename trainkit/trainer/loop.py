@@ -1,0 +1,259 @@
+"""The training loop: steps, and between them logging, validation, saving and stopping."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import signal
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainkit.callback import Callback
+from trainkit.checkpoint.reader import Checkpoint
+from trainkit.config.schema import Config
+from trainkit.data.source import Batch
+from trainkit.data.splits import Splits
+from trainkit.errors import Interrupted, TrainkitError, listing
+from trainkit.parallel.launch import on_stop_signals
+from trainkit.report.console import Progress, values_text
+from trainkit.report.gauges import Gauges
+from trainkit.report.records import Records
+from trainkit.trainer.saving import Position, Saving
+from trainkit.trainer.scoring import Best, score
+from trainkit.trainer.step import Step
+
+log = logging.getLogger(__name__)
+_AUDITED_STEPS = 10
+
+
+class Trainer:
+    """Also the `Run` that callbacks are given."""
+
+    def __init__(
+        self,
+        step: Step,
+        splits: Splits,
+        metrics: dict[str, Any],
+        best: Best,
+        callbacks: Mapping[str, Callback],
+        config: Config,
+        folder: Path,
+        gauges: Gauges,
+    ) -> None:
+        self.model, self.optimizer, self.folder, self.rank = (
+            step.placed.model,
+            step.optimization.optimizer,
+            folder,
+            step.placed.world.rank,
+        )
+        self._step, self._world, self._splits, self._metrics, self._gauges = (
+            step,
+            step.placed.world,
+            splits,
+            metrics,
+            gauges,
+        )
+        self._config, self._every, self._callbacks = (
+            config.trainer,
+            config.checkpoint.every,
+            list(callbacks.values()),
+        )
+        self._epochs = config.trainer.epochs or (1 if config.trainer.max_steps is None else math.inf)
+        self._saving = Saving(folder, step, splits, callbacks, config)
+        self._at, self._best = Position(), best
+        self._records: Records | None = None
+        self._unused = dict(step.optimization.parameters)
+        self._steps_here = 0
+        self._stopping, self._signal, self._signalled = False, 0, 0.0
+
+    @property
+    def step(self) -> int:
+        return self._at.step
+
+    @property
+    def epoch(self) -> int:
+        return self._at.epoch
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    def fit(self, resume: Checkpoint | None, total_steps: int | None, plan_text: str) -> dict[str, Any]:
+        marks = None
+        if resume:
+            with self._gauges.paused():
+                self._at, self._best, marks = self._saving.restore(resume, self._best)
+            log.info(f"Resuming from {resume.path}, at step {self.step}.")
+        with contextlib.ExitStack() as stack:
+            if self.rank == 0:
+                self._records = stack.enter_context(contextlib.closing(Records(self.folder, marks)))
+                if not marks:
+                    self._records.events.text(self.step, "plan", plan_text)
+            stack.enter_context(on_stop_signals(self._on_signal))
+            self._progress = stack.enter_context(Progress("training", total_steps, self.step, self.rank == 0))
+            self._call("on_start")
+            self._gauges.restart()
+            while self._has_more() and self._run_epoch():
+                pass
+            with self._gauges.paused():
+                best = self._finish()
+        record = (
+            None
+            if best.value is None
+            else {key: value for key, value in vars(best).items() if key != "checks_since"}
+        )
+        return {"steps": self.step, "samples": self._at.samples, "metrics": self._at.metrics, "best": record}
+
+    def _has_more(self) -> bool:
+        config = self._config
+        is_patient = not config.patience or self._best.checks_since < config.patience
+        return (
+            is_patient
+            and self.epoch < self._epochs
+            and (config.max_steps is None or self.step < config.max_steps)
+        )
+
+    def _run_epoch(self) -> bool:
+        """Returns whether it reached the epoch's end."""
+        at, world, gauges = self._at, self._world, self._gauges
+        batches = self._splits.get("train").batches(
+            at.epoch, at.batch, world.rank, world.size, self._config.micro_batches
+        )
+        with contextlib.closing(batches):
+            asked = time.perf_counter()
+            for batch in batches:
+                gauges.waited += time.perf_counter() - asked
+                if not self._train_on(batch) or not self._has_more():
+                    return False
+                asked = time.perf_counter()
+        if not at.batch or not at.step:
+            raise TrainkitError(
+                f"data.train gave no usable samples in epoch {at.epoch}. Give data that can be read in every epoch."
+            )
+        with gauges.paused():
+            improved = not self._config.val_every and self._validate()
+            at.epoch, at.batch = at.epoch + 1, 0
+            if improved:
+                self._save()
+        return True
+
+    def _train_on(self, batch: Batch) -> bool:
+        """One step, and what falls due after it. All processes decide together whether to take it."""
+        at, config = self._at, self._config
+        weights = [self._step.placed.task.weight(piece) for piece in batch]
+        total, rows, stopping = self._world.sum(
+            sum(weights), sum(piece.rows for piece in batch), self._stopping
+        )
+        if stopping:
+            return False
+        at.batch += 1
+        if not rows:  # all of it was skipped
+            return True
+        logs = (at.step + 1) % config.log_every == 0
+        rates = self._step.optimization.rates() if logs else {}
+        at.metrics["train/loss"] = self._step(batch, weights, total, at.step + 1, logs)
+        at.step, at.samples, self._steps_here = at.step + 1, at.samples + int(rows), self._steps_here + 1
+        self._gauges.samples += int(rows)
+        if self._steps_here <= _AUDITED_STEPS:
+            self._audit()
+        self._progress.advance(at.step)
+        self._call("on_step")
+        if logs:
+            self._log_training(
+                rates | ({} if self._step.norm is None else {"train/grad_norm": self._step.norm.item()})
+            )
+        validates, saves = (
+            config.val_every and at.step % config.val_every == 0,
+            self._every and at.step % self._every == 0,
+        )
+        if validates or saves:
+            with self._gauges.paused():
+                if (validates and self._validate()) or saves:
+                    self._save()
+        if self._steps_here == 1 and self._has_more() and at.batch != self._splits.get("train").steps:
+            self._gauges.restart()  # the first step compiles and allocates
+        return True
+
+    def _audit(self, final: bool = False) -> None:
+        self._unused = {name: parameter for name, parameter in self._unused.items() if parameter.grad is None}
+        if self._steps_here == _AUDITED_STEPS or final:
+            idle = [
+                table.name
+                for table in self._step.placed.tables.tables
+                if table.weight.requires_grad and not table.steps
+            ]
+            if names := [*self._unused, *idle]:
+                log.warning(
+                    f"These trainable parameters have had no gradient in {self._steps_here} steps: {listing(names)}. "
+                    "If that is meant, name their modules in trainer.freeze; if not, look for a detach or an unused branch."
+                )
+
+    def _log_training(self, extra: dict[str, float]) -> None:
+        gauges, words = self._gauges.read()
+        values = {"train/loss": self._at.metrics["train/loss"], **extra}
+        loss = f"loss {values['train/loss']:.4g}"
+        epoch = self.epoch - (not self._at.batch)  # the closing line may come after the epoch's end
+        self._progress.note(f"step {self.step}  epoch {epoch}  {loss}  {words}", loss)
+        self._record(values, gauges, epoch)
+
+    def _record(self, values: dict[str, float], gauges: dict[str, float], epoch: int) -> None:
+        self._at.metrics |= values
+        if self._records:
+            self._records.write(self.step, epoch, values, gauges)
+        self._call("on_log", values)
+
+    def _validate(self, best: Best | None = None) -> bool:
+        """Returns whether this is the best so far. With a `best` of its own, it changes nothing of the run."""
+        if not self._splits.has("val"):
+            return False
+        values = score(
+            self._step.placed, self._splits.get("val"), self._metrics, "val", self._config.micro_batches
+        )
+        log.info(f"step {self.step}  epoch {self.epoch}  {values_text(values)}")
+        improved = (best or self._best).consider(values, self.step)
+        if improved:
+            (best or self._best).checkpoint = str(self._saving.path_of(self.step))
+        if not best:
+            self._at.validated = self.step
+            if self._step.optimization.on_plateau:
+                self._step.optimization.scheduler.step(values[self._best.metric])
+        self._record(values, {}, self.epoch)
+        return improved
+
+    def _save(self) -> Path:
+        path = self._saving.save(self._at, self._best, self._records and self._records.marks())
+        self._saving.arrange(self._best)
+        return path
+
+    def _finish(self) -> Best:
+        """What follows the last save is off the schedule, so a resumed run takes it back."""
+        path = self._save()
+        if number := max(self._world.gather(self._signal)):
+            log.info(f"Interrupted. Step {self.step} is saved in {path}.")
+            raise Interrupted(number)
+        if 0 < self._steps_here < _AUDITED_STEPS:
+            self._audit(final=True)
+        if self._config.patience and self._best.checks_since >= self._config.patience:
+            log.info(
+                f"Stopping early: {self._best.metric} has not improved in {self._best.checks_since} validations."
+            )
+        if self.step % self._config.log_every:
+            self._log_training({})
+        best = dataclasses.replace(self._best)
+        if self._at.validated != self.step and self._validate(best):
+            self._saving.arrange(best, self._best)
+        self._call("on_end")
+        return best
+
+    def _call(self, hook: str, *arguments: Any) -> None:
+        for callback in self._callbacks:
+            if hasattr(callback, hook):
+                getattr(callback, hook)(self, *arguments)
+
+    def _on_signal(self, number: int) -> None:
+        """The first finishes the step and saves. A later Ctrl-C stops at once; launchers repeat the first."""
+        if not self._signal:
+            self._stopping, self._signal, self._signalled = True, number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() > self._signalled + 1:
+            raise Interrupted(number)
