@@ -1,0 +1,1 @@
+"""The code behind conf/recipe/volumes.yaml."""
