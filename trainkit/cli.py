@@ -81,7 +81,9 @@ def _hydra(config_dir: str | None) -> Iterator[Any]:
     try:
         yield make_hydra(config_dir)
     except OSError as error:
-        raise TrainkitError(f"Cannot use {error.filename}: {error.strerror}. Choose another hydra.run.dir.") from None
+        raise TrainkitError(
+            f"Cannot use {error.filename}: {error.strerror}. Choose another hydra.run.dir."
+        ) from None
     except (HydraException, OmegaConfBaseException) as error:
         reason = one_line(str(error).split("Config search path")[0] or error.__cause__ or error)
         raise TrainkitError(f"The config cannot be composed: {unescape(reason)}.") from None

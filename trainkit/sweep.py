@@ -86,7 +86,7 @@ def _direction(config: DictConfig, overrides: list[str]) -> list[str]:
 def _trial(flags: list[str], folder_is_new: bool, composed: DictConfig) -> float | None:
     """Returns the best monitored value, for the sweeper. A failure is recorded, and the sweep goes on."""
     hydra = HydraConfig.get()
-    overrides = list(hydra.overrides.task)
+    overrides = [each.replace("\\:", ":") for each in hydra.overrides.task]
     trial: dict[str, Any] = {"number": hydra.job.num, "overrides": overrides, "error": None}
     print(f"\nTrial {hydra.job.num}: {' '.join(overrides)}", flush=True)
     try:

@@ -12,13 +12,25 @@ def intercept(module: nn.Module, around: Callable[..., Any]) -> Callable[[], Non
 
     The module gets a subclass of its own. Unlike a patched attribute, that stays right in copies and replicas.
     """
-    original = type(module)
+    original, patched = (
+        type(module),
+        vars(module).pop("forward", None),
+    )  # some libraries set it on the instance
+
+    def inner(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return patched(*args, **kwargs)
 
     @functools.wraps(original.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return around(original.forward, self, *args, **kwargs)
+        return around(inner if patched else original.forward, self, *args, **kwargs)
+
+    def undo() -> None:
+        module.__class__ = original
+        vars(module).pop("forward", None)
+        if patched:
+            module.forward = patched
 
     module.__class__ = type(
         original.__name__, (original,), {"forward": forward, "__module__": original.__module__}
     )
-    return lambda: setattr(module, "__class__", original)
+    return undo

@@ -17,7 +17,7 @@ from trainkit.checkpoint import blocks, codec, folder, reader, tensorfile
 from trainkit.checkpoint.tensorfile import Stream
 from trainkit.errors import TrainkitError
 
-_MOST_CHANGED = 0.5  # of a table's rows; beyond it, saving the table whole pays
+_MOST_CHANGED = 0.5  # beyond this share, saving whole pays: of one table's rows, or of all tables' numbers
 
 
 class Rows(Protocol):
@@ -54,7 +54,8 @@ class Writer:
 
     def carry_on(self, checkpoint: reader.Checkpoint) -> None:
         """After resuming in the same folder, go on saving changes against the same whole saves."""
-        for table in self.tables:
+        changed = [table for table in self.tables if checkpoint.tables[table.name]["changed"]]
+        for table in changed or self.tables:
             shards = checkpoint.tables[table.name]["whole"]
             files = {
                 Path(shard["file"]).name: checkpoint.manifest["files"][shard["file"]] for shard in shards
@@ -71,12 +72,7 @@ class Writer:
         """Every process calls this. Only the first one's `weights`, `state` and `encoding` are used."""
         final = self.path / folder.name_of(step)
         aside = final.with_name(f".{final.name}.partial")
-        changed = self.world.sum(*map(self._changed, self.tables)) if self.tables else []
-        whole = {
-            table.name
-            for table, count in zip(self.tables, changed, strict=True)
-            if count > _MOST_CHANGED * table.rows
-        }
+        whole = self._to_save_whole()
         ties, unique, extra = _split_ties(weights, {id(table.weight): table.name for table in self.tables})
 
         def write_own() -> dict[str, blocks.Record]:
@@ -91,22 +87,31 @@ class Writer:
 
         try:
             files = {name: record for each in self.world.together(write_own) for name, record in each.items()}
-            bases = self._bases | {
+            fresh = {
                 table.name: self._whole_save(table, final.name, files)
                 for table in self.tables
                 if table.name in whole
             }
-            self.world.first(
-                lambda: self._commit(aside, final, self._manifest(step, final.name, ties, bases, files))
-            )
+            manifest = self._manifest(step, final.name, ties, self._bases | fresh, files)
+            self.world.first(lambda: self._commit(aside, final, manifest))
         except TrainkitError:
             shutil.rmtree(aside, ignore_errors=True)
             raise
-        self._bases = bases
-        for table in self.tables:
-            if table.name in whole:
+        if len(whole) == len(self.tables):  # only a checkpoint that needs no other may be needed by others
+            self._bases = fresh
+            for table in self.tables:
                 table.touched.zero_()
         return final
+
+    def _to_save_whole(self) -> set[str]:
+        counts = self.world.sum(*map(self._changed, self.tables)) if self.tables else []
+        whole, written, total = set(), 0.0, 0
+        for table, count in zip(self.tables, counts, strict=True):
+            if count > _MOST_CHANGED * table.rows:
+                whole.add(table.name)
+            written += (table.rows if table.name in whole else count) * table.weight.shape[1]
+            total += table.rows * table.weight.shape[1]
+        return {table.name for table in self.tables} if written > _MOST_CHANGED * total else whole
 
     def _changed(self, table: Rows) -> int:
         base = self._bases.get(table.name)

@@ -27,10 +27,12 @@ def check_output(config: Config) -> Path:
     for name in ("train", "val", "test"):
         value = getattr(config.data, name)
         for pattern in [value] if isinstance(value, str) else value if isinstance(value, list) else []:
-            if output.exists() and any(
-                output.samefile(each)
-                for each in [*glob.glob(pattern), *glob.glob(f"{glob.escape(pattern)}/**", recursive=True)]
-            ):
+            inputs = [
+                *glob.glob(pattern, recursive=True),
+                *glob.glob(f"{glob.escape(pattern)}/**", recursive=True),
+                pattern,
+            ]
+            if output.resolve() in map(Path.resolve, map(Path, inputs)):
                 raise TrainkitError(
                     f"output={output} is part of data.{name}, and would be overwritten. Choose another name."
                 )

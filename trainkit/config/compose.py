@@ -147,6 +147,14 @@ class _Loader(ConfigLoaderImpl):
             composed.merge_with(settings)
         return composed
 
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        """Sweepers reorder overrides, and then a mapping could wipe out the dotted key that followed it."""
+        places = {
+            line.partition("=")[0]: index for index, line in enumerate(master_config.hydra.overrides.task)
+        }
+        ordered = sorted(sweep_overrides, key=lambda line: places.get(line.partition("=")[0], len(places)))
+        return super().load_sweep_config(master_config, ordered)
+
     def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
         self._settings: edits.Settings = dataclasses.asdict(Config())
         self._sample_data: edits.Settings = {}

@@ -127,12 +127,16 @@ def _csv(path: str, fields: Fields, config: CsvConfig, skipped: Skipped) -> Iter
             reason = f"this has {row.actual_columns} cells, but the table has {describe(dialect)}"
             fix = "Quote cells that hold the separator, set data.csv.separator"
             skipped.add(BadData(path, reason, fix, before + row.number, "line"))
-        lines = before + np.delete(np.arange(len(table) + len(misfits)), [row.number - 1 for row in misfits]) + 1
+        lines = (
+            before + np.delete(np.arange(len(table) + len(misfits)), [row.number - 1 for row in misfits]) + 1
+        )
         before += text.count("\n")
         cells = [pc.utf8_trim_whitespace(column.combine_chunks()) for column in table.columns]
         filled = np.any([pc.binary_length(column).to_numpy() > 0 for column in cells], axis=0)
         if filled.any():
-            chosen = {name: [(dialect.names[i], cells[i].filter(filled)) for i in at] for name, at in wanted.items()}
+            chosen = {
+                name: [(dialect.names[i], cells[i].filter(filled)) for i in at] for name, at in wanted.items()
+            }
             has_points = dialect.separator != ";" and not _has_commas(chosen, fields)
             yield Block(chosen, lines[filled], decimal=dialect.decimal or ("." if has_points else None))
 
@@ -150,7 +154,9 @@ def _parse(text: str, dialect: Dialect) -> tuple[Any, list[Any]]:
     table = pyarrow.csv.read_csv(
         pa.BufferReader(data),
         pyarrow.csv.ReadOptions(column_names=columns, block_size=len(data) + 1, use_threads=False),
-        pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=misfit),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=misfit
+        ),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.string())),
     )
     return table, misfits

@@ -24,7 +24,7 @@ def open_file(path: str, locking: bool) -> h5py.File:
     try:
         return h5py.File(path, "r", locking=None if locking else False)
     except OSError as error:
-        if "lock" in str(error) or "already open for write" in str(error):
+        if "to lock" in str(error) or "already open for write" in str(error):
             raise TrainkitError(
                 f"{path} is locked by a writer, or its file system has no locks ({one_line(error)}). "
                 "Close the writer, or set data.locking=false."

@@ -108,9 +108,7 @@ def by_blocks(
     streams = next((each for each in _STREAMS if buffer_rows // 2 // each >= 4 * chunk_rows), _STREAMS[-1])
     window = max(1, buffer_rows // 2 // streams)
     block = max(1, window // 2 // chunk_rows) * chunk_rows if chunk_rows <= window else window
-    bounds = np.concatenate(
-        [*(np.arange(a, b, block) for a, b in itertools.pairwise(starts)), starts[-1:]]
-    )
+    bounds = np.concatenate([*(np.arange(a, b, block) for a, b in itertools.pairwise(starts)), starts[-1:]])
     return Streams(
         bounds if subset is None else np.unique(np.searchsorted(subset, bounds)), streams, window, seed
     )

@@ -66,7 +66,8 @@ class Replication:
         self.ddp = self._wrap(wrapped) if wrapped else None
 
     def _mark(self, parameter: Tensor) -> None:
-        self.used.add(parameter)
+        if parameter.grad is not None:  # torch also calls this for `_Reach`, which brings none
+            self.used.add(parameter)
 
     def _wrap(self, parameters: Sequence[nn.Parameter]) -> DistributedDataParallel:
         group = dist.new_group(backend="nccl", timeout=self.world.timeout) if parameters[0].is_cuda else None

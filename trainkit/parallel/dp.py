@@ -58,6 +58,7 @@ def wrap(path: str, module: nn.Module, devices: Sequence[torch.device]) -> Calla
             OrderedDict(),
             OrderedDict(),
         )
+        vars(bare).pop("forward", None)
         parallel.module = bare
         parallel.device_ids = [device.index for device in devices][
             : len(range(0, rows, -(-rows // len(devices))))

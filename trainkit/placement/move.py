@@ -20,6 +20,9 @@ def apply_plan(inventory: Inventory, plan: Plan) -> None:
     for module in inventory.modules.values():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
+        if hasattr(module, "use_kernels") and any(device.type == "sim" for device in plan.devices):
+            # Hugging Face picks kernels by the type of device, and refuses one that it does not know.
+            vars(module)["_kernels_device"] = torch.device("cpu")
     route(inventory, plan)
 
 

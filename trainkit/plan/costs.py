@@ -13,7 +13,7 @@ from trainkit.base.nested import nbytes
 from trainkit.config.paths import lineage
 from trainkit.plan.inventory import Inventory
 from trainkit.plan.plan import DeviceMemory, Estimate
-from trainkit.plan.trace import HOST, Trace
+from trainkit.plan.trace import HOST, Site, Trace
 
 Layout = Mapping[str, torch.device]  # modules that it leaves out cost nothing
 Replicas = Mapping[str, tuple[torch.device, ...]]
@@ -41,7 +41,7 @@ class Costs:
             path: next((replicas[ancestor] for ancestor in lineage(path) if ancestor in replicas), (device,))
             for path, device in layout.items()
         }
-        spread[HOST] = (CPU,)
+        spread[HOST[1]] = (CPU,)
         activity, crossings = self._activity(spread)
         memory = {}
         for device in dict.fromkeys([CPU, *(each for group in spread.values() for each in group)]):
@@ -101,13 +101,24 @@ class Costs:
                 changes[device][int(gradient), start] += each
                 changes[device][int(gradient), stop] -= each
 
+        below: dict[str, set[tuple[torch.device, ...]]] = defaultdict(set)
+        for path in self.inventory.holders:
+            for ancestor in lineage(path):
+                below[ancestor].add(spread.get(path, ()))
+
+        def where(site: Site) -> tuple[torch.device, ...]:
+            """Code in a module that is all on one device runs there. Other code follows the data."""
+            return next(iter(below[site[0]])) if len(below[site[0]]) == 1 else spread.get(site[1], ())
+
         for block in trace.blocks:
-            home, stop = spread.get(block.owner, ()), block.died or trace.end + 1
+            home, stop = where(block.owner), block.died or trace.end + 1
             live(home, block.is_gradient, block.bytes, block.born, stop)
-            reached = {home, ()}
+            reads: dict[tuple[torch.device, ...], tuple[int, int]] = {}
             for reader, (time, count) in block.readers.items():
-                if (there := spread.get(reader, ())) not in reached:
-                    reached.add(there)
+                first, total = reads.get(where(reader), (time, 0))
+                reads[where(reader)] = first, min(total + count, block.bytes)
+            for there, (time, count) in reads.items():
+                if there and there != home:
                     live(there, False, count, time, stop)
                     crossings.append(count)
         for change in changes.values():

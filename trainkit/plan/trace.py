@@ -10,22 +10,26 @@ import torch
 from torch import Tensor
 
 from trainkit.base.nested import tensors
+from trainkit.config.paths import lineage
 from trainkit.plan.hollow import Hollow
 from trainkit.plan.inventory import Inventory, storage_key
 
-HOST = "<host>"  # owns the batch
+Site = tuple[
+    str, str
+]  # the innermost running module that has tensors below it, and the last whose tensors were used
+HOST: Site = "<host>", "<host>"  # where the batch is
 
 
 @dataclass
 class Block:
     """The life of one allocation."""
 
-    owner: str  # the module on whose device it is made
+    owner: Site
     bytes: int
     born: int
     died: int | None = None
     is_gradient: bool = False  # of a parameter
-    readers: dict[str, tuple[int, int]] = field(default_factory=dict)  # module -> first time, and bytes read
+    readers: dict[Site, tuple[int, int]] = field(default_factory=dict)  # the first time, and the bytes read
 
 
 @dataclass
@@ -62,52 +66,54 @@ class _Recorder(Hollow):
         self.inventory, self.trace, self.time = inventory, Trace(), 0
         self.weights = {storage_key(each): path for path, own in inventory.tensors.items() for each in own}
         self.live: dict[int, Block] = {}
-        self.current = HOST
-        self.by_node: dict[int, str] = {}
+        self.scopes, self.latest = [HOST[0]], HOST[1]
+        self.site = HOST
+        self.by_node: dict[int, Site] = {}
         for tensor in batch:
             self._born(tensor, HOST)
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        """Computation follows the data: it belongs to the last module with tensors that was entered."""
-
-        def entered(module: torch.nn.Module, _: Any) -> None:
-            path = paths.get(id(module))
-            if path is not None:
-                self.trace.order.append(path)
-                if path in self.inventory.holders and next(module.children(), None) is None:
-                    self.current = path
-
         paths = {id(module): path for path, module in reversed(self.inventory.modules.items())}
-        with torch.nn.modules.module.register_module_forward_pre_hook(entered):
+        weighty = {ancestor for path in self.inventory.holders for ancestor in lineage(path)}
+
+        def entered(module: torch.nn.Module, *_: Any) -> None:
+            path = paths.get(id(module), HOST[0])
+            self.scopes.append(path if path in weighty else self.scopes[-1])
+            self.trace.order.append(path)
+
+        def left(*_: Any) -> None:
+            self.scopes.pop()
+
+        hooks = torch.nn.modules.module
+        with (
+            hooks.register_module_forward_pre_hook(entered),
+            hooks.register_module_forward_hook(left, always_call=True),
+        ):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
         self.time += 1
-        inputs = tensors((args, kwargs))
+        inputs = [] if func.is_view else tensors((args, kwargs))
         node = torch._C._current_autograd_node()
-        if node is not None:
-            owner = self.current = self.by_node.get(node._sequence_nr(), self._owner_of(inputs))
+        if node is None or len(self.scopes) > 1:  # the forward pass, or a recomputation
+            is_leaf = self.scopes[-1] in self.inventory.holders
+            used = (self.weights[key] for key in map(storage_key, inputs) if key in self.weights)
+            self.latest = next(used, self.scopes[-1] if is_leaf else self.latest)
+            self.site = self.scopes[-1], self.latest
+            self.by_node.setdefault(torch.autograd._get_sequence_nr() - 1, self.site)
         else:
-            weight = next(
-                (self.weights[key] for key in map(storage_key, inputs) if key in self.weights), None
-            )
-            owner = self.current = self.current if weight is None or func.is_view else weight
-            self.by_node.setdefault(torch.autograd._get_sequence_nr() - 1, owner)
-        for tensor in () if func.is_view else inputs:
-            if (block := self.live.get(storage_key(tensor))) and block.owner != owner:
-                block.readers.setdefault(owner, (self.time, min(block.bytes, tensor.nbytes)))
+            self.site = self.by_node.get(node._sequence_nr(), self.site)
+        for tensor in inputs:
+            if (block := self.live.get(storage_key(tensor))) and block.owner != self.site:
+                first, count = block.readers.get(self.site, (self.time, 0))
+                block.readers[self.site] = first, max(count, min(block.bytes, tensor.nbytes))
         for tensor in tensors(result):
-            self._born(tensor, owner)
+            self._born(tensor, self.site)
         return result
 
-    def _owner_of(self, inputs: list[Tensor]) -> str:
-        return next(
-            (self.live[key].owner for key in map(storage_key, inputs) if key in self.live), self.current
-        )
-
-    def _born(self, tensor: Tensor, owner: str) -> None:
+    def _born(self, tensor: Tensor, owner: Site) -> None:
         key = storage_key(tensor)
         if tensor.layout == torch.strided and key not in self.live and key not in self.weights:
             self.live[key] = Block(owner, tensor.untyped_storage().nbytes(), self.time)

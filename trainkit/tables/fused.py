@@ -56,12 +56,12 @@ def sort(uses: Sequence[tuple[Table, Use]], threaded: bool = True) -> list[Sorte
     words, result = [parts], []
     for table, use in uses:
         count = use.ids.shape[0]
-        keys, findings, counters = kernels.scratch_words(count, parts)
-        scratch = torch.empty(findings + counters + 2 * keys, dtype=torch.int64, device="cpu")
+        keys, findings = count + parts, 3 * parts
+        scratch = torch.empty(findings + 2 * keys, dtype=torch.int64, device="cpu")
         start = scratch.data_ptr()
-        first = start + 8 * (findings + counters)
+        first = start + 8 * findings
         words += [table.rows, use.ids.data_ptr(), count, _address(use.offsets), use.bags, use.padding]
-        words += [first, first + 8 * keys, start, start + 8 * findings]
+        words += [first, first + 8 * keys, start]
         result.append(Sorted(table, use, parts, scratch))
     if not threads.run(kernels.sort(), parts * len(uses), words, threaded and sum(work) > _WORTH_A_THREAD):
         for table, use in uses:

@@ -8,6 +8,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
+_SECOND_LEVEL = 2  # cache, which can wait for many more lines at once than the first
 
 
 def _pointer_to(element: Any) -> Any:
@@ -32,21 +33,28 @@ def prefetch(_: Any, address: Any) -> Any:
         pointer = ir.IntType(8).as_pointer()
         kind = ir.FunctionType(ir.VoidType(), [pointer, _I32, _I32, _I32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], pointer), _I32(0), _I32(3), _I32(1)])
+        builder.call(function, [builder.inttoptr(args[0], pointer), _I32(0), _I32(_SECOND_LEVEL), _I32(1)])
 
     return types.void(types.int64), generate
 
 
-@intrinsic(prefer_literal=True)
-def stack_floats(_: Any, count: Any) -> Any:
-    """The compiler knows that nothing else points here, so a row's sum can stay in registers."""
+def _stack_of(element: Any) -> Any:
+    """The compiler knows that nothing else points there, so a row's sum can stay in registers."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        space = cgutils.alloca_once(builder, ir.FloatType(), size=count.literal_value)
-        space.align = 64
-        return space
+    @intrinsic(prefer_literal=True)
+    def allocate(_: Any, count: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            space = cgutils.alloca_once(builder, context.get_value_type(element), size=count.literal_value)
+            space.align = 64
+            return space
 
-    return types.CPointer(types.float32)(count), generate
+        return types.CPointer(element)(count), generate
+
+    return allocate
+
+
+stack_floats = _stack_of(types.float32)
+stack_counters = _stack_of(types.uint32)
 
 
 @intrinsic

@@ -11,13 +11,22 @@ from typing import Any
 import numba
 import numpy as np
 
-from trainkit.tables.intrinsics import floats, ints, octets, prefetch, stack_floats, take_ticket
+from trainkit.tables.intrinsics import (
+    floats,
+    ints,
+    octets,
+    prefetch,
+    stack_counters,
+    stack_floats,
+    take_ticket,
+)
 from trainkit.tables.threads import HEADER
 
-_AHEAD = 12  # rows between a prefetch and its use
+_AHEAD = 24  # rows between a prefetch and its use
 _RADIX = 11
+_SLOTS = 1 << _RADIX
 _LOW = 0xFFFFFFFF  # a key is (row << 32) | the index of its gradient
-SORT_WORDS, UPDATE_WORDS = 10, 12  # per table, in a job
+SORT_WORDS, UPDATE_WORDS = 9, 12  # per table, in a job
 _OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 _inline = numba.njit(forceinline=True, **_OPTIONS)
 
@@ -59,6 +68,7 @@ def lookup(width: int) -> Any:
             if task >= tasks:
                 return
             for bag in range(bags * task // tasks, bags * (task + 1) // tasks):
+                _prefetch_row(out, bag + _AHEAD // 2, width)
                 start, stop = _bag(offsets, bag, bags, count)
                 if not 0 <= start <= stop <= count:
                     ints(job)[2] = 1
@@ -86,6 +96,24 @@ def lookup(width: int) -> Any:
 def _part(row: int, parts: int) -> int:
     """Scatter rows over parts in eights, so that one task owns each byte of the touched bitmap."""
     return ((((row >> 3) * 0x9E3779B1) & _LOW) * parts) >> 32
+
+
+@_inline
+def _radix_pass(source: int, target: int, length: int, shift: int, mask: int) -> None:
+    keys, into, slots = ints(source), ints(target), stack_counters(_SLOTS)
+    for k in range(mask + 1):
+        slots[k] = 0
+    for i in range(length):
+        slots[(keys[i] >> shift) & mask] += 1
+    before = 0
+    for k in range(mask + 1):
+        slots[k], before = before, before + slots[k]
+    for i in range(length):
+        key = keys[i]
+        slot = slots[(key >> shift) & mask]
+        slots[(key >> shift) & mask] = slot + 1
+        into[slot] = key
+        prefetch(target + 8 * slot + 64)
 
 
 @functools.cache
@@ -125,33 +153,16 @@ def sort() -> Any:
                 bits += 1
             passes = (bits + _RADIX - 1) // _RADIX
             digit = (bits + passes - 1) // passes
-            slots, mask = ints(words[9] + (8 << _RADIX) * part), (1 << digit) - 1
             for shift in range(32, 32 + bits, digit):
-                keys, into = ints(source), ints(target)
-                for k in range(mask + 1):
-                    slots[k] = 0
-                for i in range(length):
-                    slots[(keys[i] >> shift) & mask] += 1
-                before = 0
-                for k in range(mask + 1):
-                    slots[k], before = before, before + slots[k]
-                for i in range(length):
-                    k = (keys[i] >> shift) & mask
-                    into[slots[k]] = keys[i]
-                    slots[k] += 1
+                _radix_pass(source, target, length, shift, (1 << digit) - 1)
                 source, target = target, source
-            distinct = 0
-            for i in range(length):
-                distinct += i == 0 or ints(source)[i] >> 32 != ints(source)[i - 1] >> 32
+            keys, distinct = ints(source), min(length, 1)
+            for i in range(1, length):
+                distinct += keys[i] >> 32 != keys[i - 1] >> 32
             found = ints(words[8] + 24 * part)
             found[0], found[1], found[2] = source, length, distinct
 
     return _compile(sort)
-
-
-def scratch_words(count: int, parts: int) -> tuple[int, int, int]:
-    """The lengths of `sort`'s work areas: for the keys (two of these), the findings and the counters."""
-    return count + parts, 3 * parts, parts << _RADIX
 
 
 @functools.cache

@@ -53,7 +53,7 @@ def find(model: nn.Module, patterns: list[str]) -> dict[str, Stock]:
 
 
 def _problem(module: Stock) -> str | None:
-    if type(module).forward not in (nn.Embedding.forward, nn.EmbeddingBag.forward):
+    if getattr(module.forward, "__func__", None) not in (nn.Embedding.forward, nn.EmbeddingBag.forward):
         return "has a forward of its own"
     if module.max_norm is not None or module.scale_grad_by_freq:
         return "uses max_norm or scale_grad_by_freq"

@@ -57,5 +57,6 @@ class Placed:
             with torch.no_grad():
                 yield
         finally:
+            self.model.train(modes[0][1])  # some models do more here than set the flags
             for module, training in modes:
                 module.training = training

@@ -86,9 +86,7 @@ class Saving:
         return {
             "optimizer": self.step.optimization.state_dict(),
             "loss_scale": self.step.loss_scale and dataclasses.asdict(self.step.loss_scale),
-            "loss": dict(loss.named_parameters())
-            if isinstance(loss, nn.Module)
-            else {},
+            "loss": dict(loss.named_parameters()) if isinstance(loss, nn.Module) else {},
             "callbacks": {
                 name: each.state_dict()
                 for name, each in self.callbacks.items()

@@ -48,7 +48,7 @@ class Task:
         self._class_weights = self._options.get("weight", getattr(self.loss, "weight", None))
         self._is_elementwise = self._kind in _ELEMENTWISE
         self._inputs: tuple[list[Key], dict[str, Key]] | None = None
-        self._target = config.target
+        self._target, self._needs_target = config.target, True
 
         rule = config.weight
         self.is_sum = rule == "sum" or (rule == "auto" and self._options.get("reduction") == "sum")
@@ -90,6 +90,7 @@ class Task:
         return Result(_scalar(self.loss(output, target), "task.loss"), output, given)
 
     def predict(self, fields: Any) -> Any:
+        self._needs_target = False
         if self.step and self.config.inputs is None:
             return self(fields).output
         return self._pick(self._forward(fields))
@@ -132,8 +133,11 @@ class Task:
         """Settle once which fields go where. By default, all but the target: by name if forward knows the names."""
         inputs = self.config.inputs
         names: list[Any] = list(fields) if isinstance(fields, Mapping) else list(range(len(fields)))
-        if self._target is None and self.loss and not isinstance(fields, Mapping) and len(names) > 1:
-            self._target = names[-1]
+        if self._target is None and self.loss and not isinstance(fields, Mapping):
+            # Samples to predict on may come without their target.
+            self._target = names[-1] if self._needs_target or self._misfit(names, {}) else None
+        if self._target is not None and self._needs_target:
+            _field(fields, self._target, "task.target")
         if inputs is None:
             rest = [name for name in names if name != self._target or not self.loss]
             unpadded = [name for name in rest if not (str(name).endswith("_lengths") and name[:-8] in names)]

@@ -1,0 +1,43 @@
+import os
+import sys
+
+if "gpu" not in sys.argv:  # simulated devices and CUDA cannot share a process
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA card, and `pytest -m gpu`")
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def cards(request):
+    """The names of two accelerators. With one real card, both are that card."""
+    if request.param == "cuda":
+        torch.backends.cudnn.allow_tf32 = False
+        return "cuda:0", f"cuda:{min(1, torch.cuda.device_count() - 1)}"
+    request.getfixturevalue("ledger")
+    return "sim:0", "sim:1"
+
+
+@pytest.fixture
+def ledger():
+    from trainkit import sim
+
+    sim.start(2)
+    return sim.ledger

@@ -1,0 +1,101 @@
+"""Running trainkit as users do, and the plain PyTorch that it is compared with."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import trainkit
+
+ROOT = Path(__file__).parents[1]
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+COMMAND = [sys.executable, "-m", "trainkit"]
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"needs ../shared/{name}, which is not part of the project")
+    return path
+
+
+def cli(*words, fails=False):
+    done = subprocess.run(
+        [*COMMAND, *map(str, words)], env=ENVIRONMENT, capture_output=True, text=True, timeout=400
+    )
+    assert (done.returncode != 0) == fails, done.stdout + done.stderr
+    return done
+
+
+def start(*words):
+    return subprocess.Popen(
+        [*COMMAND, *words], env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def refusal(*words, **objects):
+    with pytest.raises(trainkit.TrainkitError) as caught:
+        trainkit.run(*words, **objects)
+    return str(caught.value)
+
+
+def weights(run):
+    """A run's last weights, through `export` and the safetensors library."""
+    with tempfile.TemporaryDirectory() as folder:
+        load = run["folder"] if isinstance(run, dict) else run
+        trainkit.run("command=export", f"checkpoint.load={load}", f"output={folder}/w.safetensors")
+        return {name: each.clone() for name, each in load_file(f"{folder}/w.safetensors").items()}
+
+
+def lines(run):
+    folder = run["folder"] if isinstance(run, dict) else run
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def logged(run, key):
+    return [line[key] for line in lines(run) if key in line]
+
+
+def plan_of(run):
+    return json.loads(Path(run["folder"], "plan.json").read_text())
+
+
+def on_cpu(model):
+    return {name: each.cpu() for name, each in model.state_dict().items()}
+
+
+def close(found, expected, tolerance=1e-5):
+    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
+
+
+def plain_loop(model, dataset, optimizers, loss, batch_size, epochs=1, clip=None, schedulers=()):
+    """Returns the loss of each step."""
+    losses = []
+    for _ in range(epochs):
+        for batch in torch.utils.data.DataLoader(dataset, batch_size, generator=torch.Generator()):
+            model.zero_grad()
+            value = loss(model, batch)
+            value.backward()
+            if clip:
+                grads = [each.grad for each in model.parameters() if each.grad is not None]
+                norm = torch.stack([each.to_dense().norm() for each in grads]).norm()
+                for each in grads:
+                    each.mul_((clip / (norm + 1e-6)).clamp(max=1))
+            for each in (*optimizers, *schedulers):
+                each.step()
+            losses.append(value.item())
+    return losses
