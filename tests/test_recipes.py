@@ -119,7 +119,7 @@ def test_svd_lm(tiny, capsys):
     tuned = trainkit.run(
         *words,
         "optimizer.lr=0.02",
-        "trainer.epochs=3",
+        "trainer.epochs=8",
         "simulate.devices=2",
         "placement.model.decoder.layers.1=cuda:1",
     )

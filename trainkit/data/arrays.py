@@ -1,11 +1,10 @@
 """Batches from a store, read ahead on other threads and cut without touching single samples."""
 
-import collections
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,31 +15,13 @@ from trainkit.base.world import share
 from trainkit.data import order
 from trainkit.data.fields import Field
 from trainkit.data.order import Cursor, Exact, Streams
+from trainkit.data.prefetch import ahead
+from trainkit.data.resident import Resident
 from trainkit.data.source import Batch, Piece, Reading, Source
 from trainkit.data.stores import GOOD, Rows, RowStore, Store
 
-T, U = TypeVar("T"), TypeVar("U")
 _SLAB = 4 << 20  # bytes gathered at once, so that threads rarely take turns
 _LARGE_ROW = 1 << 20  # bytes; from here on, seeking to each sample costs next to nothing
-
-
-def ahead(function: Callable[[T], U], items: Iterable[T], threads: int = 1) -> Generator[U, None, None]:
-    """`map`, with the next results being made in the background."""
-    pool = ThreadPoolExecutor(threads)
-    waiting: collections.deque[Future[U]] = collections.deque()
-    try:
-        for item in items:
-            if len(waiting) < threads:
-                waiting.append(pool.submit(function, item))
-                continue
-            result = [waiting.popleft().result()]
-            waiting.append(pool.submit(function, item))
-            del item
-            yield result.pop()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 class ArraySource(Source):
@@ -53,7 +34,7 @@ class ArraySource(Source):
         )
         self.is_buffered = reading.shuffle and not self.fits and not can_seek
         self.threads = reading.workers or min(torch.get_num_threads(), 4)
-        self._cache: Rows | None = None
+        self._resident: Resident | None = None
 
     def subset(self, mask: np.ndarray, reading: Reading) -> "ArraySource":
         chosen = np.flatnonzero(mask) if self.chosen is None else self.chosen[mask]
@@ -69,26 +50,26 @@ class ArraySource(Source):
         for first in range(0, self.samples, step):
             yield _good(self.read(np.arange(first, min(first + step, self.samples)), names))
 
-    def load(self) -> None:
-        """Data that fits the buffer is read once and kept."""
-        if self.fits and self._cache is None:
-            self._cache = self.store.read(
-                np.arange(self.samples) if self.chosen is None else self.chosen, threads=self.threads
-            )
+    def _load(self) -> Resident:
+        assert isinstance(self.store, RowStore)
+        self._resident = self._resident or Resident(self.store, self.chosen, self.threads)
+        return self._resident
 
     def fingerprint(self) -> str:
-        self.load()
-        run = np.arange(max(1, _SLAB // 16 // self.store.row_bytes))
-        places = np.unique(
-            np.add.outer(np.linspace(0, self.samples - 1, 4).astype(np.int64), run).clip(0, self.samples - 1)
+        """Of all samples if they are in memory anyway, and otherwise of four runs of them."""
+        rows = max(1, _SLAB // 16 // self.store.row_bytes)
+        starts = (
+            range(0, self.samples, rows) if self.fits else np.linspace(0, self.samples - 1, 4, dtype=np.int64)
         )
-        digest = xxhash.xxh3_64()
-        for _, values in sorted(_good(self._cache or self.read(places)).items()):
-            digest.update(
-                repr(values.tolist()).encode()
-                if values.dtype == object
-                else values.reshape(-1).view(np.uint8)
-            )
+        read, digest = self._load().take if self.fits else self.read, xxhash.xxh3_64()
+        for start in starts:
+            for _, values in sorted(_good(read(np.arange(start, min(start + rows, self.samples)))).items()):
+                is_objects = values.dtype == object
+                digest.update(
+                    repr([np.asarray(each).tolist() for each in values]).encode()
+                    if is_objects
+                    else values.tobytes()
+                )
         return digest.hexdigest()
 
     def _order(self) -> Exact | Streams:
@@ -110,10 +91,12 @@ class ArraySource(Source):
                     )
                     del load, places
         elif self.fits:
-            self.load()
-            yield from ahead(
-                functools.partial(_take, self._cache), plan.loads(at, max(1, rows // at.batch_size))
-            )
+            with ThreadPoolExecutor(1) as loader:  # reads the data while this thread draws the order
+                resident = loader.submit(self._load)
+                batches = plan.loads(at, max(1, rows // at.batch_size))
+                yield from ahead(
+                    lambda places: _pinned(resident.result().take(places)), batches, min(self.threads, 2)
+                )
         else:
             rows = max(rows, self.store.chunk_rows) if isinstance(self.store, RowStore) else 1
             yield from ahead(
@@ -186,7 +169,7 @@ def _good(rows: Rows) -> Rows:
     return {name: values[kept] for name, values in rows.items() if name != GOOD}
 
 
-def _take(rows: Any, places: np.ndarray) -> Rows:
+def _take(rows: Rows, places: np.ndarray) -> Rows:
     return _pinned({name: values.take(places, axis=0) for name, values in rows.items()})
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import math
 import mmap
 import os
 from collections.abc import Callable, Sequence
@@ -74,6 +75,7 @@ class Column:
     labels: Sequence[str] | dict[int, str] | None = None  # what its integers stand for
     is_category: bool = False  # the file itself says so
     stacked: bool = False  # `convert` made it from all of its field's keys
+    is_contiguous: bool = False  # so a long read maps the file instead of copying it
     chunk_rows: int = 1
     missing: float | None = None  # a value that the file uses for "none"
 
@@ -104,16 +106,16 @@ def keys_of(name: str, config: FieldConfig) -> list[Key]:
 
 
 def read_bytes(descriptor: int, offset: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    count = int(np.prod(shape))
-    length = count * dtype.itemsize
+    length = math.prod(shape) * dtype.itemsize
     if os.fstat(descriptor).st_size < offset + length:
         raise OSError("the file is truncated")
     if length < _MAP_FROM:
         return np.frombuffer(os.pread(descriptor, length, offset), dtype).reshape(shape)
     lead = offset % mmap.ALLOCATIONGRANULARITY
-    flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)  # one sequential read, not a fault a page
-    pages = mmap.mmap(descriptor, lead + length, flags, mmap.PROT_READ, offset=offset - lead)
-    return np.frombuffer(pages, dtype, count, lead).reshape(shape)
+    pages = mmap.mmap(descriptor, lead + length, mmap.MAP_SHARED, mmap.PROT_READ, offset=offset - lead)
+    with contextlib.suppress(AttributeError, OSError):  # a cold file is then read 2 MB at a time
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(shape, dtype, pages, lead)
 
 
 def objects(items: Sequence[Any]) -> np.ndarray:

@@ -1,8 +1,9 @@
 """Batches from any torch Dataset, indexed or iterable."""
 
+import contextlib
 import itertools
 import signal
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 from trainkit.base.nested import tensors
 from trainkit.base.world import share
 from trainkit.data.order import Cursor, Exact
-from trainkit.data.source import Batch, Reading, Source
+from trainkit.data.prefetch import ahead
+from trainkit.data.source import Batch, Piece, Reading, Source
 from trainkit.errors import TrainkitError, one_line
+
+_GATHERED = 2 << 20  # bytes
 
 
 def is_indexed(dataset: Any) -> bool:
@@ -39,16 +43,20 @@ class DatasetSource(Source):
         digest = xxhash.xxh3_64()
         whole = type(self.dataset) is TensorDataset
         for tensor in self.dataset.tensors if whole else tensors([piece.fields for piece in self.peek(4)[0]]):
-            digest.update(tensor.detach().cpu().to_dense().double().numpy().tobytes())
+            digest.update(tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy())
         return digest.hexdigest()
 
     def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]:
         workers = self.reading.workers if at.batch_size == self.reading.batch_size else 0
-        if is_indexed(self.dataset):
-            assert self.samples is not None
-            loads = enumerate(
-                Exact(self.samples, self.reading.seed if self.reading.shuffle else None).loads(at), at.start
-            )
+        order = Exact(self.samples or 0, self.reading.seed if self.reading.shuffle else None)
+        if (
+            parts == 1
+            and not (self.reading.collate or self.reading.transform)
+            and (arrays := _arrays_of(self.dataset))
+        ):
+            yield from _gathered(arrays, order, at)
+        elif is_indexed(self.dataset):
+            loads = enumerate(order.loads(at), at.start)
             indexed = _Indexed(self.dataset, self.reading, at, parts)
             yield from _in_workers(indexed, workers, loads) if workers else map(indexed.__getitem__, loads)
         else:
@@ -56,6 +64,24 @@ class DatasetSource(Source):
             yield from (
                 _in_workers(streamed, 1, None) if workers else streamed
             )  # a second worker would repeat the stream
+
+
+def _gathered(columns: Sequence[np.ndarray], order: Exact, at: Cursor) -> Iterator[Batch]:
+    """Tensors in memory are indexed many batches at a time, not sample by sample."""
+    at_once = max(1, _GATHERED // max(1, at.batch_size * sum(each[:1].nbytes for each in columns)))
+    counts = order.counts(at)
+    for slabs in ahead(lambda load: [each.take(load, axis=0) for each in columns], order.loads(at, at_once)):
+        sizes = list(itertools.islice(counts, at_once))
+        # Each batch gets a version of its own, so a model may change one in place.
+        runs = (torch.from_numpy(each).unsafe_split_with_sizes(sizes) for each in slabs)
+        for size, *fields in zip(sizes, *runs, strict=True):
+            yield [Piece(fields, size)] if size else []
+
+
+def _arrays_of(dataset: Any) -> list[np.ndarray]:
+    with contextlib.suppress(TypeError, RuntimeError):  # on a device, or of a type that NumPy lacks
+        return [each.numpy() for each in dataset.tensors] if type(dataset) is TensorDataset else []
+    return []
 
 
 def _in_workers(dataset: Dataset[Batch], workers: int, sampler: Any) -> Iterator[Batch]:
@@ -104,12 +130,6 @@ class _Indexed(_Reader, Dataset[Batch]):
     def __getitem__(self, item: tuple[int, np.ndarray]) -> Batch:
         index, samples = item
         reading = self.reading
-        if type(self.dataset) is TensorDataset and not (reading.collate or reading.transform):
-            runs = (torch.from_numpy(run) for run in np.array_split(samples, self.parts) if len(run))
-            return [
-                reading.piece([each.index_select(0, run) for each in self.dataset.tensors], len(run))
-                for run in runs
-            ]
         with reading.seeded(self.at, index):
             return reading.pieces(
                 [self.dataset[sample] for sample in samples.tolist()], self.parts, self.collate

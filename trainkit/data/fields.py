@@ -4,13 +4,14 @@ import functools
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from trainkit.config.schema import FieldConfig
 from trainkit.data.columns import BadData, Column, Kind, Part, objects
 from trainkit.data.encoding import Encoding
+from trainkit.data.recycling import Recycler
 from trainkit.errors import TrainkitError
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class Field:
     is_category: bool
     dtype: np.dtype
     shape: tuple[int, ...]  # of a row of numbers; for text and lists, a typical length
+    _memory: Recycler = field(default_factory=Recycler)
 
     @property
     def row_bytes(self) -> int:
@@ -36,7 +38,11 @@ class Field:
         )
 
     def empty(self, rows: int) -> np.ndarray:
-        return np.empty((rows, *self.shape), self.dtype) if self.kind == "number" else np.empty(rows, object)
+        return (
+            self._memory.empty((rows, *self.shape), self.dtype)
+            if self.kind == "number"
+            else np.empty(rows, object)
+        )
 
     def check(self, part: Part) -> None:
         other = describe(self.name, self.config, [part], False)

@@ -42,11 +42,12 @@ def open_part(path: str, fields: Mapping[str, FieldConfig], whole: bool, locking
             for name, config in (fields or _default_fields(file)).items():
                 keys = keys_of(name, config)
                 if converted.get(name) == keys:
-                    rows, column = _column(file, path, name, name, whole, locking)
+                    rows, column = _column(file, path, name, name, whole, locking, True)
                     found[name] = [(name, rows, replace(column, stacked=True))]
                 else:
                     found[name] = [
-                        (str(key), *_column(file, path, name, str(key), whole, locking)) for key in keys
+                        (str(key), *_column(file, path, name, str(key), whole, locking, bool(converted)))
+                        for key in keys
                     ]
         except (OSError, KeyError, RuntimeError) as error:
             raise BadData(path, f"the file is damaged ({one_line(error)})", "Replace it") from None
@@ -72,16 +73,18 @@ def _default_fields(file: h5py.File) -> dict[str, FieldConfig]:
 
 
 def _column(
-    file: h5py.File, path: str, field: str, key: str, whole: bool, locking: bool
+    file: h5py.File, path: str, field: str, key: str, whole: bool, locking: bool, converted: bool
 ) -> tuple[int | None, Column]:
     """A column and its length, which is None for a single value that all rows share."""
     node, members = _walk(file, path, field, key)
     if not isinstance(node, h5py.HLObject):
         return _constant(node, whole)
-    labels = _labels(file, node)
+    attributes = node.attrs if h5py.h5a.get_num_attrs(node.id) else {}  # each look-up costs, in each file
+    words = file.get(f"{VOCABULARIES}/{key}") if converted else None
+    labels = _labels(file, node, attributes, words)
     if isinstance(node, h5py.Group):
         if labels is None:
-            encoding = node.attrs.get("encoding-type")
+            encoding = attributes.get("encoding-type")
             what = f"a {encoding} group" if encoding else "a group"
             raise TrainkitError(
                 f"{path}: {key} is {what}, not a dataset. Name one of its members ({listing(node)}), or store it densely."
@@ -104,27 +107,27 @@ def _column(
             path,
             f"one sample of {key} has shape {row_shape}, past the limit of {size(LARGEST_SAMPLE)} (4 GiB)",
         )
-    check_filters(node, path, key)
-    check_virtual_sources(node, path, key, locking)
-
     kind, element = _kind(dtype, row_shape, path, key)
-    offset = node.id.get_offset() if kind == "number" and _is_plain(node, file) else None
+    offset = _offset(node, file)
     if offset is not None:
         read = functools.partial(_read_direct, path, offset, dtype, row_shape)
     else:
+        check_filters(node, path, key)
+        check_virtual_sources(node, path, key, locking)
         read = functools.partial(_read, node.file.filename, node.name, tuple(members), single, locking)
     if not node.shape and not whole:
         value = np.asarray(node[()])
         return _constant(functools.reduce(np.ndarray.__getitem__, members, value), False, row_shape)
-    missing = node.attrs.get("_FillValue") if dtype.kind == "f" else None
+    missing = attributes.get("_FillValue") if dtype.kind == "f" else None
     column = Column(
         read,
         element,
         () if kind == "ragged" else row_shape,
         kind,
         labels,
-        is_category=f"{VOCABULARIES}{node.name}" in file,
-        chunk_rows=node.chunks[0] if node.chunks and not single else 1,
+        is_category=words is not None,
+        is_contiguous=offset is not None,
+        chunk_rows=node.chunks[0] if not single and node.chunks else 1,
         missing=None if missing is None else float(np.ravel(missing)[0]),
     )
     return 1 if single else shape[0], column
@@ -132,7 +135,9 @@ def _column(
 
 def _walk(file: h5py.File, path: str, field: str, key: str) -> tuple[Any, list[str]]:
     """Follow a key through groups, then compound fields. `@name`, or a last step that is neither, is an attribute."""
-    route, _, attribute = (key, "", "") if key in file else key.partition("@")
+    if (node := file.get(key)) is not None:
+        return node, []
+    route, _, attribute = key.partition("@")
     steps = [step for step in route.split("/") if step]
     node, members = file, []
     for index, step in enumerate(steps):
@@ -158,19 +163,14 @@ def _member_type(dataset: h5py.Dataset, members: list[str]) -> np.dtype:
     return functools.reduce(lambda dtype, member: dtype[member].base, members, dataset.dtype.base)
 
 
-def _labels(file: h5py.File, node: Any) -> list[str] | dict[int, str] | None:
+def _labels(file: h5py.File, node: Any, attributes: Any, names: Any) -> list[str] | dict[int, str] | None:
     """The names behind an enum, a converted vocabulary or an AnnData categorical."""
     if isinstance(node, h5py.Group):
         names = node.get("categories") if "codes" in node else None
     elif members := h5py.check_enum_dtype(node.dtype):
         return {int(value): name for name, value in members.items()}
-    else:
-        reference = node.attrs.get("categories")
-        names = (
-            file[reference]
-            if isinstance(reference, h5py.Reference)
-            else file.get(f"{VOCABULARIES}{node.name}")
-        )
+    elif isinstance(reference := attributes.get("categories"), h5py.Reference):
+        names = file[reference]
     return None if names is None else list(_decoded(names[()]))
 
 
@@ -187,16 +187,12 @@ def _kind(dtype: np.dtype, row_shape: tuple[int, ...], path: str, key: str) -> t
     return "number", dtype
 
 
-def _is_plain(dataset: h5py.Dataset, file: h5py.File) -> bool:
-    """Whether its bytes in this very file are a NumPy array."""
-    if (
-        dataset.chunks
-        or dataset.is_virtual
-        or dataset.dtype.kind not in "iuf"
-        or dataset.id.fileno != file.id.fileno
-    ):
-        return False
-    return dataset.id.get_storage_size() > 0 and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+def _offset(dataset: h5py.Dataset, file: h5py.File) -> int | None:
+    """Where it starts, if its bytes in this very file are a NumPy array."""
+    stored, dtype = dataset.id, dataset.dtype
+    if dtype.kind not in "iuf" or stored.fileno != file.id.fileno or not stored.get_storage_size():
+        return None
+    return stored.get_offset() if stored.get_type() == h5py.h5t.py_create(dtype) else None
 
 
 def _constant(value: Any, whole: bool, shape: tuple[int, ...] | None = None) -> tuple[int | None, Column]:

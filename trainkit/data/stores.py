@@ -1,6 +1,7 @@
 """Samples by number, from rows of files or from one file each."""
 
 import abc
+import contextlib
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -47,7 +48,9 @@ class Store(abc.ABC):
         return max(1, sum(field.row_bytes for field in self.fields.values()))
 
     def read(self, samples: np.ndarray, names: Collection[str] | None = None, threads: int = 1) -> Rows:
-        out = {name: self.fields[name].empty(len(samples)) for name in names or self.fields}
+        out = {
+            name: self.fields[name].empty(len(samples)) for name in (self.fields if names is None else names)
+        }
         good = np.ones(len(samples), bool)
 
         def fill(index: int) -> None:
@@ -126,6 +129,19 @@ class RowStore(Store):
         self.samples = int(self.starts[-1])
         widest = max(self.fields.values(), key=lambda field: field.row_bytes)
         self.chunk_rows = parts[0].columns[widest.name][0].chunk_rows
+
+    def mapped(self, name: str) -> np.ndarray | None:
+        """All of a field, straight from the file cache, if it is stored just as batches want it."""
+        field, (column, *others) = self.fields[name], self.parts[0].columns[name]
+        needs_work = others or field.is_category or field.config.standardize or column.missing is not None
+        if len(self.parts) > 1 or needs_work or not column.is_contiguous or column.dtype != field.dtype:
+            return None
+        with contextlib.suppress(OSError), Handles() as handles:  # `read` will explain
+            values = column.read(handles, 0, self.samples)
+            pieces = np.array_split(values.reshape(-1), values.size // 2**17 + 1)
+            if values.flags.aligned and all(np.isfinite(piece).all() for piece in pieces):
+                return values.reshape(self.samples, *field.shape)
+        return None
 
     def _runs(self, samples: np.ndarray, names: Collection[str]) -> Iterator[tuple[Part | None, np.ndarray]]:
         span = max(1, _SPAN // self.row_bytes // self.chunk_rows) * self.chunk_rows

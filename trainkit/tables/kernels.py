@@ -68,7 +68,6 @@ def lookup(width: int) -> Any:
             if task >= tasks:
                 return
             for bag in range(bags * task // tasks, bags * (task + 1) // tasks):
-                _prefetch_row(out, bag + _AHEAD // 2, width)
                 start, stop = _bag(offsets, bag, bags, count)
                 if not 0 <= start <= stop <= count:
                     ints(job)[2] = 1
