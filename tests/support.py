@@ -27,9 +27,7 @@ def shared(name):
 
 
 def cli(*words, fails=False):
-    done = subprocess.run(
-        [*COMMAND, *map(str, words)], env=ENVIRONMENT, capture_output=True, text=True, timeout=400
-    )
+    done = subprocess.run([*COMMAND, *map(str, words)], env=ENVIRONMENT, capture_output=True, text=True, timeout=400)
     assert (done.returncode != 0) == fails, done.stdout + done.stderr
     return done
 

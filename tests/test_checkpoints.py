@@ -38,9 +38,7 @@ def contents(checkpoint):
     """All weights and optimizer state, read by the documented format with the safetensors library alone."""
     checkpoint = Path(checkpoint).resolve()
     state = {
-        name: each
-        for name, each in load_file(checkpoint / "state.safetensors").items()
-        if name.startswith("optimizer")
+        name: each for name, each in load_file(checkpoint / "state.safetensors").items() if name.startswith("optimizer")
     }
     found = load_file(checkpoint / "model.safetensors") | state
     for name, table in json.loads((checkpoint / "manifest.json").read_text())["tables"].items():
@@ -57,9 +55,7 @@ class Snapshot:
     def on_start(self, run):
         names = {parameter: name for name, parameter in run.model.named_parameters()}
         state = {
-            f"optimizer/state/{names[p]}/{key}": v
-            for p, own in run.optimizer.state.items()
-            for key, v in own.items()
+            f"optimizer/state/{names[p]}/{key}": v for p, own in run.optimizer.state.items() for key, v in own.items()
         }
         assert all(v.device == p.device for p, own in run.optimizer.state.items() for v in own.values())
         torch.save(
@@ -72,9 +68,7 @@ class Snapshot:
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
     for name, layout in LAYOUTS.items():
-        trainkit.run(
-            *RUN, *layout, "trainer.max_steps=3", "checkpoint.every=2", f"hydra.run.dir={folder / name}"
-        )
+        trainkit.run(*RUN, *layout, "trainer.max_steps=3", "checkpoint.every=2", f"hydra.run.dir={folder / name}")
     trainkit.run(*RUN, f"hydra.run.dir={folder / 'unbroken'}")
     return folder
 
@@ -84,11 +78,7 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("target", LAYOUTS)
 def test_any_layout_to_any_other(saved, source, target):
     trainkit.run(
-        *RUN,
-        *LAYOUTS[target],
-        f"checkpoint.load={saved / source}",
-        "callbacks.look=test_checkpoints.Snapshot",
-        HERE,
+        *RUN, *LAYOUTS[target], f"checkpoint.load={saved / source}", "callbacks.look=test_checkpoints.Snapshot", HERE
     )
     held = [torch.load(path) for path in sorted(Path("run").glob("held*.pt"))]
     stored = contents(saved / source / "checkpoints/last")
@@ -157,9 +147,7 @@ class Places:
 
 def test_a_changed_learning_rate_applies_and_is_announced(capsys):
     trainkit.run(*RUN, "trainer.max_steps=2", HERE)
-    assert trainkit.run(*RUN, "checkpoint.load=run", "optimizer.lr=0.01")["metrics"][
-        "train/lr"
-    ] == pytest.approx(0.01)
+    assert trainkit.run(*RUN, "checkpoint.load=run", "optimizer.lr=0.01")["metrics"]["train/lr"] == pytest.approx(0.01)
     assert "lr (0.05 to 0.01)" in capsys.readouterr().err
 
 
@@ -215,10 +203,7 @@ def test_what_cannot_be_resumed():
     assert "data.batch_size was 8 and is 4" in refusal(*load, "data.batch_size=4")
     assert "optimizer was SGD and is Adam" in refusal(*load, "optimizer=torch.optim.Adam")
     before = Path("run/.hydra/config.yaml").read_text()
-    assert (
-        "would overwrite" in refusal(*RUN, HERE, "seed=3")
-        and Path("run/.hydra/config.yaml").read_text() == before
-    )
+    assert "would overwrite" in refusal(*RUN, HERE, "seed=3") and Path("run/.hydra/config.yaml").read_text() == before
     manifest = Path("run/checkpoints/last/manifest.json")
     manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 2'))
     assert "format 2, newer" in refusal(*load)
@@ -241,11 +226,7 @@ def test_a_full_disk_costs_no_earlier_checkpoint():
 def test_a_signal_saves_and_prints_the_command_that_resumes(name, layout):
     words = *EXACT, *LAYOUTS[layout], f"callbacks.fault={{_target_:zoo.Fault,how:{name},step:3}}"
     done = cli(*words, fails=True)
-    assert (
-        done.returncode == 128 + getattr(signal, name)
-        and "Step 3 is saved" in done.stdout
-        and not done.stderr
-    )
+    assert done.returncode == 128 + getattr(signal, name) and "Step 3 is saved" in done.stdout and not done.stderr
     command = shlex.split(done.stdout.split("To resume: ")[1])
     close(weights(trainkit.run(*command[3:])), weights(trainkit.run(*words[:-1])), 0)
 
@@ -305,9 +286,7 @@ def test_weights_from_elsewhere(capsys):
     source = on_cpu(Clicks())
     torch.save(
         {
-            "state_dict": {
-                f"model._orig_mod.{k}".replace("tower.", "tower.module."): v for k, v in source.items()
-            },
+            "state_dict": {f"model._orig_mod.{k}".replace("tower.", "tower.module."): v for k, v in source.items()},
             "epoch": 3,
         },
         "lightning.ckpt",
@@ -318,10 +297,7 @@ def test_weights_from_elsewhere(capsys):
         close(weights(trainkit.run(*words, f"checkpoint.weights={name}")), source, 0)
     torch.save({"users.weight": source["users.weight"], "stray": torch.ones(1)}, "part.pt")
     trainkit.run(*words, "checkpoint.weights=part.pt")
-    assert (
-        "missing keys: tags.weight" in (warnings := capsys.readouterr().err)
-        and "unexpected keys: stray" in warnings
-    )
+    assert "missing keys: tags.weight" in (warnings := capsys.readouterr().err) and "unexpected keys: stray" in warnings
     torch.save({"users.weight": Trap()}, "trap.pt")
     assert "could run code" in refusal(*words, "checkpoint.weights=trap.pt") and not Path("sprung").exists()
 
@@ -332,13 +308,9 @@ def test_vocabularies_travel_with_exported_weights():
     words = "recipe=recsys", "data.fields={household:{category:true},label:label}"
     old = trainkit.run(*words, "data.train=old.csv")
     trainkit.run("command=export", f"checkpoint.load={old['folder']}", "output=m.safetensors")
-    assert json.loads(Path("m.vocabularies.json").read_text())["vocabularies"] == {
-        "household": ["a", "b", "c"]
-    }
+    assert json.loads(Path("m.vocabularies.json").read_text())["vocabularies"] == {"household": ["a", "b", "c"]}
     tuned = trainkit.run(*words, "data.train=new.csv", "checkpoint.weights=m.safetensors", "trainer.epochs=1")
-    changed = (
-        weights(tuned)["embeddings.household.weight"] != weights(old)["embeddings.household.weight"]
-    ).any(1)
+    changed = (weights(tuned)["embeddings.household.weight"] != weights(old)["embeddings.household.weight"]).any(1)
     assert changed.tolist() == [False, False, True, True] and tuned["steps"] == 1
 
 

@@ -40,9 +40,7 @@ def test_help_lists_recipes_without_torch():
     text = subprocess.run(
         [sys.executable, "-c", code], env=ENVIRONMENT, capture_output=True, text=True, check=True
     ).stdout
-    assert all(
-        name in text for name in ("recsys", "svd_lm", "weighted_mse", "volumes", "doc_classifier", "examples")
-    )
+    assert all(name in text for name in ("recsys", "svd_lm", "weighted_mse", "volumes", "doc_classifier", "examples"))
 
 
 def test_placement_is_flat(composed):
@@ -86,9 +84,7 @@ def test_new_target_drops_inherited_arguments_only(composed):
 
 def test_own_data_is_never_scored_on_the_sample(composed):
     assert composed("recipe=recsys", "data.train=mine.csv")["data"]["val"] is None
-    assert (
-        composed("recipe=recsys", "data.train=mine.csv", "data.val=other.csv")["data"]["val"] == "other.csv"
-    )
+    assert composed("recipe=recsys", "data.train=mine.csv", "data.val=other.csv")["data"]["val"] == "other.csv"
     write_recipe(text="defaults: [recsys, _self_]\ndata: {train: mine.csv}")
     assert composed("--config-dir", "conf", "recipe=mine")["data"]["val"] is None
 
@@ -96,15 +92,8 @@ def test_own_data_is_never_scored_on_the_sample(composed):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_users_recipe_saved_on_windows_beats_the_built_in(encoding):
     write_recipe("recsys", MINE.replace("\n", "\r\n"), encoding)
-    run = trainkit.run(
-        "--config-dir=conf", "recipe=recsys", "placement.layers.0=sim:1", "placement.layers.[23]=sim:0"
-    )
-    assert [plan_of(run)["modules"][f"layers.{i}"]["device"] for i in range(4)] == [
-        "sim:1",
-        "cpu",
-        "sim:0",
-        "sim:0",
-    ]
+    run = trainkit.run("--config-dir=conf", "recipe=recsys", "placement.layers.0=sim:1", "placement.layers.[23]=sim:0")
+    assert [plan_of(run)["modules"][f"layers.{i}"]["device"] for i in range(4)] == ["sim:1", "cpu", "sim:0", "sim:0"]
     assert "placement.layers.[23]=sim:0" in Path(run["folder"], ".hydra/overrides.yaml").read_text()
 
 
@@ -145,3 +134,9 @@ def test_bad_input_is_named(word, expected):
 def test_an_error_is_one_paragraph_and_a_failing_status():
     done = cli("recipe=recsys", "data.fields.label=bought_agian", fails=True)
     assert done.stderr.count("\n") == 1 and "Did you mean bought_again?" in done.stderr
+
+
+def test_a_users_config_group_needs_no_plus(composed):
+    Path("conf/optimizer").mkdir(parents=True)
+    Path("conf/optimizer/plain.yaml").write_text("_target_: torch.optim.SGD")
+    assert composed("--config-dir", "conf", "optimizer=plain")["optimizer"] == {"_target_": "torch.optim.SGD"}

@@ -32,12 +32,7 @@ def write(path="data.h5", options=None, **datasets):
     ("name", "key", "shape", "total"),
     [
         ("array.mat", "a1x2", (2, 1), 3),
-        (
-            "noy_AERmonZ_UKESM1-0-LL_piControl_r1i1p1f2_gnz_200001-200012.nc",
-            "noy",
-            (12, 39, 144),
-            1.08000002164e22,
-        ),
+        ("noy_AERmonZ_UKESM1-0-LL_piControl_r1i1p1f2_gnz_200001-200012.nc", "noy", (12, 39, 144), 1.08000002164e22),
         ("blosc_bigendian.h5", "i4", (10,), 45),
         ("smpl_compound_chunked.h5", "CompoundChunked/d_name", (6, 5, 10), 2700),
         ("smpl_enum.h5", "EnumTest", (10,), 20),
@@ -62,13 +57,14 @@ def test_other_peoples_files(name, key, shape, total):
 
 def test_other_peoples_text_lists_and_fill_values():
     text = read(
-        shared("hdf5/test_string_datasets_latest.hdf5"),
-        {"a": "variable_length_utf8", "b": "fixed_length_ascii"},
+        shared("hdf5/test_string_datasets_latest.hdf5"), {"a": "variable_length_utf8", "b": "fixed_length_ascii"}
     )
     assert text["a"] == text["b"] == [f"string number {index}" for index in range(10)]
-    assert read(shared("hdf5/test_vlen_datasets_latest.hdf5"), {"x": "vlen_issue_247"})[
-        "x_lengths"
-    ].tolist() == [3, 0, 5]
+    assert read(shared("hdf5/test_vlen_datasets_latest.hdf5"), {"x": "vlen_issue_247"})["x_lengths"].tolist() == [
+        3,
+        0,
+        5,
+    ]
     assert read(shared("hdf5/array.h5"), {"x": "float_arr"})["x"].shape == (2, 2, 2)
     climate = next(shared("hdf5").glob("*.nc"))
     assert read(climate, {"noy": {"fill": 0}})["noy"].double().sum().item() == pytest.approx(0.0002422393636)
@@ -94,17 +90,13 @@ def test_other_peoples_files_that_cannot_be_read(name, key, cause):
 @pytest.mark.parametrize("name", ["Blosc", "Blosc2", "Bitshuffle", "BZip2", "LZ4", "Zstd"])
 def test_plugin_filters(name):
     values = np.arange(600.0).reshape(100, 6)
-    close(
-        read(write(x=values, options=getattr(hdf5plugin, name)()))["x"], torch.from_numpy(values).float(), 0
-    )
+    close(read(write(x=values, options=getattr(hdf5plugin, name)()))["x"], torch.from_numpy(values).float(), 0)
 
 
 def test_many_files_attributes_types_and_virtual_sources():
     packed = np.array([(1, 0.5), (2, 1.5)], [("small", "u1"), ("value", ">f4")])
     for index in range(2):
-        with h5py.File(
-            write(f"parts/{index}.bin", **{"group/table": packed, "scalar": 7.0 + index}), "a"
-        ) as file:
+        with h5py.File(write(f"parts/{index}.bin", **{"group/table": packed, "scalar": 7.0 + index}), "a") as file:
             file["group"].attrs["site"] = ["north", "east"][index]
     fields = {
         "small": "group/table/small",
@@ -133,11 +125,7 @@ def test_many_files_attributes_types_and_virtual_sources():
 
 def cubes():
     for index in range(8):
-        write(
-            f"cubes/{index % 2}/{index}.h5",
-            dataset=np.full((2, 2, 2), float(index)),
-            label=f"class {index % 2}",
-        )
+        write(f"cubes/{index % 2}/{index}.h5", dataset=np.full((2, 2, 2), float(index)), label=f"class {index % 2}")
 
 
 CUBES = {"x": {"key": "dataset", "shape": [-1]}, "y": {"key": "label", "category": True}}
@@ -170,9 +158,7 @@ def test_a_bad_file_is_named_or_left_out(damage, cause):
     words = *CONVERT, "data.train=cubes", "data.layout=files", "data.fields.x={key:dataset,shape:[-1]}"
     message = refusal(*words)
     assert "cubes/1/3.h5" in message and cause in message
-    assert [each["file"] for each in trainkit.run(*words, "data.on_error=skip")["skipped"]] == [
-        "cubes/1/3.h5"
-    ]
+    assert [each["file"] for each in trainkit.run(*words, "data.on_error=skip")["skipped"]] == ["cubes/1/3.h5"]
     assert read("out.h5")["x"][:, 0].tolist() == [0, 2, 4, 6, 1, 5, 7]
     assert sorted(
         read("cubes", CUBES, layout="files", on_error="skip", shuffle=True, batch_size=1)["x"][:, 0].tolist()
@@ -194,9 +180,7 @@ def test_locks():
     source = splits("data.h5").get("train")
     assert len(list(source.batches(0, 0, 0, 1))) == 1
     hold = "import h5py; file = h5py.File('data.h5', 'a'); print(flush=True); input()"
-    with subprocess.Popen(
-        [sys.executable, "-c", hold], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as writer:
+    with subprocess.Popen([sys.executable, "-c", hold], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
         assert writer.stdout.readline() == b"\n"  # our reading left no lock behind
         assert "data.locking=false" in refusal(*CONVERT, "data.train=data.h5")
         assert read("data.h5", locking=False)["x"].tolist() == [1, 1, 1]
@@ -204,9 +188,7 @@ def test_locks():
 
 
 def order(source, epoch=0, start=0, rank=0, world=1):
-    return [
-        batch[0].fields["i"].tolist() if batch else [] for batch in source.batches(epoch, start, rank, world)
-    ]
+    return [batch[0].fields["i"].tolist() if batch else [] for batch in source.batches(epoch, start, rank, world)]
 
 
 @settings(max_examples=25)
@@ -218,26 +200,20 @@ def order(source, epoch=0, start=0, rank=0, world=1):
     world=st.sampled_from([2, 3, 5]),
     fraction=st.sampled_from([1.0, 0.7]),
 )
-def test_the_order_is_one_whatever_the_processes_or_the_start(
-    lengths, chunk, buffer, batch_size, world, fraction
-):
+def test_the_order_is_one_whatever_the_processes_or_the_start(lengths, chunk, buffer, batch_size, world, fraction):
     pieces = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
     files = [
         write(f"{n}.h5", i=each, options={"chunks": chunk and (min(chunk, len(each)),)})
         for n, each in enumerate(pieces)
     ]
-    source = splits(files, shuffle=True, shuffle_buffer=buffer, batch_size=batch_size, fraction=fraction).get(
-        "train"
-    )
+    source = splits(files, shuffle=True, shuffle_buffer=buffer, batch_size=batch_size, fraction=fraction).get("train")
     whole = order(source)
     flat = [row for batch in whole for row in batch]
     assert len(flat) == len(set(flat)) == max(1, round(sum(lengths) * fraction))
     assert len(flat) < 20 or (flat != sorted(flat) and order(source, epoch=1) != whole)
     assert order(source, start=len(whole) // 2) == whole[len(whole) // 2 :]
     shares = zip(*(order(source, rank=rank, world=world) for rank in range(world)), strict=True)
-    assert [sorted(row for share in batch for row in share) for batch in shares] == [
-        sorted(batch) for batch in whole
-    ]
+    assert [sorted(row for share in batch for row in share) for batch in shares] == [sorted(batch) for batch in whole]
 
 
 def test_each_process_reads_its_share_and_sorted_labels_mix():
@@ -251,10 +227,7 @@ def test_each_process_reads_its_share_and_sorted_labels_mix():
         return psutil.Process().io_counters().read_chars - before, batches
 
     whole, batches = bytes_read()
-    assert (
-        bytes_read(rank=1, world=4)[0] < 0.3 * whole
-        and bytes_read(start=len(batches) * 9 // 10)[0] < 0.2 * whole
-    )
+    assert bytes_read(rank=1, world=4)[0] < 0.3 * whole and bytes_read(start=len(batches) * 9 // 10)[0] < 0.2 * whole
     late_halves = [np.mean(np.array(batch) >= rows // 2) for batch in batches[:-1]]
     assert min(late_halves) > 0.35 and max(late_halves) < 0.65
 
@@ -281,3 +254,29 @@ def test_a_dataset_converts():
     from zoo import clicks
 
     close(read("out.h5"), clicks().datasets, 0)
+
+
+def test_an_odd_first_file_is_the_one_left_out():
+    cubes()
+    write("cubes/0/0.h5", dataset=np.ones(5), label="a")
+    assert read("cubes", CUBES, layout="files", on_error="skip")["x"][:, 0].tolist() == [2, 4, 6, 1, 3, 5, 7]
+
+
+def test_mapped_data_and_a_file_that_is_cut_during_the_run():
+    values = np.random.default_rng(0).random((40_000, 16), np.float32)
+    write(x=values, i=np.arange(40_000, dtype="i4"))
+    found = read("data.h5", shuffle=True, val=0.1)
+    assert len(found["i"]) == 36_000 and np.array_equal(found["x"], values[found["i"]])
+    source = splits("data.h5").get("train")
+    source.peek(1)
+    os.truncate("data.h5", 5000)
+    with pytest.raises(TrainkitError, match=r"data\.h5 was truncated"):
+        source.peek(1)
+
+
+def test_batches_that_are_kept_are_never_written_again():
+    for index in range(12):
+        write(f"large/{index:02}.h5", x=np.full(1 << 20, index, "f4"))
+    batches = splits("large", layout="files", batch_size=1).get("train").batches(0, 0, 0, 1)
+    kept = [batch[0].fields["x"][0, :3] for index, batch in enumerate(batches) if index % 4 == 0]
+    assert [each.tolist() for each in kept] == [[0] * 3, [4] * 3, [8] * 3]

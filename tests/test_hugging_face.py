@@ -17,20 +17,11 @@ MODELS = {
     "gpt2": lambda n: T.GPT2LMHeadModel(T.GPT2Config(vocab_size=50, n_embd=16, n_layer=n, n_head=2)),
     "llama": lambda n: T.LlamaForCausalLM(T.LlamaConfig(vocab_size=50, num_hidden_layers=n, **SMALL)),
     "t5": lambda n: T.T5ForConditionalGeneration(
-        T.T5Config(
-            vocab_size=50, d_model=16, d_kv=8, num_layers=n, num_heads=2, d_ff=16, decoder_start_token_id=0
-        )
+        T.T5Config(vocab_size=50, d_model=16, d_kv=8, num_layers=n, num_heads=2, d_ff=16, decoder_start_token_id=0)
     ),
-    "vit": lambda n: T.ViTForImageClassification(
-        T.ViTConfig(image_size=8, patch_size=4, num_hidden_layers=n, **SMALL)
-    ),
+    "vit": lambda n: T.ViTForImageClassification(T.ViTConfig(image_size=8, patch_size=4, num_hidden_layers=n, **SMALL)),
 }
-SGD = (
-    "optimizer={_target_:torch.optim.SGD,lr:0.1}",
-    "data.batch_size=4",
-    "data.shuffle=false",
-    "trainer.log_every=1",
-)
+SGD = ("optimizer={_target_:torch.optim.SGD,lr:0.1}", "data.batch_size=4", "data.shuffle=false", "trainer.log_every=1")
 
 
 def data(name):
@@ -55,9 +46,7 @@ def without_dropout(model):
 
 def stacks(model, depth):
     return [
-        path
-        for path, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and len(module) == depth
+        path for path, module in model.named_modules() if isinstance(module, nn.ModuleList) and len(module) == depth
     ]
 
 
@@ -98,16 +87,12 @@ def test_a_split_decoder_crosses_once_each_way(ledger, name):
         second = {f"{path}.{i}": "sim:1" for path in stacks(model, depth) for i in range(depth // 2, depth)}
         trainkit.place(model, {"default": "sim:0", **second})(**data(name)[:4])
         traffic.append((ledger.copies["sim:0", "sim:1"], ledger.copies["sim:1", "sim:0"]))
-    assert (
-        traffic[0] == traffic[1] and traffic[0][0] <= 5 and traffic[0][1] <= 1
-    )  # the state, its mask and positions
+    assert traffic[0] == traffic[1] and traffic[0][0] <= 5 and traffic[0][1] <= 1  # the state, its mask and positions
 
 
 def test_generating_with_a_cache(cards):
     plain, prompt = seeded(MODELS["llama"], 4).eval(), torch.tensor([[5, 6, 7]])
-    split = trainkit.place(
-        seeded(MODELS["llama"], 4).eval(), {"default": cards[0], "model.layers.[23]": cards[1]}
-    )
+    split = trainkit.place(seeded(MODELS["llama"], 4).eval(), {"default": cards[0], "model.layers.[23]": cards[1]})
     assert (
         split.generate(prompt.to(cards[0]), max_new_tokens=4).tolist()
         == plain.generate(prompt, max_new_tokens=4).tolist()
@@ -120,10 +105,7 @@ def test_svd_surgery_then_a_split(cards, name):
 
     whole, batch = seeded(MODELS[name], 2).eval(), data(name)[:4]
     close(low_rank(seeded(MODELS[name], 2), 1.0).eval()(**batch).logits, whole(**batch).logits)
-    model, plain = (
-        without_dropout(seeded(MODELS[name], 2)),
-        low_rank(without_dropout(seeded(MODELS[name], 2)), 0.5),
-    )
+    model, plain = (without_dropout(seeded(MODELS[name], 2)), low_rank(without_dropout(seeded(MODELS[name], 2)), 0.5))
     surgery = "transforms=[{_target_:trainkit.recipes.svd_lm.factor.low_rank,ratio:0.5}]"
     trainkit.run(
         *SGD,
@@ -133,9 +115,7 @@ def test_svd_surgery_then_a_split(cards, name):
         model=model,
         train=data(name),
     )
-    plain_loop(
-        plain, data(name), [torch.optim.SGD(plain.parameters(), 0.1)], lambda m, batch: m(**batch).loss, 4
-    )
+    plain_loop(plain, data(name), [torch.optim.SGD(plain.parameters(), 0.1)], lambda m, batch: m(**batch).loss, 4)
     close(on_cpu(model), on_cpu(plain))
     assert model.lm_head.weight is model.get_input_embeddings().weight
 

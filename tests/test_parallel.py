@@ -8,19 +8,7 @@ import psutil
 import pytest
 import torch
 import torch.nn.functional as F
-from support import (
-    ENVIRONMENT,
-    cli,
-    close,
-    logged,
-    on_cpu,
-    plain_loop,
-    plan_of,
-    refusal,
-    start,
-    wait_for,
-    weights,
-)
+from support import ENVIRONMENT, cli, close, logged, on_cpu, plain_loop, plan_of, refusal, start, wait_for, weights
 from torch import nn
 from zoo import CLICKS, TABLES, Branching, Sections, click_loss, clicks, document_step, seeded, vectors
 
@@ -43,23 +31,13 @@ def ddp(processes=2):
 
 def test_dp_wraps_the_encoder_and_not_the_head():
     plain, model, seen = seeded(Sections), seeded(Sections), []
-    model.encoder[1].register_forward_hook(
-        lambda _, __, output: seen.append((str(output.device), len(output)))
-    )
+    model.encoder[1].register_forward_hook(lambda _, __, output: seen.append((str(output.device), len(output))))
     run = trainkit.run(*DP, "task.step=zoo.document_step", model=model, train=vectors(20))
     plain_loop(
-        plain,
-        vectors(20),
-        [torch.optim.SGD(plain.parameters(), 0.01)],
-        lambda m, b: document_step(m, b)["loss"],
-        9,
+        plain, vectors(20), [torch.optim.SGD(plain.parameters(), 0.01)], lambda m, b: document_step(m, b)["loss"], 9
     )
     close(weights(run), on_cpu(plain))
-    assert [plan_of(run)["modules"][path]["parallel"] for path in ("", "encoder", "head")] == [
-        "none",
-        "dp",
-        "none",
-    ]
+    assert [plan_of(run)["modules"][path]["parallel"] for path in ("", "encoder", "head")] == ["none", "dp", "none"]
     assert sorted(each for each in seen if each[0] != "cpu") == [
         ("sim:0", 1),
         ("sim:0", 3),
@@ -71,9 +49,9 @@ def test_dp_wraps_the_encoder_and_not_the_head():
         ("sim:2", 3),
     ]
     assert (
-        trainkit.run(
-            *DP, "task.step=zoo.document_step", "model=zoo.Sections", "command=check", train=vectors(20)
-        )["differences"]["gradient"]
+        trainkit.run(*DP, "task.step=zoo.document_step", "model=zoo.Sections", "command=check", train=vectors(20))[
+            "differences"
+        ]["gradient"]
         < 1e-5
     )
 
@@ -123,12 +101,9 @@ def test_dp_refuses_with_the_reason(inner, call, reason):
 def test_dp_and_a_model_over_two_devices():
     words = *DP, MSE, "model={_target_:zoo.mlp,depth:2}", "placement.2=cuda:1", "placement.3=cpu"
     modules = plan_of(trainkit.run(*words, train=vectors()))["modules"]
-    assert [modules[path]["parallel"] for path in "0123"] == [
-        "dp",
-        "dp",
-        "dp",
-        "none",
-    ] and "spread over" in modules[""]["reason"]
+    assert [modules[path]["parallel"] for path in "0123"] == ["dp", "dp", "dp", "none"] and "spread over" in modules[
+        ""
+    ]["reason"]
     assert "on the cpu" in refusal(*words, "parallel.modules=[3]", train=vectors())
 
 
@@ -149,13 +124,7 @@ def test_replicas_have_parameters_attributes_and_working_lstms(cards):
     run = trainkit.run(
         *DP, MSE, f"simulate.devices={3 * ('sim' in cards[0])}", model=model, train=vectors(), val=vectors()
     )
-    plain_loop(
-        plain,
-        vectors(),
-        [torch.optim.SGD(plain.parameters(), 0.01)],
-        lambda m, b: F.mse_loss(m(b[0]), b[1]),
-        9,
-    )
+    plain_loop(plain, vectors(), [torch.optim.SGD(plain.parameters(), 0.01)], lambda m, b: F.mse_loss(m(b[0]), b[1]), 9)
     close(on_cpu(model), on_cpu(plain))
     assert plan_of(run)["modules"][""]["parallel"] == "dp" and run["metrics"]["val/loss"] == pytest.approx(
         F.mse_loss(plain(x), y).item(), abs=1e-5
@@ -165,14 +134,10 @@ def test_replicas_have_parameters_attributes_and_working_lstms(cards):
 @pytest.mark.parametrize("processes", [1, 2, 3])
 @pytest.mark.parametrize("placement", ["cpu", "{tower:gpu:0,tower.5:gpu:1,default:cpu}"])
 def test_ddp_is_a_plain_loop(processes, placement):
-    """The last batch has one row, so some ranks have none. Some rows alone use a layer, a table and a sparse embedding."""
+    """The last batch leaves some ranks without rows. Only some rows use a layer, a table and a sparse embedding."""
     plain, model, train, val = seeded(Branching), seeded(Branching), clicks(33), clicks(9, 1)
     tables = [plain.users.weight, plain.tags.weight, plain.extra.weight]
-    dense = [
-        each
-        for each in plain.parameters()
-        if each.requires_grad and not any(each is table for table in tables)
-    ]
+    dense = [each for each in plain.parameters() if each.requires_grad and not any(each is table for table in tables)]
     optimizers = [torch.optim.SGD(dense, 0.05, 0.9), torch.optim.SGD(tables, 0.1)]
     losses = plain_loop(plain, train, optimizers, click_loss, 8, clip=1.0)
     run = trainkit.run(
@@ -193,14 +158,12 @@ def test_ddp_is_a_plain_loop(processes, placement):
         "task.metrics={mae:torchmetrics.MeanAbsoluteError,rank:torchmetrics.SpearmanCorrCoef,r:torchmetrics.PearsonCorrCoef}",
         **{"model": model, "train": train, "val": val},
     )
-    assert logged(run, "train/loss") == pytest.approx(losses, abs=1e-5) and (
-        run["samples"],
-        run["processes"],
-    ) == (33, processes)
-    close(on_cpu(model), on_cpu(plain))
-    pair = torch.stack(
-        [plain(*(val.datasets[name] for name in ("user", "tags", "x"))).detach(), val.datasets["y"]]
+    assert logged(run, "train/loss") == pytest.approx(losses, abs=1e-5) and (run["samples"], run["processes"]) == (
+        33,
+        processes,
     )
+    close(on_cpu(model), on_cpu(plain))
+    pair = torch.stack([plain(*(val.datasets[name] for name in ("user", "tags", "x"))).detach(), val.datasets["y"]])
     expected = (
         F.mse_loss(*pair),
         F.l1_loss(*pair),
@@ -221,9 +184,7 @@ def test_ddp_is_a_plain_loop(processes, placement):
 def test_ddp_over_nccl_with_a_host_table():
     processes = min(2, torch.cuda.device_count())
     words = *CLICKS, *TABLES, "tables.optimizer=sgd", "placement.users=cpu"
-    close(
-        weights(trainkit.run(*words, *ddp(processes))), weights(trainkit.run(*words, "placement=cpu")), 1e-4
-    )
+    close(weights(trainkit.run(*words, *ddp(processes))), weights(trainkit.run(*words, "placement=cpu")), 1e-4)
 
 
 class Twice(nn.Module):
@@ -270,13 +231,7 @@ def test_shards_start_alike_and_only_loopback_is_open():
 
 def test_check_passes_a_right_layout_and_fails_a_wrong_one():
     right = trainkit.run(
-        *CLICKS,
-        *TABLES,
-        *ddp(),
-        "model.dropout=0.5",
-        "placement.tower=sim:0",
-        "tables.init_scale=0.1",
-        "command=check",
+        *CLICKS, *TABLES, *ddp(), "model.dropout=0.5", "placement.tower=sim:0", "tables.init_scale=0.1", "command=check"
     )
     assert right["steps"] == 3 and right["differences"]["gradient"] < 1e-5
     wrong = cli(
@@ -369,9 +324,7 @@ def namespaces():
             f"-n {name} link set lo up",
         ]
     try:
-        if subprocess.run(
-            " && ".join(f"ip {line}" for line in script), shell=True, capture_output=True
-        ).returncode:
+        if subprocess.run(" && ".join(f"ip {line}" for line in script), shell=True, capture_output=True).returncode:
             pytest.skip("network namespaces cannot be made here")
         yield names
     finally:
@@ -396,14 +349,7 @@ def test_two_torchrun_nodes(namespaces, recipe):
                     "--nnodes=2",
                     f"--node-rank={node}",
                 ),
-                *(
-                    "--master-addr=10.99.0.1",
-                    "--master-port=29511",
-                    "-m",
-                    "trainkit",
-                    *words,
-                    "parallel.mode=ddp",
-                ),
+                *("--master-addr=10.99.0.1", "--master-port=29511", "-m", "trainkit", *words, "parallel.mode=ddp"),
             ],
             env=ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1"},
             **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True},
@@ -415,11 +361,7 @@ def test_two_torchrun_nodes(namespaces, recipe):
     finally:
         for node in nodes:
             node.terminate()
-    assert [node.returncode for node in nodes] == [0, 0] and "NODES 0, 1 ARE ALL THE SAME HOST" in output, (
-        output
-    )
+    assert [node.returncode for node in nodes] == [0, 0] and "NODES 0, 1 ARE ALL THE SAME HOST" in output, output
     (folder,) = Path("outputs", recipe).iterdir()
     assert logged(folder, "train/loss") == pytest.approx(logged(alone, "train/loss"), abs=1e-4)
-    assert json.loads((folder / "summary.json").read_text())["metrics"] == pytest.approx(
-        alone["metrics"], abs=1e-4
-    )
+    assert json.loads((folder / "summary.json").read_text())["metrics"] == pytest.approx(alone["metrics"], abs=1e-4)

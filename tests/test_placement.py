@@ -71,9 +71,7 @@ def test_any_tree_under_any_map(cards, tree, data):
         return nn.Sequential(nn.Linear(4, 4), grow(tree))
 
     paths = [path or "default" for path, _ in make().named_modules()]
-    placement = data.draw(
-        st.dictionaries(st.sampled_from(paths), st.sampled_from(["cpu", *cards]), min_size=1)
-    )
+    placement = data.draw(st.dictionaries(st.sampled_from(paths), st.sampled_from(["cpu", *cards]), min_size=1))
     placed = assert_like_plain(make, {"default": "cpu"} | placement, seeded(torch.randn, 5, 4))
     for path, module in placed.named_modules():
         if path in placement and isinstance(module, nn.Linear):
@@ -160,9 +158,7 @@ class Recurrent(nn.Module):
 
     def forward(self, x):
         lengths = torch.tensor([2, 3, 1, 3, 2])
-        packed = nn.utils.rnn.pack_padded_sequence(
-            self.first(x)[:, None].repeat(1, 3, 1), lengths, True, False
-        )
+        packed = nn.utils.rnn.pack_padded_sequence(self.first(x)[:, None].repeat(1, 3, 1), lengths, True, False)
         output, (state, _) = self.second(packed)
         return nn.utils.rnn.pad_packed_sequence(output, True)[0].sum(1) + state[-1] + x
 
@@ -213,9 +209,7 @@ def test_ties_survive_or_are_refused(cards):
 
 
 def test_deepest_then_literal_wins(ledger):
-    model = trainkit.place(
-        Residual(), {"layers": "sim:0", "layers.*": "sim:1", "layers.1": "cpu", "last": None}
-    )
+    model = trainkit.place(Residual(), {"layers": "sim:0", "layers.*": "sim:1", "layers.1": "cpu", "last": None})
     assert [str(layer.weight.device) for layer in model.layers] == ["sim:1", "cpu", "sim:1", "sim:1"]
     with pytest.raises(trainkit.TrainkitError, match="disagree"):
         trainkit.place(Residual(), {"layers.*": "sim:0", "*.1": "sim:1"})
@@ -274,9 +268,7 @@ def test_training_is_that_of_a_plain_loop(cards):
     plain_loop(plain, clicks(), [torch.optim.SGD(plain.parameters(), 0.05, 0.9)], click_loss, 8, clip=0.5)
     for placement in ("cpu", cards[0], f"{{tower:{cards[0]},tower.3:{cards[1]},tags:{cards[1]},users:cpu}}"):
         close(
-            weights(
-                trainkit.run(*CLICKS, "data.shuffle=false", "trainer.clip_norm=0.5", f"placement={placement}")
-            ),
+            weights(trainkit.run(*CLICKS, "data.shuffle=false", "trainer.clip_norm=0.5", f"placement={placement}")),
             on_cpu(plain),
         )
 
@@ -295,9 +287,7 @@ def test_loss_and_metric_with_tensors_of_their_own(cards):
         "model={_target_:zoo.mlp,outputs:3}",
         "task.metrics.hits={_target_:torchmetrics.Accuracy,task:multiclass,num_classes:3}",
     )
-    words += (
-        "task.loss={_target_:torch.nn.CrossEntropyLoss,weight:{_target_:torch.tensor,data:[1.0,2.0,3.0]}}",
-    )
+    words += ("task.loss={_target_:torch.nn.CrossEntropyLoss,weight:{_target_:torch.tensor,data:[1.0,2.0,3.0]}}",)
     data = vectors(classes=3)
     plain, split = (
         trainkit.run(*words, f"placement.2={last}", "placement.default=cpu", train=data, val=data)
@@ -323,9 +313,7 @@ def test_transforms_run_before_the_plan_and_before_loading(cards):
     words = "model=zoo.Residual", "data.train={_target_:zoo.vectors}", "task.loss=torch.nn.MSELoss"
     surgery = "transforms=[{_target_:test_placement.widen,width:3}]"
     run = trainkit.run(*words, surgery, f"placement.last.1={cards[0]}")
-    score = trainkit.run(
-        *words, surgery, "command=evaluate", f"checkpoint.load={run['folder']}", val=vectors()
-    )
+    score = trainkit.run(*words, surgery, "command=evaluate", f"checkpoint.load={run['folder']}", val=vectors())
     plain = widen(Residual(), 3)
     plain.load_state_dict(weights(run))
     assert score["metrics"]["val/loss"] == pytest.approx(

@@ -23,9 +23,7 @@ def devices(run):
 
 
 def test_auto_uses_one_device_when_that_fits():
-    assert set(devices(trainkit.run(*DEEP, "simulate.devices=2", "simulate.memory=8MB")).values()) == {
-        "sim:0"
-    }
+    assert set(devices(trainkit.run(*DEEP, "simulate.devices=2", "simulate.memory=8MB")).values()) == {"sim:0"}
 
 
 def test_auto_splits_between_blocks_and_its_map_can_be_pasted(capsys):
@@ -102,3 +100,8 @@ def test_a_table_that_cannot_fit_is_refused_before_it_is_made():
             *extra,
         )
         assert "4.1 TB" in message and "shard" in message
+
+
+def test_planning_for_cards_that_are_not_there():
+    assert trainkit.run(*DEEP, "command=plan", "placement=cuda:1", "simulate.memory=8MB")["fits"]
+    assert not trainkit.run(*DEEP, "command=plan", "placement=cuda:1", "simulate.memory=1MB")["fits"]

@@ -19,7 +19,8 @@ from trainkit.cli import main
 from trainkit.config.schema import Config, FieldConfig
 
 # Each may import only from those before it, and packages in one group not from each other.
-LAYERS = "errors,callback config sim base plan placement,tables,data,checkpoint,report parallel trainer build commands job sweep cli api __init__,__main__"
+LAYERS = """errors,callback config sim base plan placement,tables,data,checkpoint,report
+parallel trainer build commands job sweep cli api __init__,__main__"""
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -77,7 +78,7 @@ def test_the_key_reference_is_the_schema():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manuals_examples_run(page, monkeypatch):
-    """Runs `sh` blocks and Python blocks, and writes those that start with a file name. `console` blocks need more than CI has."""
+    """Runs `sh` and Python blocks, and writes those that start with a file name. `console` ones are only composed."""
     monkeypatch.syspath_prepend(os.getcwd())
     text = page.read_text()
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
@@ -88,11 +89,7 @@ def test_the_manuals_examples_run(page, monkeypatch):
         elif language == "python":
             exec(code, {"__name__": "example"})
         elif language in ("sh", "console"):
-            for words in (
-                shlex.split(line, comments=True) for line in code.replace("\\\n", " ").splitlines()
-            ):
+            for words in (shlex.split(line, comments=True) for line in code.replace("\\\n", " ").splitlines()):
                 if words[:3] == ["python", "-m", "trainkit"]:
                     only_composed = ["--cfg", "job"] * (language == "console")
-                    assert (only_composed and "-m" in words[3:]) or main(words[3:] + only_composed) == 0, (
-                        words
-                    )
+                    assert (only_composed and "-m" in words[3:]) or main(words[3:] + only_composed) == 0, words

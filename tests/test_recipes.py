@@ -25,9 +25,9 @@ def test_recsys_takes_other_columns():
     Path("clicks.csv").write_text("type,site.id,clicked\n" + "a,x,1\nb,x,0\nb,y,0\n" * 30)
     fields = "data.fields={type:{category:true},site.id:{category:true},label:clicked}"
     assert (
-        trainkit.run("recipe=recsys", "data.train=clicks.csv", "data.val=0.2", fields, "trainer.epochs=20")[
-            "best"
-        ]["value"]
+        trainkit.run("recipe=recsys", "data.train=clicks.csv", "data.val=0.2", fields, "trainer.epochs=20")["best"][
+            "value"
+        ]
         == 1
     )
 
@@ -58,14 +58,10 @@ def test_weighted_mse_beats_a_linear_fit_on_the_gas_turbine(cards):
         "model.weights=[1,0.05]",
         f"placement={{default:{cards[1]},body:{cards[0]},body.0:cpu}}",
     )
-    assert run["metrics"]["val/rmse/0"] < min(linear[0], 1.28) and run["metrics"]["val/rmse/1"] < min(
-        linear[1], 7.0
-    )
+    assert run["metrics"]["val/rmse/0"] < min(linear[0], 1.28) and run["metrics"]["val/rmse/1"] < min(linear[1], 7.0)
 
 
-@pytest.mark.parametrize(
-    ("recipe", "bound"), [("weighted_mse", 0.05), ("volumes", 0.02), ("volumes_classes", 0.4)]
-)
+@pytest.mark.parametrize(("recipe", "bound"), [("weighted_mse", 0.05), ("volumes", 0.02), ("volumes_classes", 0.4)])
 def test_generated_defaults_learn_and_say_what_they_are(recipe, bound, capsys):
     assert trainkit.run(f"recipe={recipe}")["metrics"]["val/loss"] < bound
     assert "generated sample data" in capsys.readouterr().out
@@ -77,13 +73,9 @@ def tiny(tmp_path):
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
 
     def save(make):
-        words = tokenizers.Tokenizer(
-            tokenizers.models.WordLevel({word: i for i, word in enumerate("_?abcdefgh")}, "?")
-        )
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate("_?abcdefgh")}, "?"))
         words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-        transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_").save_pretrained(
-            tmp_path / "tiny"
-        )
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_").save_pretrained(tmp_path / "tiny")
         torch.manual_seed(0)
         (model := make(transformers)).save_pretrained(tmp_path / "tiny")
         return model.eval()
@@ -105,23 +97,13 @@ def test_svd_lm(tiny, capsys):
         )
     )
     Path("text.txt").write_text("a b c d e f g " * 100)
-    words = (
-        "recipe=svd_lm",
-        "model.name=tiny",
-        "data.train=text.txt",
-        "data.val=text.txt",
-        "data.reader.window=16",
-    )
+    words = ("recipe=svd_lm", "model.name=tiny", "data.train=text.txt", "data.val=text.txt", "data.reader.window=16")
     windows = torch.tensor([2, 3, 4, 5, 6, 7, 8] * 100)[None].split(16, 1)
     total = sum(model(each, labels=each).loss.item() * (each.shape[1] - 1) for each in windows)
     before = trainkit.run(*words, "command=evaluate", "transforms.0.ratio=1")["metrics"]["val/perplexity"]
     assert before == pytest.approx(np.exp(total / (700 - len(windows))), rel=1e-5)
     tuned = trainkit.run(
-        *words,
-        "optimizer.lr=0.02",
-        "trainer.epochs=8",
-        "simulate.devices=2",
-        "placement.model.decoder.layers.1=cuda:1",
+        *words, "optimizer.lr=0.02", "trainer.epochs=8", "simulate.devices=2", "placement.model.decoder.layers.1=cuda:1"
     )
     printed = capsys.readouterr()
     assert (
@@ -135,24 +117,17 @@ def test_doc_classifier_splits_sections_or_documents(tiny):
     tiny(
         lambda T: T.BertModel(
             T.BertConfig(
-                vocab_size=10,
-                hidden_size=16,
-                num_hidden_layers=1,
-                num_attention_heads=2,
-                intermediate_size=16,
+                vocab_size=10, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16
             )
         )
     )
-    documents = [
-        {"text": f"{word} c d " * (2 + index % 5), "label": word} for index in range(20) for word in "ab"
-    ]
+    documents = [{"text": f"{word} c d " * (2 + index % 5), "label": word} for index in range(20) for word in "ab"]
     Path("documents.jsonl").write_text("\n".join(map(json.dumps, documents)))
     words = "recipe=doc_classifier", "model.name=tiny", "data.train=documents.jsonl", "data.collate.length=4"
-    run = trainkit.run(
-        *words, "parallel.mode=dp", "simulate.devices=3", "optimizer.lr=0.01", "trainer.epochs=8"
-    )
-    assert run["best"]["value"] == 1 and [
-        plan_of(run)["modules"][path]["parallel"] for path in ("", "encoder")
-    ] == ["none", "dp"]
+    run = trainkit.run(*words, "parallel.mode=dp", "simulate.devices=3", "optimizer.lr=0.01", "trainer.epochs=8")
+    assert run["best"]["value"] == 1 and [plan_of(run)["modules"][path]["parallel"] for path in ("", "encoder")] == [
+        "none",
+        "dp",
+    ]
     for layout in ("parallel.mode=dp", "simulate.devices=3"), ("parallel.mode=ddp", "parallel.processes=2"):
         assert trainkit.run(*words, *layout, "command=check")["differences"]["loss"] < 1e-5

@@ -10,14 +10,7 @@ from zoo import CLICKS, seeded
 
 @pytest.mark.parametrize(
     "operator",
-    [
-        torch.add,
-        torch.mm,
-        F.linear,
-        F.mse_loss,
-        lambda a, b: torch.cat([a, b]),
-        lambda a, b: a.masked_fill(b > 0, 1),
-    ],
+    [torch.add, torch.mm, F.linear, F.mse_loss, lambda a, b: torch.cat([a, b]), lambda a, b: a.masked_fill(b > 0, 1)],
 )
 def test_mixed_devices_raise(cards, operator):
     with pytest.raises(RuntimeError, match="device"):

@@ -27,9 +27,7 @@ class RowwiseAdagrad(torch.optim.Optimizer):
     def step(self):
         for weight in self.param_groups[0]["params"]:
             grad = weight.grad.to_dense()
-            total = self.state[weight]["sum"] = self.state[weight].get("sum", 0) + grad.square().mean(
-                1, keepdim=True
-            )
+            total = self.state[weight]["sum"] = self.state[weight].get("sum", 0) + grad.square().mean(1, keepdim=True)
             weight -= self.param_groups[0]["lr"] * grad / (total.sqrt() + 1e-8)
 
 
@@ -85,17 +83,11 @@ def lookups(draw):
             dtype=draw(st.sampled_from([torch.int64, torch.int32])),
         )
         if mode and draw(st.booleans()):
-            starts = [
-                0,
-                *sorted(draw(st.lists(st.integers(0, 6), max_size=3))),
-                *[6] * options["include_last_offset"],
-            ]
+            starts = [0, *sorted(draw(st.lists(st.integers(0, 6), max_size=3))), *[6] * options["include_last_offset"]]
             call = [ids, torch.tensor(starts, dtype=ids.dtype)]
         else:
             call = [ids.view(draw(st.sampled_from([(2, 3), (6, 1)]))), *[None] * bool(mode)]
-        calls.append(
-            call + [torch.linspace(-1, 2, 6).view(call[0].shape)] * (mode == "sum" and draw(st.booleans()))
-        )
+        calls.append(call + [torch.linspace(-1, 2, 6).view(call[0].shape)] * (mode == "sum" and draw(st.booleans())))
     return (nn.EmbeddingBag if mode else nn.Embedding), options, calls
 
 
@@ -186,6 +178,7 @@ def test_what_cannot_train_by_rows_is_refused():
 
 
 def test_kernels_run_where_no_cache_can_be_written():
-    code = "import torch; from trainkit.tables import fused; x = torch.zeros(9, 9); fused.fill(x, 0, 'a', 0, 1.0); assert x.all()"
+    code = "import torch; from trainkit.tables import fused; "
+    code += "x = torch.zeros(9, 9); fused.fill(x, 0, 'a', 0, 1.0); assert x.all()"
     nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserWideCacheLocator", "XDG_CACHE_HOME": f"{os.devnull}/cache"}
     subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT | nowhere, check=True)

@@ -64,15 +64,10 @@ def test_other_formats():
 
 
 def test_lists_and_text_also_after_converting():
-    Path("rows.jsonl").write_text(
-        '{"tags": ["b", "a"], "v": [1.5], "t": "é"}\n{"tags": [], "v": [2, 3], "t": "x y"}\n'
-    )
+    Path("rows.jsonl").write_text('{"tags": ["b", "a"], "v": [1.5], "t": "é"}\n{"tags": [], "v": [2, 3], "t": "x y"}\n')
     fields = {"tags": {"category": True}, "v": "v", "t": "t"}
     trainkit.run(
-        "command=convert",
-        "data.train=rows.jsonl",
-        "data.fields={tags:{category:true},v:v,t:t}",
-        "output=rows.h5",
+        "command=convert", "data.train=rows.jsonl", "data.fields={tags:{category:true},v:v,t:t}", "output=rows.h5"
     )
     for name in ("rows.jsonl", "rows.h5"):
         found = {key: each if key == "t" else each.tolist() for key, each in read(name, fields).items()}

@@ -61,22 +61,14 @@ def test_an_optimizer_that_needs_a_closure():
 def test_micro_batches_know_what_the_loss_is_a_mean_over(options):
     plain, model, data = seeded(mlp, outputs=3), seeded(mlp, outputs=3), vectors(classes=3)
     loss = nn.CrossEntropyLoss(**{k: torch.tensor(v) if k == "weight" else v for k, v in options.items()})
-    losses = plain_loop(
-        plain, data, [torch.optim.SGD(plain.parameters(), 0.1)], lambda m, b: loss(m(b[0]), b[1]), 8
-    )
+    losses = plain_loop(plain, data, [torch.optim.SGD(plain.parameters(), 0.1)], lambda m, b: loss(m(b[0]), b[1]), 8)
     words = [
         f"task.loss.{k}={{_target_:torch.tensor,data:{v}}}" if k == "weight" else f"task.loss.{k}={v}"
         for k, v in options.items()
     ]
     sgd = "optimizer={_target_:torch.optim.SGD,lr:0.1}"
     run = trainkit.run(
-        *MSE,
-        sgd,
-        "task.loss=torch.nn.CrossEntropyLoss",
-        *words,
-        "trainer.micro_batches=5",
-        model=model,
-        train=data,
+        *MSE, sgd, "task.loss=torch.nn.CrossEntropyLoss", *words, "trainer.micro_batches=5", model=model, train=data
     )
     assert logged(run, "train/loss") == pytest.approx(losses, abs=1e-5)
     close(on_cpu(model), on_cpu(plain))
@@ -151,8 +143,7 @@ def test_validation_best_plateau_and_early_stopping():
     )
     scores = logged(run, "val/r2")
     assert (
-        run["best"]["value"] == max(scores) == scores[-4]
-        and run["steps"] == 2 * len(scores) == run["best"]["step"] + 6
+        run["best"]["value"] == max(scores) == scores[-4] and run["steps"] == 2 * len(scores) == run["best"]["step"] + 6
     )
     assert logged(run, "train/lr")[-1] == pytest.approx(0.02 / 4)
     model.load_state_dict(weights(f"{run['folder']}/checkpoints/best"))
@@ -163,9 +154,7 @@ def test_validation_best_plateau_and_early_stopping():
 def test_a_non_finite_loss_never_reaches_the_weights(layout):
     data, model = clicks(), seeded(Clicks)
     data.datasets["y"][17] = math.inf
-    assert "loss is inf at step 3" in refusal(
-        *CLICKS, *TABLES, *layout, "data.shuffle=false", model=model, train=data
-    )
+    assert "loss is inf at step 3" in refusal(*CLICKS, *TABLES, *layout, "data.shuffle=false", model=model, train=data)
     assert all(each.isfinite().all() for each in on_cpu(model).values())
 
 
@@ -184,11 +173,7 @@ def test_precision_is_torchs_autocast_and_scaler(precision):
         scaler.step(optimizer)
         scaler.update()
     x, y = vectors().tensors
-    words = (
-        f"trainer.precision={precision}",
-        "optimizer={_target_:torch.optim.SGD,lr:0.1}",
-        "trainer.epochs=3",
-    )
+    words = (f"trainer.precision={precision}", "optimizer={_target_:torch.optim.SGD,lr:0.1}", "trainer.epochs=3")
     trainkit.run(*MSE, *words, model=model, train=TensorDataset(x, 10 * y))
     close(on_cpu(model), on_cpu(plain))
     assert precision == "bf16" or scaler.get_scale() < 65536  # some steps overflowed, and were skipped
@@ -272,12 +257,7 @@ def test_streams_workers_and_collate():
     def run(data, *words):
         return weights(
             trainkit.run(
-                *MSE,
-                "model=zoo.mlp",
-                "trainer.epochs=2",
-                "data.collate=test_trainer.noisy",
-                *words,
-                train=data,
+                *MSE, "model=zoo.mlp", "trainer.epochs=2", "data.collate=test_trainer.noisy", *words, train=data
             )
         )
 
@@ -297,9 +277,7 @@ def test_outputs_are_picked_and_never_broadcast():
     x, y = vectors().tensors
     assert "task.output" in refusal(*MSE, model=Twofold(4, 1), train=vectors())
     plain = seeded(nn.Linear, 4, 1)
-    run = trainkit.run(
-        *MSE, "task.output=score", model=seeded(Twofold, 4, 1), train=TensorDataset(x, y[:, 0])
-    )
+    run = trainkit.run(*MSE, "task.output=score", model=seeded(Twofold, 4, 1), train=TensorDataset(x, y[:, 0]))
     assert logged(run, "train/loss")[0] == F.mse_loss(plain(x[:8]), y[:8]).item()
     assert "shape [8, 2]" in refusal(*MSE, model=nn.Linear(4, 2), train=vectors())
 
@@ -311,7 +289,8 @@ def test_the_run_folder():
     assert [(line["step"], line["epoch"]) for line in lines(run)] == [(2, 0), (4, 0), (4, 0)]
     events = EventAccumulator(str(folder / "tensorboard")).Reload()
     assert [each.value for each in events.Scalars("train/loss")] == pytest.approx(logged(run, "train/loss"))
-    wanted = "val/loss train/lr train/lr/tables train/grad_norm speed/samples_per_second speed/data_wait memory/sim:0 memory/cpu_private memory/cpu_file_cache"
+    wanted = "val/loss train/lr train/lr/tables train/grad_norm speed/samples_per_second speed/data_wait"
+    wanted += " memory/sim:0 memory/cpu_private memory/cpu_file_cache"
     assert (
         set(wanted.split()) <= set(events.Tags()["scalars"])
         and b"tower" in events.Tensors("plan")[0].tensor_proto.string_val[0]

@@ -10,11 +10,7 @@ from torch import nn
 
 CLICKS = (
     *("model=zoo.Clicks", "data.train={_target_:zoo.clicks}", "task.target=y", "task.loss=torch.nn.MSELoss"),
-    *(
-        "data.batch_size=8",
-        "optimizer={_target_:torch.optim.SGD,lr:0.05,momentum:0.9}",
-        "trainer.log_every=1",
-    ),
+    *("data.batch_size=8", "optimizer={_target_:torch.optim.SGD,lr:0.05,momentum:0.9}", "trainer.log_every=1"),
 )
 TABLES = "tables.modules=[users,tags]", "tables.lr=0.1"
 
@@ -39,10 +35,7 @@ class Clicks(nn.Module):
 
 def clicks(count=34, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    user, tags = (
-        torch.randint(40, (count,), generator=generator),
-        torch.randint(30, (count, 4), generator=generator),
-    )
+    user, tags = (torch.randint(40, (count,), generator=generator), torch.randint(30, (count, 4), generator=generator))
     x = torch.randn(count, 3, generator=generator)
     return torch.utils.data.StackDataset(user=user, tags=tags, x=x, y=x.sum(1).tanh() + user % 2)
 
@@ -115,11 +108,7 @@ class Branching(Clicks):
 
     def __init__(self):
         super().__init__()
-        self.rare, self.never, self.frozen = (
-            nn.Linear(3, 1),
-            nn.Linear(2, 2),
-            nn.Linear(3, 1).requires_grad_(False),
-        )
+        self.rare, self.never, self.frozen = (nn.Linear(3, 1), nn.Linear(2, 2), nn.Linear(3, 1).requires_grad_(False))
         self.extra = nn.Embedding(40, 1)
         self.loose = nn.Embedding(40, 1, sparse=True)
 

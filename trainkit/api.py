@@ -12,9 +12,7 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound="nn.Module")
 
 
-def run(
-    *overrides: str, model: nn.Module | None = None, train: Any = None, val: Any = None
-) -> dict[str, Any]:
+def run(*overrides: str, model: nn.Module | None = None, train: Any = None, val: Any = None) -> dict[str, Any]:
     """Run one job and return its summary, as in summary.json.
 
     `overrides` are the command line's words, such as "recipe=recsys" or "--config-dir=conf". `model` stands in for
@@ -30,23 +28,15 @@ def run(
         if isinstance(each, str | os.PathLike | float)
     }
     words = [
-        f"{key}={each}" if isinstance(each, float) else f"{key}='{os.fspath(each)}'"
-        for key, each in paths.items()
+        f"{key}={each}" if isinstance(each, float) else f"{key}='{os.fspath(each)}'" for key, each in paths.items()
     ]
     given = {
         name: each
         for name, each in {"model": model, "train": train, "val": val}.items()
         if each is not None and f"data.{name}" not in paths
     }
-    summary, config = run_one(
-        [*(f"data.{name}=null" for name in given.keys() - {"model"}), *overrides, *words], given
-    )
-    if (
-        model is not None
-        and config.command == "train"
-        and config.parallel.processes > 1
-        and not config.transforms
-    ):
+    summary, config = run_one([*(f"data.{name}=null" for name in given.keys() - {"model"}), *overrides, *words], given)
+    if model is not None and config.command == "train" and config.parallel.processes > 1 and not config.transforms:
         from trainkit.checkpoint import folder, weights
 
         weights.load(

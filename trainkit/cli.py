@@ -40,19 +40,13 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parse(words: list[str]) -> tuple[argparse.Namespace, _Parser]:
-    parser = _Parser(
-        "python -m trainkit", add_help=False, description="Train any nn.Module under any placement."
-    )
+    parser = _Parser("python -m trainkit", add_help=False, description="Train any nn.Module under any placement.")
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="config overrides")
     parser.add_argument("-h", "--help", action="store_true", help="show this")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
-    parser.add_argument(
-        "-cd", "--config-dir", metavar="DIR", help="a folder with recipe/<name>.yaml files of your own"
-    )
-    parser.add_argument(
-        "-c", "--cfg", choices=["job", "hydra", "all"], help="print the config instead of running"
-    )
+    parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with recipe/<name>.yaml files of your own")
+    parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config instead of running")
     parser.add_argument("--resolve", action="store_true", help="with --cfg, fill in interpolations")
     arguments = parser.parse_intermixed_args(words)
     arguments.overrides = [for_hydra(each) for each in arguments.overrides]
@@ -66,9 +60,7 @@ def _help(parser: _Parser, config_dir: str | None) -> str:
     lines = []
     for name, path in recipes.items():
         comments = (
-            line[1:].strip()
-            for line in path.read_text("utf-8-sig", "replace").splitlines()
-            if line.startswith("#")
+            line[1:].strip() for line in path.read_text("utf-8-sig", "replace").splitlines() if line.startswith("#")
         )
         lines.append(f"  {name:<16}{next((each for each in comments if not each.startswith('@')), '')}")
     parser.epilog = "recipes:\n" + "\n".join(lines).replace("%", "%%") + "\n\n" + _EXAMPLES
@@ -81,9 +73,7 @@ def _hydra(config_dir: str | None) -> Iterator[Any]:
     try:
         yield make_hydra(config_dir)
     except OSError as error:
-        raise TrainkitError(
-            f"Cannot use {error.filename}: {error.strerror}. Choose another hydra.run.dir."
-        ) from None
+        raise TrainkitError(f"Cannot use {error.filename}: {error.strerror}. Choose another hydra.run.dir.") from None
     except (HydraException, OmegaConfBaseException) as error:
         reason = one_line(str(error).split("Config search path")[0] or error.__cause__ or error)
         raise TrainkitError(f"The config cannot be composed: {unescape(reason)}.") from None
@@ -92,9 +82,7 @@ def _hydra(config_dir: str | None) -> Iterator[Any]:
 def run_one(words: list[str], given: dict[str, Any]) -> tuple[dict[str, Any], Config]:
     arguments, _ = _parse(words)
     if arguments.multirun:
-        raise TrainkitError(
-            "trainkit.run runs one job. For a sweep, call it in a loop, or use python -m trainkit -m."
-        )
+        raise TrainkitError("trainkit.run runs one job. For a sweep, call it in a loop, or use python -m trainkit -m.")
 
     outcome: Future[tuple[dict[str, Any], Config]] = Future()  # Hydra would add its own words to an error
 
@@ -141,20 +129,15 @@ def main(words: list[str]) -> int:
 
 
 def _report_once(error: Exception) -> None:
-    """Under torchrun no launcher of ours collects the errors, so each rank decides whether to show its own, and ends."""
+    """Under torchrun no launcher of ours collects the errors, so each rank decides whether to show its own."""
     from trainkit.parallel.group import first_to_report, lost_a_peer
 
     rank = os.environ.get("RANK")
     if lost_a_peer(error):
-        print(
-            f"Rank {rank} is ending: another rank failed, or was silent for parallel.timeout.",
-            file=sys.stderr,
-        )
+        print(f"Rank {rank} is ending: another rank failed, or was silent for parallel.timeout.", file=sys.stderr)
     elif first_to_report(error):
         text = (
-            f"Error: {error}"
-            if isinstance(error, TrainkitError)
-            else f"Rank {rank} failed:\n{traceback.format_exc()}"
+            f"Error: {error}" if isinstance(error, TrainkitError) else f"Rank {rank} failed:\n{traceback.format_exc()}"
         )
         print(text, file=sys.stderr)
     sys.stdout.flush()

@@ -48,18 +48,12 @@ class Job:
         hydra: Any = HydraConfig.get()
         config, overrides = parse(resolve(composed)), list(hydra.overrides.task)
         raw: Any = OmegaConf.to_container(hydra, enum_to_str=True)
-        if config.checkpoint.load == "auto" and (
-            in_new_sweep if "num" in hydra.job else "${now:" in raw["run"]["dir"]
-        ):
+        if config.checkpoint.load == "auto" and (in_new_sweep if "num" in hydra.job else "${now:" in raw["run"]["dir"]):
             raise TrainkitError(
                 "checkpoint.load=auto resumes the run folder's own checkpoint, but that folder is new each time. "
                 "Name one, as in hydra.run.dir=outputs/mine (hydra.sweep.dir for a sweep)."
             )
-        record = {
-            "config.yaml": composed,
-            "hydra.yaml": OmegaConf.create({"hydra": raw}),
-            "overrides.yaml": overrides,
-        }
+        record = {"config.yaml": composed, "hydra.yaml": OmegaConf.create({"hydra": raw}), "overrides.yaml": overrides}
         kept = [each for each in overrides if not each.lstrip("+").startswith("checkpoint.load=")]
         resume = shlex.join(["python", "-m", "trainkit", *flags, *kept, "checkpoint.load=auto"])
         return cls(
@@ -137,9 +131,7 @@ def _claimed(job: Job) -> Iterator[Path]:
     from trainkit.checkpoint import folder as checkpoints
 
     folder, config = job.folder, job.config
-    if config.command != "train" and checkpoints.saved(
-        folder / "checkpoints"
-    ):  # leave the training run's files alone
+    if config.command != "train" and checkpoints.saved(folder / "checkpoints"):  # leave the training run's files alone
         folder /= f"{config.command}-{time.strftime('%Y-%m-%d_%H-%M-%S')}"
     with contextlib.ExitStack() as stack:
         with explaining(folder):
@@ -149,7 +141,8 @@ def _claimed(job: Job) -> Iterator[Path]:
                 load = config.checkpoint.load
                 if not load or checkpoints.open_path(load, "checkpoint.load").path != saved[-1].resolve():
                     raise TrainkitError(
-                        f"{folder} already holds a run's checkpoints, up to {saved[-1].name}, and this run would overwrite them. "
+                        f"{folder} already holds a run's checkpoints, up to {saved[-1].name}, and this run would "
+                        "overwrite them. "
                         "Carry on from there with checkpoint.load=auto, or choose another hydra.run.dir."
                     )
             checkpoints.clear_leftovers(folder / "checkpoints")
@@ -169,6 +162,4 @@ def _lock(file: Any, folder: Path) -> None:
             return log.warning(
                 f"The file system of {folder} has no locks, so nothing stops a second run from writing there."
             )
-    raise TrainkitError(
-        f"Another run is using {folder}. Wait for it to end, or choose another hydra.run.dir."
-    )
+    raise TrainkitError(f"Another run is using {folder}. Wait for it to end, or choose another hydra.run.dir.")

@@ -41,9 +41,7 @@ def sweep(hydra: Any, overrides: list[str], flags: list[str]) -> None:
     with logging_to(None):
         overrides = [*overrides, f"hydra.sweep.dir='{folder}'", *_direction(config, overrides)]
     try:
-        hydra.multirun(
-            PRIMARY, functools.partial(_trial, flags, is_new), overrides, with_log_configuration=False
-        )
+        hydra.multirun(PRIMARY, functools.partial(_trial, flags, is_new), overrides, with_log_configuration=False)
     except ValueError:  # Optuna's, when no trial is left to be the best
         if not _trials(folder):
             raise
@@ -53,16 +51,12 @@ def sweep(hydra: Any, overrides: list[str], flags: list[str]) -> None:
         with logging_to(None):
             trials = _report(folder)
     if failed := [trial for trial in trials if trial["error"]]:
-        raise TrainkitError(
-            f"{len(failed)} of {len(trials)} trials failed. The others' results are in {folder}."
-        )
+        raise TrainkitError(f"{len(failed)} of {len(trials)} trials failed. The others' results are in {folder}.")
 
 
 def _direction(config: DictConfig, overrides: list[str]) -> list[str]:
     """Optuna minimises unless it is told otherwise."""
-    if "direction" not in config.hydra.sweeper or any(
-        "hydra.sweeper.direction=" in each for each in overrides
-    ):
+    if "direction" not in config.hydra.sweeper or any("hydra.sweeper.direction=" in each for each in overrides):
         return []
     from trainkit.config.compose import resolve
     from trainkit.trainer.scoring import make_metrics, monitor_mode
@@ -70,14 +64,8 @@ def _direction(config: DictConfig, overrides: list[str]) -> list[str]:
     sys.path.insert(0, os.getcwd())
     job = parse(resolve(OmegaConf.masked_copy(config, ["task", "trainer"])))
     name = job.trainer.monitor.removeprefix("val/").partition("/")[0]
-    specs = (
-        {name: job.task.metrics[name]}
-        if name in job.task.metrics and job.trainer.monitor_mode == "auto"
-        else {}
-    )
-    metrics = make_metrics(
-        specs, Targets({"vocab": lambda _: 2, "width": lambda _: 2})
-    )  # any size gives the direction
+    specs = {name: job.task.metrics[name]} if name in job.task.metrics and job.trainer.monitor_mode == "auto" else {}
+    metrics = make_metrics(specs, Targets({"vocab": lambda _: 2, "width": lambda _: 2}))  # any size gives the direction
     direction = f"{monitor_mode(job, dict.fromkeys(job.task.metrics) | metrics)}imize"
     log.info(f"The sweeper will {direction} {job.trainer.monitor}.")
     return [f"hydra.sweeper.direction={direction}"]
@@ -111,9 +99,9 @@ def _trials(folder: Path) -> list[dict[str, Any]]:
     trials = [json.loads(path.read_text()) | {"folder": str(path.parent)} for path in folder.rglob(_TRIAL)]
 
     def rank(trial: dict[str, Any]) -> tuple[float, int]:
-        return math.inf if trial["value"] is None else trial["value"] * (
-            -1 if trial["mode"] == "max" else 1
-        ), trial["number"]
+        return math.inf if trial["value"] is None else trial["value"] * (-1 if trial["mode"] == "max" else 1), trial[
+            "number"
+        ]
 
     return sorted(trials, key=rank)
 

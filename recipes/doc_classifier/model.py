@@ -28,9 +28,7 @@ class DocumentClassifier(nn.Module):
         super().__init__()
         self.encoder = SectionEncoder(name)
         self.head = nn.Sequential(
-            nn.Linear(self.encoder.transformer.config.hidden_size, hidden),
-            nn.GELU(),
-            nn.Linear(hidden, classes),
+            nn.Linear(self.encoder.transformer.config.hidden_size, hidden), nn.GELU(), nn.Linear(hidden, classes)
         )
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, sections: Tensor) -> Tensor:

@@ -23,13 +23,8 @@ def generate(each: int = 60) -> Path:
                     ast.get_docstring(node) or "" for node in nodes if isinstance(node, _DOCUMENTED)
                 ).split()
                 for start in range(0, len(words), 120)[:each]:
-                    print(
-                        json.dumps({"text": " ".join(words[start : start + 120]), "label": package}),
-                        file=file,
-                    )
+                    print(json.dumps({"text": " ".join(words[start : start + 120]), "label": package}), file=file)
 
     return once(
-        f"docstrings-{each}",
-        f"docstrings of Python's {', '.join(_PACKAGES)} packages, labelled by package",
-        write,
+        f"docstrings-{each}", f"docstrings of Python's {', '.join(_PACKAGES)} packages, labelled by package", write
     )

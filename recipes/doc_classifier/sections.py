@@ -16,12 +16,7 @@ class Sections:
         self.tokenizer, self.length = AutoTokenizer.from_pretrained(tokenizer), length
 
     def __call__(self, documents: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-        options = {
-            "max_length": self.length,
-            "truncation": True,
-            "padding": True,
-            "return_overflowing_tokens": True,
-        }
+        options = {"max_length": self.length, "truncation": True, "padding": True, "return_overflowing_tokens": True}
         encoded = self.tokenizer([each["text"] for each in documents], **options)
         batch = {name: torch.tensor(encoded[name]) for name in ("input_ids", "attention_mask")}
         batch["sections"] = torch.tensor(encoded["overflow_to_sample_mapping"]).bincount()

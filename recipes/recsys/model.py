@@ -18,17 +18,13 @@ class Embeddings(nn.Module):
 
     def forward(self, fields: Mapping[str, Tensor]) -> Tensor:
         tables = zip(self.names, self.children(), strict=True)
-        return torch.stack(
-            [table(fields[field].reshape(len(fields[field]), -1)) for field, table in tables], dim=1
-        )
+        return torch.stack([table(fields[field].reshape(len(fields[field]), -1)) for field, table in tables], dim=1)
 
 
 class Tower(nn.Sequential):
     def __init__(self, tables: int, dim: int, numbers: int, hidden: Sequence[int]) -> None:
         widths = [tables * dim + tables * (tables - 1) // 2 + numbers, *hidden]
-        layers = [
-            layer for pair in zip(widths, hidden, strict=False) for layer in (nn.Linear(*pair), nn.ReLU())
-        ]
+        layers = [layer for pair in zip(widths, hidden, strict=False) for layer in (nn.Linear(*pair), nn.ReLU())]
         super().__init__(*layers, nn.Linear(widths[-1], 1))
 
     def forward(self, vectors: Tensor, numbers: Sequence[Tensor]) -> Tensor:  # type: ignore[override]
@@ -53,9 +49,7 @@ class ClickModel(nn.Module):
         """Returns logits. Fields that have no table are numbers."""
         tables = self.embeddings.names
         others = [
-            each
-            for name, each in fields.items()
-            if name not in tables and name.removesuffix("_lengths") not in tables
+            each for name, each in fields.items() if name not in tables and name.removesuffix("_lengths") not in tables
         ]
         vectors = self.embeddings({name: fields[name] for name in tables})
         return self.tower(vectors, [each.reshape(len(each), -1).float() for each in others])

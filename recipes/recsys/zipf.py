@@ -18,16 +18,11 @@ def zipf_ids(generator: np.random.Generator, rows: int, count: int, exponent: fl
 def generate(rows: int, samples: int) -> Path:
     def write(folder: Path) -> None:
         generator = np.random.default_rng(0)
-        item, numbers = (
-            zipf_ids(generator, rows, samples),
-            generator.normal(size=(samples, 4)).astype(np.float32),
-        )
+        item, numbers = (zipf_ids(generator, rows, samples), generator.normal(size=(samples, 4)).astype(np.float32))
         logits = 2 * np.sin(item) + numbers[:, 0]
         with h5py.File(folder / "clicks.h5", "w") as file:
             file.update(
-                item=item,
-                numbers=numbers,
-                label=(generator.logistic(size=samples) < logits).astype(np.float32),
+                item=item, numbers=numbers, label=(generator.logistic(size=samples) < logits).astype(np.float32)
             )
 
     return once(f"zipf-{rows}-{samples}", f"{samples:,} made-up clicks on Zipf ids", write)

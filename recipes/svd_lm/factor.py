@@ -55,7 +55,8 @@ def low_rank(
         no_smaller += rank * sum(weight.shape) >= weight.numel()
         model.set_submodule(path, LowRank(weight, layer.bias, rank))  # type: ignore[arg-type]
     log.info(
-        f"Factored {len(chosen) - len(tied)} layers at ratio {ratio}: {before:,} parameters before, {_count(model):,} after."
+        f"Factored {len(chosen) - len(tied)} layers at ratio {ratio}: "
+        f"{before:,} parameters before, {_count(model):,} after."
     )
     if tied:
         log.info(f"Left whole, because the weight is tied: {', '.join(tied)}.")
@@ -67,7 +68,7 @@ def low_rank(
 
 
 def _matching(layers: dict[str, nn.Module], patterns: Sequence[str]) -> dict[str, nn.Module]:
-    found = {}
+    found: dict[str, nn.Module] = {}
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         matches = {path: layer for path, layer in layers.items() if fnmatchcase(path, pattern)}
         if not matches:

@@ -42,6 +42,4 @@ def sample(characters: int = 40_000) -> Path:
     def write(folder: Path) -> None:
         (folder / "reference.txt").write_text("\n\n".join(topics.values())[:characters], "utf-8")
 
-    return once(
-        f"python-reference-{characters}", "real text, copied from the language reference inside Python", write
-    )
+    return once(f"python-reference-{characters}", "real text, copied from the language reference inside Python", write)

@@ -21,6 +21,4 @@ def generate(samples: int = 240, side: int = 24, classes: int | None = None) -> 
                 file["dataset"] = ball + 0.3 * generator.normal(size=ball.shape)
                 file["label"] = int(size * classes) if classes else size
 
-    return once(
-        f"volumes-{samples}-{side}-{classes or 'size'}", f"{samples} made-up cubes with a ball in each", write
-    )
+    return once(f"volumes-{samples}-{side}-{classes or 'size'}", f"{samples} made-up cubes with a ball in each", write)

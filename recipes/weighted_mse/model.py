@@ -18,17 +18,13 @@ def make_loss(weights: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
 class Regressor(nn.Module):
     weights: Tensor
 
-    def __init__(
-        self, inputs: int, outputs: int, hidden: int = 128, weights: Sequence[float] | None = None
-    ) -> None:
+    def __init__(self, inputs: int, outputs: int, hidden: int = 128, weights: Sequence[float] | None = None) -> None:
         super().__init__()
         if weights is not None and len(weights) != outputs:
             raise ValueError(f"there are {len(weights)} weights for {outputs} outputs")
         self.body = nn.Sequential(nn.Linear(inputs, hidden), nn.GELU(), nn.Linear(hidden, hidden), nn.GELU())
         self.head = nn.Linear(hidden, outputs)
-        self.register_buffer(
-            "weights", torch.ones(outputs) if weights is None else torch.tensor(weights).float()
-        )
+        self.register_buffer("weights", torch.ones(outputs) if weights is None else torch.tensor(weights).float())
         self.loss = make_loss(self.weights)
 
     def forward(self, x: Tensor) -> Tensor:

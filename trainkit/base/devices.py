@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,9 +15,7 @@ from trainkit.errors import TrainkitError
 
 log = logging.getLogger(__name__)
 CPU = torch.device("cpu")
-_REHEARSE = (
-    "To rehearse without the hardware, set simulate.devices={}; otherwise name a device that is there."
-)
+_REHEARSE = "To rehearse without the hardware, set simulate.devices={}; otherwise name a device that is there."
 
 
 @dataclass(frozen=True)
@@ -63,9 +61,7 @@ class Machine:
 
 def survey(names: Iterable[str], simulate: SimulateConfig, parallel: ParallelConfig, world: World) -> Machine:
     """Find the accelerators, start simulated ones if they are asked for, and take this process's share."""
-    named = [
-        int(m[1] or 0) + 1 for name in names if (m := re.fullmatch(r"sim(?::(\d+))?", name.strip().lower()))
-    ]
+    named = [int(m[1] or 0) + 1 for name in names if (m := re.fullmatch(r"sim(?::(\d+))?", name.strip().lower()))]
     if simulate.devices or named:
         from trainkit import sim
 
@@ -80,6 +76,16 @@ def survey(names: Iterable[str], simulate: SimulateConfig, parallel: ParallelCon
     if own and own[0].type == "cuda":
         torch.cuda.set_device(own[0])
     return Machine(kind, count, own, simulate, shared_host=world.local_size > 1)
+
+
+def for_planning(names: Iterable[str], simulate: SimulateConfig) -> SimulateConfig:
+    """A plan may be for cards that this machine lacks."""
+    named = [int(m[1] or 0) + 1 for name in names if (m := re.fullmatch(r"(?:cuda|gpu)(?::(\d+))?", name))]
+    wanted = max(named, default=int(bool(simulate.memory)))
+    if simulate.devices or wanted <= _real_accelerators()[1]:
+        return simulate
+    log.info(f"Planning for simulated cards, as with simulate.devices={wanted}.")
+    return replace(simulate, devices=wanted)
 
 
 def _real_accelerators() -> tuple[str, int]:

@@ -12,10 +12,7 @@ def intercept(module: nn.Module, around: Callable[..., Any]) -> Callable[[], Non
 
     The module gets a subclass of its own. Unlike a patched attribute, that stays right in copies and replicas.
     """
-    original, patched = (
-        type(module),
-        vars(module).pop("forward", None),
-    )  # some libraries set it on the instance
+    original, patched = (type(module), vars(module).pop("forward", None))  # some libraries set it on the instance
 
     def inner(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return patched(*args, **kwargs)
@@ -30,7 +27,5 @@ def intercept(module: nn.Module, around: Callable[..., Any]) -> Callable[[], Non
         if patched:
             module.forward = patched
 
-    module.__class__ = type(
-        original.__name__, (original,), {"forward": forward, "__module__": original.__module__}
-    )
+    module.__class__ = type(original.__name__, (original,), {"forward": forward, "__module__": original.__module__})
     return undo

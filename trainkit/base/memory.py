@@ -28,9 +28,7 @@ def limit(root: Path = Path("/")) -> int:
             mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
             for ancestor in (Path(group), *Path(group).parents):
                 with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-                    limits.append(
-                        int((root / "sys/fs/cgroup" / mount / ancestor.relative_to("/") / name).read_text())
-                    )
+                    limits.append(int((root / "sys/fs/cgroup" / mount / ancestor.relative_to("/") / name).read_text()))
     return min(limits)
 
 

@@ -30,9 +30,7 @@ def state(devices: Iterable[torch.device] = ()) -> dict[str, Any]:
         "python": random.getstate(),
         "numpy": np.random.get_state(),
         "torch": torch.get_rng_state(),
-        "devices": {
-            str(d): torch.get_device_module(d).get_rng_state(d) for d in _with_own_generator(devices)
-        },
+        "devices": {str(d): torch.get_device_module(d).get_rng_state(d) for d in _with_own_generator(devices)},
     }
 
 

@@ -27,9 +27,7 @@ def build_model(
             "There is no model. Choose a recipe, as in recipe=recsys (--help lists them), or set model._target_."
         )
     hollow = config.command == "plan"
-    construction = Construction(
-        config.tables.init_scale is not None and not hollow, 0 if hollow else neighbours
-    )
+    construction = Construction(config.tables.init_scale is not None and not hollow, 0 if hollow else neighbours)
     randomness.seed_all(config.seed)
     with construction.watching(config.tables.modules != [] and not hollow):
         model = _module(targets.create(config.model or {}, "model") if given is None else given, "model")
@@ -52,8 +50,9 @@ def audited(model: nn.Module) -> Inventory:
     inventory = take_inventory(model)
     if inventory.hidden:
         log.warning(
-            f"Modules are hidden in plain lists or other containers: {listing(inventory.hidden)}. They will not be placed, "
-            "trained or saved. Use nn.ModuleList or nn.ModuleDict, and keep a module on the host with placement.<path>=cpu."
+            f"Modules are hidden in plain lists or other containers: {listing(inventory.hidden)}. "
+            "They will not be placed, trained or saved. "
+            "Use nn.ModuleList or nn.ModuleDict, and keep a module on the host with placement.<path>=cpu."
         )
     return inventory
 

@@ -60,9 +60,7 @@ class Planning:
 
     def decide(self, targets: Targets) -> tuple[Plan, dict[str, Choice], Costs]:
         choices: dict[str, Choice] = assign(self.inventory, self.config.placement, self.machine)
-        on_host = all(
-            choice.device == CPU or not (choice.device or self.machine.own) for choice in choices.values()
-        )
+        on_host = all(choice.device == CPU or not (choice.device or self.machine.own) for choice in choices.values())
         with setup.stand_ins(self.tables):
             costs = self._costs(targets, traced=self.config.command == "plan" or not on_host)
             choices = auto.complete(choices, self.machine.own, costs)
@@ -73,9 +71,7 @@ class Planning:
             decisions = self._distributed(layout)
         replicas = {}
         for path in (path for path, (kind, _) in decisions.items() if kind == "dp"):
-            home = next(
-                layout[each] for each in [*sorted(self.inventory.holders), path] if within(each, path)
-            )
+            home = next(layout[each] for each in [*sorted(self.inventory.holders), path] if within(each, path))
             replicas[path] = tuple(dict.fromkeys([home, *self.machine.own]))
             decisions |= {each: ("none", "") for each in decisions if each != path and within(each, path)}
         return make_plan(choices, costs, decisions, replicas), choices, costs
@@ -121,10 +117,7 @@ class Planning:
         precision = PRECISIONS[config.trainer.precision]
 
         def loss(fields: Any) -> Tensor:
-            with (
-                torch.autocast("cpu", precision, enabled=bool(precision)),
-                torch.set_grad_enabled(self.trains),
-            ):
+            with torch.autocast("cpu", precision, enabled=bool(precision)), torch.set_grad_enabled(self.trains):
                 return self._run(fields)
 
         try:
@@ -132,9 +125,7 @@ class Planning:
                 self.model.train(self.trains)
                 for path in self.selected("recompute"):
                     stack.callback(recompute(self.inventory.modules[path]))
-                return trace.record(
-                    self.inventory, [functools.partial(loss, piece.fields) for piece in pieces], pieces
-                )
+                return trace.record(self.inventory, [functools.partial(loss, piece.fields) for piece in pieces], pieces)
         except TrainkitError:
             raise
         except Exception as error:
@@ -164,9 +155,7 @@ class Planning:
                 elif key == "compile" and len({layout[each] for each in inside}) > 1:
                     problem = "is spread over several devices"
                 if problem:
-                    raise TrainkitError(
-                        f"trainer.{key}: {path} {problem}. Name modules inside it, as in {path}.*."
-                    )
+                    raise TrainkitError(f"trainer.{key}: {path} {problem}. Name modules inside it, as in {path}.*.")
 
     def _data_parallel(self, layout: Mapping[str, torch.device]) -> Decisions:
         if len(self.machine.own) < 2:
@@ -176,34 +165,22 @@ class Planning:
             )
         batches = self.source.peek(min(_PROBE_ROWS, self.config.data.batch_size)) if self.source else []
         if not batches:
-            raise TrainkitError(
-                "parallel.mode=dp tries a real batch to see what it may wrap. Set data.train."
-            )
+            raise TrainkitError("parallel.mode=dp tries a real batch to see what it may wrap. Set data.train.")
         excluded = dict.fromkeys(self.tables, "is a table") | dict.fromkeys(
             self.selected("compile"), "is in trainer.compile"
         )
         compiled = (
-            path
-            for path in self.inventory.modules
-            if any(each in self.selected("compile") for each in lineage(path))
+            path for path in self.inventory.modules if any(each in self.selected("compile") for each in lineage(path))
         )
         excluded |= dict.fromkeys(compiled, "is under trainer.compile")
         with Hollow() if self.config.command == "plan" else contextlib.nullcontext():
             return eligible.choose(
-                self.inventory,
-                layout,
-                self.config.parallel.modules,
-                excluded,
-                lambda: self._run(batches[0][0].fields),
+                self.inventory, layout, self.config.parallel.modules, excluded, lambda: self._run(batches[0][0].fields)
             )
 
     def _distributed(self, layout: Mapping[str, torch.device]) -> Decisions:
         wanted = self.config.parallel.modules
-        named = (
-            select_all(wanted, self.inventory.modules, "parallel.modules")
-            if isinstance(wanted, list)
-            else [""]
-        )
+        named = select_all(wanted, self.inventory.modules, "parallel.modules") if isinstance(wanted, list) else [""]
         own = {
             path: [each for each in held if isinstance(each, nn.Parameter) and each.requires_grad]
             for path, held in self.inventory.tensors.items()
@@ -212,8 +189,7 @@ class Planning:
         dense = (
             path
             for path in own
-            if any(within(path, each) for each in named)
-            and not getattr(self.inventory.modules[path], "sparse", False)
+            if any(within(path, each) for each in named) and not getattr(self.inventory.modules[path], "sparse", False)
         )
         wrapped = set(ddp.eligible({parameter: layout[path] for path in dense for parameter in own[path]}))
         decisions: Decisions = {}

@@ -49,9 +49,7 @@ log = logging.getLogger(__name__)
 class Session(contextlib.ExitStack):
     """One command in one process. Leaving it takes all wrappers off the model again."""
 
-    def __init__(
-        self, config: Config, folder: Path, run_folder: Path, world: World, given: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, config: Config, folder: Path, run_folder: Path, world: World, given: Mapping[str, Any]) -> None:
         """`folder` takes the results. It is inside `run_folder` if that belongs to a training run."""
         super().__init__()
         self.run_folder = run_folder
@@ -61,13 +59,11 @@ class Session(contextlib.ExitStack):
         """Find the devices, the checkpoint and its vocabularies."""
         config, world = self.config, self.world
         self.watch = self.enter_context(memory.PeakWatch())
-        planned = World(size=config.parallel.processes, local_size=config.parallel.processes)
-        self.machine = devices.survey(
-            config.placement.values(),
-            config.simulate,
-            config.parallel,
-            planned if config.command == "plan" else world,
-        )
+        names, simulate, place = config.placement.values(), config.simulate, world
+        if config.command == "plan":  # as the first of the processes would see it
+            simulate = devices.for_planning(names, simulate)
+            place = World(size=config.parallel.processes, local_size=config.parallel.processes)
+        self.machine = devices.survey(names, simulate, config.parallel, place)
         self.hosts = Hosts(world)
         if world.size > 1:
             self.hosts.announce()
@@ -76,9 +72,7 @@ class Session(contextlib.ExitStack):
             weights.open_weights(config.checkpoint.weights) if config.checkpoint.weights else None
         )
         saved = self.weights and weights.saved_encoding(self.weights)
-        self.splits = Splits(
-            config.data, config.seed, Encoding.from_json(saved) if saved else None, self.given
-        )
+        self.splits = Splits(config.data, config.seed, Encoding.from_json(saved) if saved else None, self.given)
         self.targets = Targets(
             {
                 "vocab": lambda name: self.splits.fitted().vocab(name),
@@ -119,17 +113,13 @@ class Session(contextlib.ExitStack):
             )
         self.model = self.inventory.modules[""]
         self.task = Task(config.task, self.targets, self.model)
-        self.planning = Planning(
-            config, self.inventory, self.table_modules, self.task, source, self.machine, processes
-        )
+        self.planning = Planning(config, self.inventory, self.table_modules, self.task, source, self.machine, processes)
         with explained(config, self.inventory):
             self.plan, self._choices, self._costs = self.planning.decide(self.targets)
             if source and not only_planning:
                 with setup.stand_ins(self.table_modules):
                     check_splitting(config, self.task, source, processes)
-        self.plan_text = plan_text.describe(
-            self.plan, with_memory=only_planning or len(self.plan.devices) > 1
-        )
+        self.plan_text = plan_text.describe(self.plan, with_memory=only_planning or len(self.plan.devices) > 1)
         log.info(f"\n{self.plan_text}\n")
         for advice in self.plan.advice:
             log.warning(advice)
@@ -139,7 +129,8 @@ class Session(contextlib.ExitStack):
     def _out_of_memory(self, error: BaseException) -> str:
         named = re.search(r"(sim|GPU)[: ](\d+)", str(error))
         device = torch.device("sim" if named[1] == "sim" else "cuda", int(named[2])) if named else devices.CPU
-        return f"{one_line(error)[:200]}. {what_to_move(device, self._choices, self._costs)}\n{plan_text.memory(self.plan)}"
+        advice = what_to_move(device, self._choices, self._costs)
+        return f"{one_line(error)[:200]}. {advice}\n{plan_text.memory(self.plan)}"
 
     def place(self) -> Placed:
         """Act on the plan: make the tables' rows, move and wrap the modules, and load any weights."""
@@ -148,20 +139,14 @@ class Session(contextlib.ExitStack):
         if world.size > 1:
             self.hosts.require_room(host.peak)
         elif self.table_modules:
-            require_room(
-                host.parameters + host.optimizer, "The model, with its tables and their optimizer state,"
-            )
-        setup.make_rows(
-            self.table_modules, config.tables.init_scale, config.seed, world, fill=not self.checkpoint
-        )
+            require_room(host.parameters + host.optimizer, "The model, with its tables and their optimizer state,")
+        setup.make_rows(self.table_modules, config.tables.init_scale, config.seed, world, fill=not self.checkpoint)
         apply_plan(self.inventory, plan)
         self._place_loss()
         for path in self.planning.selected("recompute"):
             self.callback(recompute(modules[path]))
         for path in self.planning.selected("compile"):
-            self.callback(
-                compile_forward(modules[path], next(modules[path].parameters(), torch.empty(0)).device)
-            )
+            self.callback(compile_forward(modules[path], next(modules[path].parameters(), torch.empty(0)).device))
         for path, replicas in plan.replicas.items():
             self.callback(dp.wrap(path, modules[path], replicas))
         tables = self.enter_context(
@@ -189,9 +174,7 @@ class Session(contextlib.ExitStack):
         config, placed = self.config, self.placed
         names = {each: name for name, each in self.model.named_parameters()}
         if isinstance(self.task.loss, nn.Module):
-            names |= {
-                each: name for name, each in self.task.loss.named_parameters("task.loss") if each not in names
-            }
+            names |= {each: name for name, each in self.task.loss.named_parameters("task.loss") if each not in names}
         rows = {table.weight for table in placed.tables.tables}
         parameters = {name: each for each, name in names.items() if each.requires_grad and each not in rows}
         if not parameters and not any(table.weight.requires_grad for table in placed.tables.tables):
@@ -204,7 +187,8 @@ class Session(contextlib.ExitStack):
             not is_simple or config.trainer.clip_norm or config.trainer.precision == "fp16"
         ):
             raise TrainkitError(
-                "optimizer: this one takes all gradients as one vector, so it cannot be used with tables, several devices, "
+                "optimizer: "
+                "this one takes all gradients as one vector, so it cannot be used with tables, several devices, "
                 "trainer.clip_norm or fp16. Drop those, or choose another optimizer."
             )
         replication = None
@@ -217,9 +201,7 @@ class Session(contextlib.ExitStack):
             )
             wrapped = set(own) & set(parameters.values())
             listed = list(parameters.values())
-            replication = Replication(
-                listed, [each for each in listed if each in wrapped], self.model, self.world
-            )
+            replication = Replication(listed, [each for each in listed if each in wrapped], self.model, self.world)
             self.callback(replication.close)
             randomness.seed_all(config.seed, 0, self.world.rank)  # each rank drops out its own units
         self.model.train()
@@ -230,9 +212,7 @@ class Session(contextlib.ExitStack):
 
     def skipped(self) -> dict[str, Any]:
         """For the summary: the samples that `data.on_error=skip` left out."""
-        records = {
-            key: each for own in self.world.gather(self.splits.skipped.records) for key, each in own.items()
-        }
+        records = {key: each for own in self.world.gather(self.splits.skipped.records) for key, each in own.items()}
         if records:
             log.warning(f"{len(records)} bad samples or files were left out. summary.json lists them.")
         return {"skipped": [records[key] for key in sorted(records)]} if self.splits.skipped.allowed else {}

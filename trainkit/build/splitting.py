@@ -27,23 +27,20 @@ def check_splitting(config: Config, task: Task, source: Source, processes: int) 
     if processes == 1 and micro_batches == 1:
         return
     cause = (
-        f"parallel.mode=ddp with {processes} processes"
-        if processes > 1
-        else f"trainer.micro_batches={micro_batches}"
+        f"parallel.mode=ddp with {processes} processes" if processes > 1 else f"trainer.micro_batches={micro_batches}"
     )
     if task.assumes_rows:
         log.info("task.weight=auto does not know this loss, and assumes that it is a mean over rows.")
     if config.command in ("train", "check") and (norms := batch_norms(task.model)):
-        warn_of_batch_norm(
-            next(iter(norms)), "part of a batch", "the first process's running statistics are kept"
-        )
+        warn_of_batch_norm(next(iter(norms)), "part of a batch", "the first process's running statistics are kept")
     if config.parallel.allow_coupled or config.command == "check" or batch_size == 1:
         return
     whole, split = (source.peek(min(_PROBE_ROWS, batch_size), parts) for parts in (1, 2))
     if whole and (difference := _difference(task, whole[0], split[0], config.command == "predict")):
         raise TrainkitError(
             f"{cause} splits each batch, but this model couples its rows: on a trial batch, {difference}. "
-            "Keep batches whole (parallel.mode=dp wraps only what is safe), or set parallel.allow_coupled=true to accept another result."
+            "Keep batches whole (parallel.mode=dp wraps only what is safe), or set parallel.allow_coupled=true to "
+            "accept another result."
         )
 
 
@@ -51,13 +48,10 @@ def _difference(task: Task, whole: Batch, split: Batch, predicting: bool) -> str
     def run(batch: Batch) -> tuple[list[list[torch.Tensor]], torch.Tensor]:
         if predicting:
             return [tensors(task.predict(piece.fields)) for piece in batch], torch.zeros(())
-        weighed = [(task(piece.fields), task.weight(piece)) for piece in batch]
-        total = sum(weight for _, weight in weighed)
-        loss = sum(
-            (each.loss * (1 if task.is_sum else weight / total) for each, weight in weighed if weight),
-            torch.zeros(()),
-        )
-        return [tensors(each.output) for each, _ in weighed], loss
+        results, weights = [task(piece.fields) for piece in batch], [task.weight(piece) for piece in batch]
+        shares = zip(results, task.shares(weights, sum(weights)), strict=True)
+        loss = sum((each.loss * share for each, share in shares if share), torch.zeros(()))
+        return [tensors(each.output) for each in results], loss
 
     for training in (True, False):  # the second only if something random is left in training mode
         with steady(task.model, training):

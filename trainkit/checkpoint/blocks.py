@@ -35,8 +35,7 @@ def write(path: Path, pieces: Iterable[Any]) -> Record:
     try:
         _bypass_cache(descriptor, True)
         stages = [
-            np.frombuffer(mmap.mmap(-1, BLOCK, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
-            for _ in range(2)
+            np.frombuffer(mmap.mmap(-1, BLOCK, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8) for _ in range(2)
         ]
         sums: list[str] = []
         writing: Future[None] | None = None
@@ -47,13 +46,9 @@ def write(path: Path, pieces: Iterable[Any]) -> Record:
                 length += len(data)
                 while len(data):
                     count = min(len(data), BLOCK - filled)
-                    stages[0][filled : filled + count], data, filled = (
-                        data[:count],
-                        data[count:],
-                        filled + count,
-                    )
+                    stages[0][filled : filled + count], data, filled = (data[:count], data[count:], filled + count)
                     if filled == BLOCK:
-                        sums.append(xxhash.xxh3_64_hexdigest(stages[0]))
+                        sums.append(xxhash.xxh3_64_hexdigest(stages[0].data))
                         if writing:
                             writing.result()
                         writing, filled = writer.submit(_write_all, descriptor, stages[0]), 0
@@ -61,7 +56,7 @@ def write(path: Path, pieces: Iterable[Any]) -> Record:
             if writing:
                 writing.result()
         if filled:
-            sums.append(xxhash.xxh3_64_hexdigest(stages[0][:filled]))
+            sums.append(xxhash.xxh3_64_hexdigest(stages[0][:filled].data))
             _bypass_cache(descriptor, False)
             _write_all(descriptor, stages[0][:filled])
         os.fsync(descriptor)
@@ -81,9 +76,7 @@ def _write_all(descriptor: int, data: np.ndarray) -> None:
         try:
             data = data[os.write(descriptor, data.data) :]
         except OSError as error:
-            if error.errno != errno.EINVAL or not fcntl.fcntl(descriptor, fcntl.F_GETFL) & getattr(
-                os, "O_DIRECT", 0
-            ):
+            if error.errno != errno.EINVAL or not fcntl.fcntl(descriptor, fcntl.F_GETFL) & getattr(os, "O_DIRECT", 0):
                 raise
             _bypass_cache(descriptor, False)
 
@@ -94,9 +87,7 @@ class Reader:
         if not path.is_file():
             raise Damaged(path, "is missing")
         if path.stat().st_size != self.length:
-            raise Damaged(
-                path, f"is truncated or damaged: it has {path.stat().st_size} bytes instead of {self.length}"
-            )
+            raise Damaged(path, f"is truncated or damaged: it has {path.stat().st_size} bytes instead of {self.length}")
         self._last: tuple[int, np.ndarray] | None = None
 
     def read_into(self, out: np.ndarray, offset: int) -> None:
@@ -118,7 +109,7 @@ class Reader:
                     file.readinto(data.data)
             except OSError as error:
                 raise Damaged(self.path, f"cannot be read ({error.strerror})") from None
-            if xxhash.xxh3_64_hexdigest(data) != self.sums[index]:
+            if xxhash.xxh3_64_hexdigest(data.data) != self.sums[index]:
                 raise Damaged(self.path, "is damaged: its checksum does not match")
             self._last = index, data
         return self._last[1]

@@ -27,10 +27,7 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, list | tuple):
-        items = [
-            each if type(each) is int else encode(each, f"{name}/{i}", tensors)
-            for i, each in enumerate(value)
-        ]
+        items = [each if type(each) is int else encode(each, f"{name}/{i}", tensors) for i, each in enumerate(value)]
         return items if isinstance(value, list) else {"$tuple": items}
     if isinstance(value, Mapping):
         pairs = [(key, encode(item, f"{name}/{key}", tensors)) for key, item in value.items()]

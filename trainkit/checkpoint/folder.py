@@ -36,7 +36,8 @@ def open_path(given: str, key: str) -> Checkpoint:
         return Checkpoint(found[-1])
     state = "holds no checkpoint" if path.exists() else "does not exist"
     raise TrainkitError(
-        f"{key}={given} {state}. Give a run folder, or one checkpoint such as <run>/checkpoints/best."
+        f"{key}={given} {state}. Give a run folder, or one checkpoint such as <run>/checkpoints/best. "
+        "A file of weights goes to checkpoint.weights."
     )
 
 
@@ -56,9 +57,7 @@ def newest_good(folder: Path, world: World) -> Checkpoint | None:
             continue
         if causes:
             world.first(lambda: _set_aside(candidates[index + 1 :]))  # noqa: B023 - called at once
-            log.warning(
-                f"{'; '.join(causes)}. Falling back to {path}. The later ones are kept as damaged-step-*."
-            )
+            log.warning(f"{'; '.join(causes)}. Falling back to {path}. The later ones are kept as damaged-step-*.")
         return checkpoint
     if causes:
         raise TrainkitError(

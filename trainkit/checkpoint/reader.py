@@ -138,7 +138,8 @@ def _read_manifest(path: Path) -> dict[str, Any]:
         raise Damaged(path, "is truncated or damaged") from None
     if version > FORMAT:
         raise TrainkitError(
-            f"{path} is of checkpoint format {version}, newer than format {FORMAT}, which this trainkit reads. Upgrade it."
+            f"{path} is of checkpoint format {version}, newer than format {FORMAT}, which this trainkit reads. "
+            "Upgrade it."
         )
     if manifest.get("checksum") != checksum(manifest):
         raise Damaged(path, "is damaged: its checksum does not match")

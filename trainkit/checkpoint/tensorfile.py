@@ -51,9 +51,7 @@ def check_storable(name: str, dtype: torch.dtype) -> None:
 
 def write(path: Path, tensors: Mapping[str, Tensor | Stream]) -> blocks.Record:
     streams = {name: each if isinstance(each, Stream) else Stream.of(each) for name, each in tensors.items()}
-    streams = dict(
-        sorted(streams.items(), key=lambda item: -item[1].dtype.itemsize)
-    )  # keeps each one aligned
+    streams = dict(sorted(streams.items(), key=lambda item: -item[1].dtype.itemsize))  # keeps each one aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, stream in streams.items():
@@ -92,9 +90,7 @@ class TensorFile:
         return self.read_into(name, torch.empty(self.shape(name), dtype=self.dtype(name)))
 
     def rows(self, name: str, start: int, stop: int) -> Tensor:
-        return self.read_into(
-            name, torch.empty((stop - start, *self.shape(name)[1:]), dtype=self.dtype(name)), start
-        )
+        return self.read_into(name, torch.empty((stop - start, *self.shape(name)[1:]), dtype=self.dtype(name)), start)
 
     def read_into(self, name: str, out: Tensor, first_row: int = 0) -> Tensor:
         """Fill a tensor on any device, of any type, from the stored rows that start at `first_row`."""

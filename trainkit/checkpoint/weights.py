@@ -17,9 +17,7 @@ from trainkit.errors import TrainkitError, listing, one_line
 
 log = logging.getLogger(__name__)
 _WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-Shards = Mapping[
-    int, tuple[int, range]
-]  # by the id of a table's weight: its whole length, and this process's rows
+Shards = Mapping[int, tuple[int, range]]  # by the id of a table's weight: its whole length, and this process's rows
 
 
 def encoding_beside(weights: Path) -> Path:
@@ -31,6 +29,7 @@ class Foreign:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        loaded: Any
         try:
             with open(path, "rb") as file:
                 is_safetensors = file.read(9)[8:] == b"{"
@@ -42,7 +41,8 @@ class Foreign:
                 loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except pickle.UnpicklingError:
             raise TrainkitError(
-                f"checkpoint.weights: {path} is not a plain state dict, and the objects in it could run code when loaded. "
+                "checkpoint.weights: "
+                f"{path} is not a plain state dict, and the objects in it could run code when loaded. "
                 "Save just the weights, with torch.save(model.state_dict(), path)."
             ) from None
         except Exception as error:  # each of the readers has its own kinds
@@ -84,17 +84,10 @@ def saved_encoding(weights: Weights) -> dict[str, Any] | None:
 
 def load(model: nn.Module, source: Weights, shards: Shards, strict: bool) -> None:
     """Copy into the model's own tensors. Without `strict`, names are matched loosely and misfits are listed."""
-    targets = {
-        name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)
-    }
-    names = (
-        {name: name for name in targets if name in source.shapes}
-        if strict
-        else _match(targets, source.shapes)
-    )
+    targets = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+    names = {name: name for name in targets if name in source.shapes} if strict else _match(targets, source.shapes)
     shapes = {
-        name: (shards[id(t)][0], *t.shape[1:]) if id(t) in shards else tuple(t.shape)
-        for name, t in targets.items()
+        name: (shards[id(t)][0], *t.shape[1:]) if id(t) in shards else tuple(t.shape) for name, t in targets.items()
     }
     reshaped = [name for name, theirs in names.items() if shapes[name] != source.shapes[theirs]]
     covered = {id(targets[name]) for name in names}
@@ -102,28 +95,21 @@ def load(model: nn.Module, source: Weights, shards: Shards, strict: bool) -> Non
         "missing keys": [name for name, target in targets.items() if id(target) not in covered],
         "unexpected keys": sorted(source.shapes.keys() - names.values()),
         "other shapes": [
-            f"{name} is {list(source.shapes[names[name]])} there and {list(shapes[name])} here"
-            for name in reshaped
+            f"{name} is {list(source.shapes[names[name]])} there and {list(shapes[name])} here" for name in reshaped
         ],
     }
     report = "; ".join(f"{kind}: {listing(found)}" for kind, found in problems.items() if found)
     if (strict and report) or len(reshaped) == len(names):
         fix = "take the weights that fit with checkpoint.weights" if strict else "give another file"
-        raise TrainkitError(
-            f"{source.path} holds another model ({report}). Use the config that made it, or {fix}."
-        )
+        raise TrainkitError(f"{source.path} holds another model ({report}). Use the config that made it, or {fix}.")
     if report:
-        log.warning(
-            f"checkpoint.weights: {source.path} fits in part ({report}). Those keep their initial values."
-        )
+        log.warning(f"checkpoint.weights: {source.path} fits in part ({report}). Those keep their initial values.")
 
     held = {id(each) for each in (*model.parameters(), *model.buffers())}
     made = source.extra_state()
     for name in {id(targets[name]): name for name in names if name not in reshaped}.values():
         target = targets[name]
-        if (
-            id(target) not in held or target.is_sparse
-        ):  # a hook made it for the state dict, and will take it back
+        if id(target) not in held or target.is_sparse:  # a hook made it for the state dict, and will take it back
             target = made[name] = torch.empty(target.shape, dtype=target.dtype)
         source.read_into(names[name], target, shards[id(target)][1].start if id(target) in shards else 0)
         if targets[name].is_sparse:
@@ -139,14 +125,11 @@ def _match(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, str]
         return [step for step in name.split(".") if step not in _WRAPPERS]
 
     def under(prefix: list[str]) -> dict[str, str]:
-        theirs_bare = {
-            tuple(bare(name)[len(prefix) :]): name for name in theirs if bare(name)[: len(prefix)] == prefix
-        }
+        theirs_bare = {tuple(bare(name)[len(prefix) :]): name for name in theirs if bare(name)[: len(prefix)] == prefix}
         found = {name: theirs_bare[tuple(bare(name))] for name in ours if tuple(bare(name)) in theirs_bare}
         return found | {name: name for name in ours if name in theirs and not prefix}
 
     prefixes = sorted(
-        {tuple(bare(name)[:depth]) for name in theirs for depth in range(3)} | {()},
-        key=lambda each: (len(each), each),
+        {tuple(bare(name)[:depth]) for name in theirs for depth in range(3)} | {()}, key=lambda each: (len(each), each)
     )
     return max((under(list(prefix)) for prefix in prefixes), key=len)

@@ -57,18 +57,14 @@ class Writer:
         changed = [table for table in self.tables if checkpoint.tables[table.name]["changed"]]
         for table in changed or self.tables:
             shards = checkpoint.tables[table.name]["whole"]
-            files = {
-                Path(shard["file"]).name: checkpoint.manifest["files"][shard["file"]] for shard in shards
-            }
+            files = {Path(shard["file"]).name: checkpoint.manifest["files"][shard["file"]] for shard in shards}
             home = Path(shards[0]["file"]).parent.name or checkpoint.path.name
             shards = [shard | {"file": Path(shard["file"]).name} for shard in shards]
             self._bases[table.name] = _Base(home, shards, files, table.weight._version)
             for _, _, ids in checkpoint.changed_rows(table.name, table.own):
                 table.touch(ids - table.own.start)
 
-    def save(
-        self, step: int, weights: Mapping[str, Any], state: dict[str, Any], encoding: dict[str, Any]
-    ) -> Path:
+    def save(self, step: int, weights: Mapping[str, Any], state: dict[str, Any], encoding: dict[str, Any]) -> Path:
         """Every process calls this. Only the first one's `weights`, `state` and `encoding` are used."""
         final = self.path / folder.name_of(step)
         aside = final.with_name(f".{final.name}.partial")
@@ -80,17 +76,13 @@ class Writer:
                 aside.mkdir(parents=True, exist_ok=True)
                 files = self._write_tables(aside, whole)
                 return files | (
-                    _write_shared(aside, unique, state | {"extra": extra}, encoding)
-                    if self.world.rank == 0
-                    else {}
+                    _write_shared(aside, unique, state | {"extra": extra}, encoding) if self.world.rank == 0 else {}
                 )
 
         try:
             files = {name: record for each in self.world.together(write_own) for name, record in each.items()}
             fresh = {
-                table.name: self._whole_save(table, final.name, files)
-                for table in self.tables
-                if table.name in whole
+                table.name: self._whole_save(table, final.name, files) for table in self.tables if table.name in whole
             }
             manifest = self._manifest(step, final.name, ties, self._bases | fresh, files)
             self.world.first(lambda: self._commit(aside, final, manifest))
@@ -130,22 +122,16 @@ class Writer:
                     torch.int64, (count,), (ids + table.own.start for ids in _touched(table, 1 << 17))
                 )
             file = _file_name(table.name in whole, self.world.rank)
-            contents.setdefault(file, {}).update(
-                {f"{table.name}/{part}": values for part, values in parts.items()}
-            )
+            contents.setdefault(file, {}).update({f"{table.name}/{part}": values for part, values in parts.items()})
         return {file: tensorfile.write(aside / file, tensors) for file, tensors in contents.items()}
 
     def _shards(self, table: Rows, whole: bool) -> list[dict[str, Any]]:
         owned = (self.world.share(table.rows, rank) for rank in range(self.world.size))
-        return [
-            {"file": _file_name(whole, rank), "rows": [own.start, own.stop]} for rank, own in enumerate(owned)
-        ]
+        return [{"file": _file_name(whole, rank), "rows": [own.start, own.stop]} for rank, own in enumerate(owned)]
 
     def _whole_save(self, table: Rows, home: str, files: dict[str, blocks.Record]) -> _Base:
         shards = self._shards(table, True)
-        return _Base(
-            home, shards, {shard["file"]: files[shard["file"]] for shard in shards}, table.weight._version
-        )
+        return _Base(home, shards, {shard["file"]: files[shard["file"]] for shard in shards}, table.weight._version)
 
     def _manifest(
         self, step: int, home: str, ties: dict[str, str], bases: dict[str, _Base], files: dict[str, Any]
@@ -194,9 +180,7 @@ def _touched(table: Rows, rows: int) -> Iterator[Tensor]:
 def _gathered(values: Tensor, table: Rows, count: int) -> Stream:
     runs = _touched(table, tensorfile.rows_at_once(values.shape, values.dtype))
     return Stream(
-        values.dtype,
-        (count, *values.shape[1:]),
-        (values.index_select(0, ids.to(values.device)) for ids in runs),
+        values.dtype, (count, *values.shape[1:]), (values.index_select(0, ids.to(values.device)) for ids in runs)
     )
 
 

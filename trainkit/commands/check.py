@@ -48,7 +48,7 @@ def run(session: Session) -> dict[str, Any]:
                 expected.backward()
             counts = [session.task.weight(piece) for piece in batch]
             with no_dropout(session.model), _outputs(session.model) as outputs:
-                loss = step.gradients(batch, counts, world.sum(sum(counts))[0], number)
+                loss = step.gradients(batch, session.task.shares(counts, world.sum(sum(counts))[0]), number)
             gaps = _gradient_gaps(plain.model, step, world)
             loss_gap = abs(loss - expected.item()) / max(abs(expected.item()), 1e-6)
             name = max(gaps, key=gaps.__getitem__)
@@ -60,9 +60,11 @@ def run(session: Session) -> dict[str, Any]:
                 name = next((each for each, gap in gaps.items() if not gap <= tolerance), name)
                 culprit = _first_different(expected_outputs, world.gather(outputs), tolerance / 10)
                 raise TrainkitError(
-                    f"This layout disagrees with plain PyTorch at step {number}: the loss is {loss:.6g} against {expected:.6g}, "
-                    f"and the gradient of {name} differs by {gaps[name]:.1e}. The first module that differs is "
-                    f"{label(parent(name) if culprit is None else culprit)}. Keep its batch whole, or check task.weight."
+                    f"This layout disagrees with plain PyTorch at step {number}: "
+                    f"the loss is {loss:.6g} against {expected:.6g}, and the gradient of {name} differs by "
+                    f"{gaps[name]:.1e}. "
+                    f"The first module that differs is {label(parent(name) if culprit is None else culprit)}. "
+                    "Keep its batch whole, or check task.weight."
                 )
             if not step.optimization.needs_closure:
                 step.optimization.step()
@@ -103,14 +105,10 @@ def _copy_weights(model: nn.Module, plain: nn.Module, step: Step) -> None:
 
 def _gradient_gaps(plain: nn.Module, step: Step, world: World) -> dict[str, float]:
     tables = step.placed.tables
-    merged = {
-        id(table.weight): (table, use) for table, use in zip(tables.tables, tables.merged(), strict=True)
-    }
+    merged = {id(table.weight): (table, use) for table, use in zip(tables.tables, tables.merged(), strict=True)}
     pairs = []
     for (name, theirs), ours in zip(plain.named_parameters(), step.placed.model.parameters(), strict=True):
-        expected, found = (
-            torch.zeros(()) if each.grad is None else each.grad.cpu() for each in (theirs, ours)
-        )
+        expected, found = (torch.zeros(()) if each.grad is None else each.grad.cpu() for each in (theirs, ours))
         if id(ours) in merged and theirs.grad is not None:
             table, use = merged[id(ours)]
             expected = expected.to_sparse(1).coalesce()
@@ -122,12 +120,8 @@ def _gradient_gaps(plain: nn.Module, step: Step, world: World) -> dict[str, floa
             own = (difference.indices()[0] >= table.own.start) & (difference.indices()[0] < table.own.stop)
             pairs.append((name, _largest(difference.values()[own]), _largest(expected.values())))
         else:
-            pairs.append(
-                (name, _largest(expected.to_dense() - found.to_dense()), _largest(expected.to_dense()))
-            )
-    floor = max(
-        1e-2 * max(scale for *_, scale in pairs), 1e-12
-    )  # a gradient that should be zero is all rounding
+            pairs.append((name, _largest(expected.to_dense() - found.to_dense()), _largest(expected.to_dense())))
+    floor = max(1e-2 * max(scale for *_, scale in pairs), 1e-12)  # a gradient that should be zero is all rounding
     shares = world.gather({name: gap / max(scale, floor) for name, gap, scale in pairs})
     return {name: max(share[name] for share in shares) for name in shares[0]}
 
@@ -144,9 +138,7 @@ def _outputs(model: nn.Module) -> Iterator[dict[str, list[float]]]:
 
     def add(path: str, output: Any) -> None:
         for values in (
-            each.detach().cpu().double()
-            for each in tensors(output)
-            if each.is_floating_point() and each.dim()
+            each.detach().cpu().double() for each in tensors(output) if each.is_floating_point() and each.dim()
         ):
             parts = (
                 values.numel(),

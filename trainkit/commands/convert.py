@@ -45,9 +45,7 @@ def run(session: Session) -> dict[str, Any]:
             done += count
             progress.advance(done)
             progress.note(f"converted {done:,} of {total:,} samples")
-        file.attrs[SOURCE_KEYS] = json.dumps(
-            {name: keys_of(name, field) for name, field in config.fields.items()}
-        )
+        file.attrs[SOURCE_KEYS] = json.dumps({name: keys_of(name, field) for name, field in config.fields.items()})
         for name, vocabulary in splits.encoding.vocabularies.items():
             file.create_dataset(
                 f"{VOCABULARIES}/{name}", data=objects(list(vocabulary.rows)), dtype=h5py.string_dtype()
@@ -63,10 +61,7 @@ def _rows(source: Source) -> Iterator[Rows]:
     for (piece,) in source.batches(0, 0, 0, 1):
         fields = [piece.fields] if isinstance(piece.fields, Tensor) else piece.fields
         items = fields.items() if isinstance(fields, Mapping) else enumerate(fields)
-        yield {
-            str(name): values.numpy() if isinstance(values, Tensor) else objects(values)
-            for name, values in items
-        }
+        yield {str(name): values.numpy() if isinstance(values, Tensor) else objects(values) for name, values in items}
 
 
 def _write(file: h5py.File, name: str, values: np.ndarray, start: int, total: int) -> None:

@@ -18,9 +18,7 @@ def run(session: Session) -> dict[str, Any]:
     if not sources:
         raise TrainkitError("command=evaluate has nothing to score. Set data.val or data.test.")
     if not session.weights:
-        log.warning(
-            "Scoring the model as it is built. For trained weights, set checkpoint.load to a run folder."
-        )
+        log.warning("Scoring the model as it is built. For trained weights, set checkpoint.load to a run folder.")
     metrics = make_metrics(config.task.metrics, session.targets)
     session.decide(next(iter(sources.values())))
     placed, gauges = session.place(), session.gauges()

@@ -24,9 +24,7 @@ def run(session: Session) -> dict[str, Any]:
             f"output={output}: export writes safetensors. Use output={output.with_suffix('.safetensors')}."
         )
     if extra := checkpoint.extra_state():
-        log.warning(
-            f"safetensors holds only tensors, so {listing(extra)} cannot be exported. Load with strict=False."
-        )
+        log.warning(f"safetensors holds only tensors, so {listing(extra)} cannot be exported. Load with strict=False.")
     with replacing(output) as aside:  # tied weights are written under each of their names, for a strict load
         tensorfile.write(aside, {name: checkpoint.stream(name) for name in checkpoint.shapes})
     log.info(f"Wrote {output}: the weights of step {checkpoint.step}.")

@@ -17,8 +17,7 @@ from trainkit.errors import TrainkitError
 
 # A spreadsheet would run these as formulas, or turn them into numbers, dates or truth values.
 _NOT_TEXT = re.compile(
-    r"[\s=+\-@']|[\d.$]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[ -]?\d+$",
-    re.IGNORECASE,
+    r"[\s=+\-@']|[\d.$]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[ -]?\d+$", re.IGNORECASE
 )
 
 
@@ -57,9 +56,7 @@ def _add_csv(writer: "csv._writer", rows: Rows, header: bool) -> None:  # type: 
     tables = {name: values.reshape(len(values), -1) for name, values in rows.items()}
     if header:
         writer.writerow(
-            name if t.shape[1] == 1 else f"{name}_{i}"
-            for name, t in tables.items()
-            for i in range(t.shape[1])
+            name if t.shape[1] == 1 else f"{name}_{i}" for name, t in tables.items() for i in range(t.shape[1])
         )
     cells = [
         np.vectorize(_as_text, otypes=[object])(each) if each.dtype == object else each.astype(str)

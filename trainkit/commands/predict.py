@@ -72,13 +72,7 @@ def _inputs(session: Session) -> Splits:
 
 def _columns(output: Any, rows: int, labels: np.ndarray | None) -> Rows:
     is_text = isinstance(output, list) and all(isinstance(each, str) for each in output)
-    parts = (
-        {"": output}
-        if isinstance(output, Tensor) or is_text
-        else output
-        if isinstance(output, Mapping)
-        else None
-    )
+    parts = {"": output} if isinstance(output, Tensor) or is_text else output if isinstance(output, Mapping) else None
     if parts is None:
         raise TrainkitError(
             f"The model returns a {type(output).__name__}. Set task.output to the index or key of its prediction."
@@ -86,13 +80,12 @@ def _columns(output: Any, rows: int, labels: np.ndarray | None) -> Rows:
     columns = {}
     for name, values in parts.items():
         if isinstance(values, Tensor):
-            values = (
-                (values.float() if values.dtype in (torch.bfloat16, torch.float16) else values).cpu().numpy()
-            )
+            values = (values.float() if values.dtype in (torch.bfloat16, torch.float16) else values).cpu().numpy()
         values = objects(values) if isinstance(values, list) else np.asarray(values)
         if values.shape[:1] != (rows,):
             raise TrainkitError(
-                f"The model gave shape {list(values.shape)} for {rows} samples. Set task.output to a result with a row for each."
+                f"The model gave shape {list(values.shape)} for {rows} samples. "
+                "Set task.output to a result with a row for each."
             )
         columns[name or "output"] = values
     scores = columns.get("output")

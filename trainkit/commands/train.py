@@ -30,14 +30,11 @@ def run(session: Session) -> dict[str, Any]:
     if not has_val:
         if config.trainer.patience or config.trainer.val_every or step.optimization.on_plateau:
             raise TrainkitError(
-                "trainer.patience, trainer.val_every and plateau schedules need validation. Set data.val, as in data.val=0.1."
+                "trainer.patience, trainer.val_every and plateau schedules need validation. "
+                "Set data.val, as in data.val=0.1."
             )
-        log.info(
-            "There is no data.val, so no validation and no best checkpoint. data.val=0.1 holds out a tenth."
-        )
-    callbacks = {
-        name: session.targets.create(spec, f"callbacks.{name}") for name, spec in config.callbacks.items()
-    }
+        log.info("There is no data.val, so no validation and no best checkpoint. data.val=0.1 holds out a tenth.")
+    callbacks = {name: session.targets.create(spec, f"callbacks.{name}") for name, spec in config.callbacks.items()}
     for name, callback in callbacks.items():
         _check_hooks(name, callback)
 
@@ -58,13 +55,9 @@ def _check_hooks(name: str, callback: object) -> None:
     own = [each for each in dir(callback) if each.startswith("on_")]
     if not own or set(own) - set(hooks):
         found = (
-            f"has {', '.join(sorted(set(own) - set(hooks)))}, which would never be called"
-            if own
-            else "has no hooks"
+            f"has {', '.join(sorted(set(own) - set(hooks)))}, which would never be called" if own else "has no hooks"
         )
-        raise TrainkitError(
-            f"callbacks.{name} {found}. The hooks of trainkit.Callback are {', '.join(hooks)}."
-        )
+        raise TrainkitError(f"callbacks.{name} {found}. The hooks of trainkit.Callback are {', '.join(hooks)}.")
 
 
 class _Profile:

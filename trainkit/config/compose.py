@@ -15,7 +15,7 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException
+from hydra.errors import ConfigCompositionException, HydraException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -36,9 +36,7 @@ def make_hydra(config_dir: str | None) -> Hydra:
     search_path = create_config_search_path(f"yaml://{BUILT_IN}")
     if config_dir is not None:
         if not os.path.isdir(config_dir):
-            raise TrainkitError(
-                f"--config-dir {config_dir} is not a folder. Name the one that holds recipe/."
-            )
+            raise TrainkitError(f"--config-dir {config_dir} is not a folder. Name the one that holds recipe/.")
         search_path.prepend("user", f"yaml://{os.path.abspath(config_dir)}")  # a user's recipe beats ours
     SourcesRegistry.instance().register(_YamlSource)
     return Hydra(task_name="trainkit", config_loader=_Loader(search_path))
@@ -124,22 +122,27 @@ class _Loader(ConfigLoaderImpl):
             self.validate_sweep_overrides_legal(parsed, run_mode, from_shell)
         self._check_recipe(parsed)
         theirs = [line for line, each in zip(overrides, parsed, strict=True) if self._is_hydras(each)]
-        composed = super().load_configuration(config_name, theirs, run_mode, from_shell, False)
+        while True:
+            try:
+                composed = super().load_configuration(config_name, theirs, run_mode, from_shell, False)
+                break
+            except ConfigCompositionException as error:  # a user's own config group needs no + either
+                wanted = re.search(r"To append to your default list use \+(\S+)", str(error))
+                if not wanted or wanted[1] not in theirs:
+                    raise
+                theirs[theirs.index(wanted[1])] = f"+{wanted[1]}"
 
         settings, sample = self._settings, self._sample_data
         ours = [each for each in parsed if not self._is_hydras(each) and not each.is_sweep_override()]
         changes = [
-            (edits.unescape(each.key_or_group), edits.REMOVE if each.is_delete() else each.value())
-            for each in ours
+            (edits.unescape(each.key_or_group), edits.REMOVE if each.is_delete() else each.value()) for each in ours
         ]
         edits.apply(settings, changes)
         _drop_sample_splits(settings, sample, [key for key, _ in changes])
 
         task = [line for line, each in zip(overrides, parsed, strict=True) if not each.is_hydra_override()]
         # A sweeper parses the overrides again, so it needs them escaped.
-        composed.hydra.overrides.task = (
-            task if run_mode == RunMode.MULTIRUN else list(map(edits.unescape, task))
-        )
+        composed.hydra.overrides.task = task if run_mode == RunMode.MULTIRUN else list(map(edits.unescape, task))
         composed.hydra.job.override_dirname = edits.unescape(",".join(sorted(task)))
         with open_dict(composed):
             for name in set(composed) - {"hydra"}:
@@ -149,9 +152,7 @@ class _Loader(ConfigLoaderImpl):
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         """Sweepers reorder overrides, and then a mapping could wipe out the dotted key that followed it."""
-        places = {
-            line.partition("=")[0]: index for index, line in enumerate(master_config.hydra.overrides.task)
-        }
+        places = {line.partition("=")[0]: index for index, line in enumerate(master_config.hydra.overrides.task)}
         ordered = sorted(sweep_overrides, key=lambda line: places.get(line.partition("=")[0], len(places)))
         return super().load_sweep_config(master_config, ordered)
 
@@ -171,9 +172,7 @@ class _Loader(ConfigLoaderImpl):
         return super()._compose_config_from_defaults_list(defaults, repo)
 
     def _is_hydras(self, override: Override) -> bool:
-        is_group = self.repository.group_exists(override.key_or_group) and not isinstance(
-            override.value(), dict
-        )
+        is_group = self.repository.group_exists(override.key_or_group) and not isinstance(override.value(), dict)
         return override.is_hydra_override() or is_group
 
     def _check_recipe(self, overrides: list[Override]) -> None:

@@ -15,9 +15,7 @@ def escape(override: str) -> str:
     """Hide the characters of a glob, which Hydra's grammar has no room for in a key."""
     key, equals, value = override.partition("=")
     section, dot, path = key.partition(".")
-    if section.lstrip("+~") not in _BY_MODULE_PATH or re.fullmatch(
-        r"([A-Za-z_]\w*|\d)(\.([A-Za-z_]\w*|\d))*", path
-    ):
+    if section.lstrip("+~") not in _BY_MODULE_PATH or re.fullmatch(r"([A-Za-z_]\w*|\d)(\.([A-Za-z_]\w*|\d))*", path):
         return override
     return f"{section}{dot}${path.encode().hex()}${equals}{value}" if path else override
 
@@ -45,9 +43,7 @@ def flat_placement(value: Any) -> Any:
 
     def entries(prefix: str, node: Any) -> Iterator[tuple[str, Any]]:
         for name, item in node.items():
-            yield from (
-                entries(f"{prefix}{name}.", item) if isinstance(item, dict) else [(f"{prefix}{name}", item)]
-            )
+            yield from (entries(f"{prefix}{name}.", item) if isinstance(item, dict) else [(f"{prefix}{name}", item)])
 
     return dict(entries("", value)) if isinstance(value, dict) else {"default": value or "auto"}
 
@@ -88,9 +84,7 @@ def _slot(node: Any, name: str, key: str) -> Any:
     if not isinstance(node, list):
         return name
     if not name.isdigit() or int(name) >= len(node):
-        raise TrainkitError(
-            f"{key}: that list has {len(node)} items. Use an index from 0, or give a whole list."
-        )
+        raise TrainkitError(f"{key}: that list has {len(node)} items. Use an index from 0, or give a whole list.")
     return int(name)
 
 

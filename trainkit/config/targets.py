@@ -52,9 +52,7 @@ class Targets:
         """The target with its configured arguments bound, not yet called."""
         spec = {"_target_": spec} if isinstance(spec, str) else spec
         if "_target_" not in spec:
-            raise TrainkitError(
-                f"{key} has no _target_. Set {key}._target_ to a class or function, as in my.Net."
-            )
+            raise TrainkitError(f"{key} has no _target_. Set {key}._target_ to a class or function, as in my.Net.")
         target = locate(spec["_target_"], key)
         if not callable(target):
             raise TrainkitError(f"{key}: {spec['_target_']} cannot be called. Name a class or a function.")
@@ -64,9 +62,7 @@ class Targets:
                 raise TrainkitError(
                     f"{key}.{name}: {spec['_target_']} takes no such argument. {suggest(name, known, 'arguments')}"
                 )
-        keywords = {
-            name: self.value(item, f"{key}.{name}") for name, item in spec.items() if name not in _SPECIAL
-        }
+        keywords = {name: self.value(item, f"{key}.{name}") for name, item in spec.items() if name not in _SPECIAL}
         return functools.partial(target, *self.value(spec.get("_args_", []), f"{key}._args_"), **keywords)
 
     def create(self, spec: Target, key: str, *arguments: Any) -> Any:
@@ -79,9 +75,7 @@ class Targets:
             return bound
         made = call(bound, key)
         if not callable(made):
-            raise TrainkitError(
-                f"{key} gave {type(made).__name__}, not something to call. Name a function or class."
-            )
+            raise TrainkitError(f"{key} gave {type(made).__name__}, not something to call. Name a function or class.")
         return made
 
     def value(self, item: Any, key: str) -> Any:
@@ -94,9 +88,7 @@ class Targets:
             return {name: self.value(each, f"{key}.{name}") for name, each in item.items()}
         if isinstance(item, str) and (match := _PLACEHOLDER.fullmatch(item)):
             if match[1] not in self.late:
-                raise TrainkitError(
-                    f"{key}: ${{{match[1]}:}} is not known until the data is open. Give a number."
-                )
+                raise TrainkitError(f"{key}: ${{{match[1]}:}} is not known until the data is open. Give a number.")
             try:
                 return self.late[match[1]](match[2])
             except TrainkitError as error:

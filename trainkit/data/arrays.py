@@ -29,9 +29,7 @@ class ArraySource(Source):
         self.store, self.reading, self.buffer, self.chosen = store, reading, buffer, chosen
         self.samples: int = store.samples if chosen is None else len(chosen)
         self.fits = isinstance(store, RowStore) and self.samples * store.row_bytes <= buffer
-        can_seek = not isinstance(store, RowStore) or (
-            store.row_bytes >= _LARGE_ROW and store.chunk_rows == 1
-        )
+        can_seek = not isinstance(store, RowStore) or (store.row_bytes >= _LARGE_ROW and store.chunk_rows == 1)
         self.is_buffered = reading.shuffle and not self.fits and not can_seek
         self.threads = reading.workers or min(torch.get_num_threads(), 4)
         self._resident: Resident | None = None
@@ -58,17 +56,13 @@ class ArraySource(Source):
     def fingerprint(self) -> str:
         """Of all samples if they are in memory anyway, and otherwise of four runs of them."""
         rows = max(1, _SLAB // 16 // self.store.row_bytes)
-        starts = (
-            range(0, self.samples, rows) if self.fits else np.linspace(0, self.samples - 1, 4, dtype=np.int64)
-        )
+        starts = range(0, self.samples, rows) if self.fits else np.linspace(0, self.samples - 1, 4, dtype=np.int64)
         read, digest = self._load().take if self.fits else self.read, xxhash.xxh3_64()
         for start in starts:
             for _, values in sorted(_good(read(np.arange(start, min(start + rows, self.samples)))).items()):
                 is_objects = values.dtype == object
                 digest.update(
-                    repr([np.asarray(each).tolist() for each in values]).encode()
-                    if is_objects
-                    else values.tobytes()
+                    repr([np.asarray(each).tolist() for each in values]).encode() if is_objects else values.tobytes()
                 )
         return digest.hexdigest()
 
@@ -77,32 +71,24 @@ class ArraySource(Source):
         if not self.is_buffered:
             return Exact(self.samples, seed if self.reading.shuffle else None)
         assert isinstance(store, RowStore)
-        return order.by_blocks(
-            store.starts, store.chunk_rows, self.buffer // (store.row_bytes + 32), self.chosen, seed
-        )
+        return order.by_blocks(store.starts, store.chunk_rows, self.buffer // (store.row_bytes + 32), self.chosen, seed)
 
     def _slabs(self, plan: Exact | Streams, at: Cursor) -> Generator[Rows, None, None]:
         rows = max(1, min(_SLAB // self.store.row_bytes, 1 << 16))
         if isinstance(plan, Streams):
             with contextlib.closing(ahead(self._read_sorted, plan.loads(at))) as loads:
                 for load, places in loads:
-                    yield from ahead(
-                        functools.partial(_take, load), np.array_split(places, len(places) // rows + 1)
-                    )
+                    yield from ahead(functools.partial(_take, load), np.array_split(places, len(places) // rows + 1))
                     del load, places
         elif self.fits:
             with ThreadPoolExecutor(1) as loader:  # reads the data while this thread draws the order
                 resident = loader.submit(self._load)
                 batches = plan.loads(at, max(1, rows // at.batch_size))
-                yield from ahead(
-                    lambda places: _pinned(resident.result().take(places)), batches, min(self.threads, 2)
-                )
+                yield from ahead(lambda places: _pinned(resident.result().take(places)), batches, min(self.threads, 2))
         else:
             rows = max(rows, self.store.chunk_rows) if isinstance(self.store, RowStore) else 1
             yield from ahead(
-                lambda load: _pinned(self.read(load)),
-                plan.loads(at, max(1, rows // at.batch_size)),
-                self.threads,
+                lambda load: _pinned(self.read(load)), plan.loads(at, max(1, rows // at.batch_size)), self.threads
             )
 
     def _read_sorted(self, load: np.ndarray) -> tuple[Rows, np.ndarray]:
@@ -114,9 +100,7 @@ class ArraySource(Source):
     def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]:
         plan, reading = self._order(), self.reading
         lists = [field for field in self.store.fields.values() if field.kind != "number"]
-        simple = parts == 1 and not (
-            lists or reading.collate or reading.transform or self.store.skipped.allowed
-        )
+        simple = parts == 1 and not (lists or reading.collate or reading.transform or self.store.skipped.allowed)
         with contextlib.closing(self._slabs(plan, at)) as slabs:
             for index, (rows, count) in enumerate(_cut(slabs, plan.counts(at)), at.start):
                 if not count:
@@ -125,9 +109,7 @@ class ArraySource(Source):
                     yield [Piece({name: torch.from_numpy(values) for name, values in rows.items()}, count)]
                 else:
                     with (
-                        reading.seeded(at, index)
-                        if reading.collate or reading.transform
-                        else contextlib.nullcontext()
+                        reading.seeded(at, index) if reading.collate or reading.transform else contextlib.nullcontext()
                     ):
                         batch = self._pieces(_good(rows), parts)
                     yield batch
@@ -146,8 +128,7 @@ class ArraySource(Source):
                 fields[name] = values.tolist() if field.kind == "text" else torch.from_numpy(values)
         runs = filter(None, (share(count, index, parts) for index in range(parts)))
         return [
-            self.reading.piece({name: v[run.start : run.stop] for name, v in fields.items()}, len(run))
-            for run in runs
+            self.reading.piece({name: v[run.start : run.stop] for name, v in fields.items()}, len(run)) for run in runs
         ]
 
     def _padded(self, field: Field, lists: np.ndarray) -> dict[str, torch.Tensor]:
@@ -176,9 +157,7 @@ def _take(rows: Rows, places: np.ndarray) -> Rows:
 def _pinned(rows: Rows) -> Rows:
     if not torch.cuda.is_initialized():
         return rows
-    return {
-        name: v if v.dtype == object else torch.from_numpy(v).pin_memory().numpy() for name, v in rows.items()
-    }
+    return {name: v if v.dtype == object else torch.from_numpy(v).pin_memory().numpy() for name, v in rows.items()}
 
 
 def _cut(slabs: Iterator[Rows], counts: Iterator[int]) -> Iterator[tuple[Rows, int]]:
@@ -195,8 +174,6 @@ def _cut(slabs: Iterator[Rows], counts: Iterator[int]) -> Iterator[tuple[Rows, i
             runs.append({name: values[used:stop] for name, values in slab.items()})
             wanted, used = wanted - (stop - used), stop
         yield (
-            runs[0]
-            if len(runs) == 1
-            else {name: np.concatenate([run[name] for run in runs]) for name in slab if runs},
+            runs[0] if len(runs) == 1 else {name: np.concatenate([run[name] for run in runs]) for name in slab if runs},
             count,
         )

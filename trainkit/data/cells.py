@@ -44,21 +44,15 @@ def numbers(text: Any, decimal: str | None, where: str) -> tuple[np.ndarray, np.
 def _plain(text: Any, decimal: str) -> Any:
     """Drop marks between thousands, and make the decimal mark a point. A misplaced mark makes the cell junk."""
     other = "," if decimal == "." else r"\."
-    grouped = pc.match_substring_regex(
-        text, rf"^[-+]?[1-9]\d{{0,2}}(({other}|{_SPACES})\d{{3}})+(\{decimal}\d*)?$"
-    )
+    grouped = pc.match_substring_regex(text, rf"^[-+]?[1-9]\d{{0,2}}(({other}|{_SPACES})\d{{3}})+(\{decimal}\d*)?$")
     text = pc.if_else(grouped, pc.replace_substring_regex(text, f"{other}|{_SPACES}", ""), text)
     return text if decimal == "." else pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
 
 
 def _infer_mark(text: Any, where: str) -> str:
     marked = text.filter(pc.match_substring_regex(text, r"^[-+]?[\d.,]*[.,]\d+(e[-+]?\d+)?$")).to_pylist()
-    sure = pc.invert(
-        pc.match_substring_regex(pa.array(marked, pa.string()), r"^[-+]?[1-9]\d{0,2}([.,]\d{3})+$")
-    )
-    marks = {
-        max(".,", key=cell.rfind) for cell, is_sure in zip(marked, sure.to_pylist(), strict=True) if is_sure
-    }
+    sure = pc.invert(pc.match_substring_regex(pa.array(marked, pa.string()), r"^[-+]?[1-9]\d{0,2}([.,]\d{3})+$"))
+    marks = {max(".,", key=cell.rfind) for cell, is_sure in zip(marked, sure.to_pylist(), strict=True) if is_sure}
     if marked and len(marks) != 1:
         raise TrainkitError(
             f"{where}: in {marked[0]} the mark may be a decimal one or stand between thousands. "

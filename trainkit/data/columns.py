@@ -17,19 +17,7 @@ from trainkit.errors import TrainkitError
 
 Kind = Literal["number", "text", "ragged"]  # the last two are read as arrays of objects
 _MAP_FROM = 1 << 20  # bytes; below this a read is cheaper than a mapping
-TABLE_SUFFIXES = {
-    ".csv",
-    ".tsv",
-    ".tab",
-    ".txt",
-    ".dat",
-    ".data",
-    ".jsonl",
-    ".ndjson",
-    ".json",
-    ".parquet",
-    ".pq",
-}
+TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".jsonl", ".ndjson", ".json", ".parquet", ".pq"}
 HDF5_SUFFIXES = {".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat"}
 
 
@@ -145,15 +133,11 @@ def list_files(patterns: str | list[str], key: str) -> list[str]:
             pattern = pattern.replace("\\", "/")  # written on Windows
         matches = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
         if not matches:
-            raise TrainkitError(
-                f"{key}={given}: there is no such file or folder. Paths start from {os.getcwd()}."
-            )
+            raise TrainkitError(f"{key}={given}: there is no such file or folder. Paths start from {os.getcwd()}.")
         for match in matches:
             found = _walk(match) if os.path.isdir(match) else [match]
             if not found and len(matches) == 1:
-                raise TrainkitError(
-                    f"{key}={given}: the folder is empty. Put the data there, or correct the path."
-                )
+                raise TrainkitError(f"{key}={given}: the folder is empty. Put the data there, or correct the path.")
             files += found
     return files
 

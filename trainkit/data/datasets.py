@@ -22,11 +22,7 @@ _GATHERED = 2 << 20  # bytes
 
 
 def is_indexed(dataset: Any) -> bool:
-    return (
-        hasattr(dataset, "__getitem__")
-        and hasattr(dataset, "__len__")
-        and not isinstance(dataset, IterableDataset)
-    )
+    return hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
 
 
 class DatasetSource(Source):
@@ -43,17 +39,13 @@ class DatasetSource(Source):
         digest = xxhash.xxh3_64()
         whole = type(self.dataset) is TensorDataset
         for tensor in self.dataset.tensors if whole else tensors([piece.fields for piece in self.peek(4)[0]]):
-            digest.update(tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy())
+            digest.update(tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
     def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]:
         workers = self.reading.workers if at.batch_size == self.reading.batch_size else 0
         order = Exact(self.samples or 0, self.reading.seed if self.reading.shuffle else None)
-        if (
-            parts == 1
-            and not (self.reading.collate or self.reading.transform)
-            and (arrays := _arrays_of(self.dataset))
-        ):
+        if parts == 1 and not (self.reading.collate or self.reading.transform) and (arrays := _arrays_of(self.dataset)):
             yield from _gathered(arrays, order, at)
         elif is_indexed(self.dataset):
             loads = enumerate(order.loads(at), at.start)
@@ -131,9 +123,7 @@ class _Indexed(_Reader, Dataset[Batch]):
         index, samples = item
         reading = self.reading
         with reading.seeded(self.at, index):
-            return reading.pieces(
-                [self.dataset[sample] for sample in samples.tolist()], self.parts, self.collate
-            )
+            return reading.pieces([self.dataset[sample] for sample in samples.tolist()], self.parts, self.collate)
 
 
 class _Streamed(_Reader, IterableDataset[Batch]):

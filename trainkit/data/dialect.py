@@ -73,9 +73,7 @@ def position(key: Key, names: Sequence[str], path: str, field: str) -> int:
             "For a file without a header, give positions from 0 as keys."
         )
     if len(found) > 1:
-        raise TrainkitError(
-            f"data.fields.{field}: {path} has {len(found)} columns called {key}. Rename all but one."
-        )
+        raise TrainkitError(f"data.fields.{field}: {path} has {len(found)} columns called {key}. Rename all but one.")
     return found[0]
 
 
@@ -84,9 +82,7 @@ def sniff(path: str, keys: Sequence[Key], config: CsvConfig) -> Dialect:
     if not any(line.strip() for line in lines):
         raise TrainkitError(f"{path} is empty. Give a file with rows in it.")
     if "\0" in lines[0]:
-        raise TrainkitError(
-            f"{path} is not HDF5, Parquet or text. Save it as CSV, or read it through data.reader."
-        )
+        raise TrainkitError(f"{path} is not HDF5, Parquet or text. Save it as CSV, or read it through data.reader.")
     declared = re.fullmatch(r'"?sep=(.)"?', lines[0])
     if declared:
         lines[0] = ""
@@ -95,9 +91,7 @@ def sniff(path: str, keys: Sequence[Key], config: CsvConfig) -> Dialect:
 
     def table(separator: str) -> list[list[str]]:
         mark = separator if len(separator) == 1 else ONE_CHARACTER
-        split = (
-            next(csv.reader([line[:100_000].replace(separator, mark)], delimiter=mark), []) for line in lines
-        )
+        split = (next(csv.reader([line[:100_000].replace(separator, mark)], delimiter=mark), []) for line in lines)
         return [[cell.strip() for cell in row] for row in split]
 
     def usual_width(rows: list[list[str]]) -> tuple[int, int]:
@@ -123,12 +117,7 @@ def sniff(path: str, keys: Sequence[Key], config: CsvConfig) -> Dialect:
     else:
         header, skip = [str(index) for index in range(width)], first
     body = [row for row in rows[skip:] if any(row)]
-    if (
-        body
-        and has_header
-        and usual_width(body)[0] > len(header)
-        and not any(any(r[len(header) :]) for r in body)
-    ):
+    if body and has_header and usual_width(body)[0] > len(header) and not any(any(r[len(header) :]) for r in body):
         header = header + [""] * (usual_width(body)[0] - len(header))  # a separator ends each row
     return Dialect(separator, skip, header, config.decimal or _decimal_mark(body, header, keys, path))
 

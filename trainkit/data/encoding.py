@@ -38,9 +38,7 @@ class Vocabulary:
                 cached = self._by_code = labels, self._rows_of(labels)
             return cached[1][values]
         distinct, places = np.unique(values, return_inverse=True)
-        return self._rows_of([_word(value, labels) for value in distinct.tolist()])[places].reshape(
-            values.shape
-        )
+        return self._rows_of([_word(value, labels) for value in distinct.tolist()])[places].reshape(values.shape)
 
     def _rows_of(self, words: Sequence[str]) -> np.ndarray:
         if self.growing:
@@ -63,9 +61,7 @@ class Encoding:
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
     statistics: dict[str, dict[str, Any]] = field(default_factory=dict)  # mean and std
     widths: dict[str, int] = field(default_factory=dict)  # numbers in a row, for each numeric field
-    floats: list[str] = field(
-        default_factory=list
-    )  # fields that stay floats even where a file has whole numbers
+    floats: list[str] = field(default_factory=list)  # fields that stay floats even where a file has whole numbers
 
     def vocab(self, name: str) -> int | dict[str, int]:
         sizes = {each: len(vocabulary) for each, vocabulary in self.vocabularies.items()}
@@ -80,18 +76,12 @@ class Encoding:
             raise TrainkitError(
                 f"${{width:{name}}} names no numeric field. {suggest(name, self.widths, 'numeric fields')}"
             )
-        return (
-            self.widths[name] if name else sum(width for each, width in self.widths.items() if each != target)
-        )
+        return self.widths[name] if name else sum(width for each, width in self.widths.items() if each != target)
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {
-            "vocabularies": {name: list(each.rows) for name, each in self.vocabularies.items()}
-        }
+        return vars(self) | {"vocabularies": {name: list(each.rows) for name, each in self.vocabularies.items()}}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Encoding":
-        return cls(
-            **saved
-            | {"vocabularies": {name: Vocabulary(words) for name, words in saved["vocabularies"].items()}}
-        )
+        vocabularies = {name: Vocabulary(words) for name, words in saved["vocabularies"].items()}
+        return cls(vocabularies, saved["statistics"], saved["widths"], saved["floats"])

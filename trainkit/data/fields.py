@@ -31,36 +31,22 @@ class Field:
 
     @property
     def row_bytes(self) -> int:
-        return (
-            math.prod(self.shape) * self.dtype.itemsize
-            if self.kind == "number"
-            else 128 + 8 * math.prod(self.shape)
-        )
+        return math.prod(self.shape) * self.dtype.itemsize if self.kind == "number" else 128 + 8 * math.prod(self.shape)
 
     def empty(self, rows: int) -> np.ndarray:
-        return (
-            self._memory.empty((rows, *self.shape), self.dtype)
-            if self.kind == "number"
-            else np.empty(rows, object)
-        )
+        return self._memory.empty((rows, *self.shape), self.dtype) if self.kind == "number" else np.empty(rows, object)
 
     def check(self, part: Part) -> None:
         other = describe(self.name, self.config, [part], False)
         if other.kind != self.kind or (self.kind == "number" and other.shape != self.shape):
-            found, wanted = (
-                f"shape {each.shape}" if each.kind == "number" else each.kind for each in (other, self)
-            )
+            found, wanted = (f"shape {each.shape}" if each.kind == "number" else each.kind for each in (other, self))
             raise BadData(
-                part.file, f"{self.name} has {found}, but the first file has {wanted}", "Make the files agree"
+                part.file, f"{self.name} has {found}, but the other files have {wanted}", "Make the files agree"
             )
 
-    def convert(
-        self, raws: list[np.ndarray], columns: Sequence[Column], encoding: Encoding, out: np.ndarray
-    ) -> Faults:
+    def convert(self, raws: list[np.ndarray], columns: Sequence[Column], encoding: Encoding, out: np.ndarray) -> Faults:
         if self.kind == "text":
-            out[:] = objects(
-                raws[0].astype(str, copy=False).tolist() if raws[0].dtype != object else raws[0].tolist()
-            )
+            out[:] = objects(raws[0].astype(str, copy=False).tolist() if raws[0].dtype != object else raws[0].tolist())
             return {}
         if self.kind == "number":
             return self._numbers(raws, columns, encoding, out)
@@ -69,9 +55,7 @@ class Field:
         faults = self._numbers([np.concatenate(raws[0]).astype(columns[0].dtype)], columns, encoding, flat)
         out[:] = objects(np.split(flat, ends[:-1]))
         faults = {int(np.searchsorted(ends, cell, "right")): fault for cell, fault in faults.items()}
-        for row in (
-            row for row, each in enumerate(out) if self.config.shape and len(each) > self.config.shape[0]
-        ):
+        for row in (row for row, each in enumerate(out) if self.config.shape and len(each) > self.config.shape[0]):
             faults[row] = f"{self.name} has {len(out[row])} values", f"Raise data.fields.{self.name}.shape"
         return faults
 
@@ -110,10 +94,7 @@ class Field:
 
     def _fault(self, value: np.number) -> tuple[str, str]:
         if np.isfinite(value):
-            return (
-                f"{self.name} holds {value}, which does not fit {self.dtype}",
-                f"Set data.fields.{self.name}.dtype",
-            )
+            return (f"{self.name} holds {value}, which does not fit {self.dtype}", f"Set data.fields.{self.name}.dtype")
         return (
             f"{self.name} holds {value}, a non-finite value",
             f"Correct it, set data.fields.{self.name}.fill for NaN",
@@ -134,9 +115,7 @@ def _copy_exactly(values: np.ndarray, out: np.ndarray) -> bool:
         for start in range(0, len(out), _CACHED):
             piece, source = out[start : start + _CACHED], values[start : start + _CACHED]
             piece[:] = source
-            sound &= always_fits or bool(
-                (np.isfinite(piece) if out.dtype.kind in "fc" else piece == source).all()
-            )
+            sound &= always_fits or bool((np.isfinite(piece) if out.dtype.kind in "fc" else piece == source).all())
     return sound
 
 
@@ -151,9 +130,7 @@ def describe(name: str, config: FieldConfig, parts: Sequence[Part], floating: bo
             f"data.fields.{name}: only columns of numbers stack, and {file} has others. Make separate fields."
         )
     if kind == "text" and (config.dtype not in (None, "str") or config.standardize):
-        raise TrainkitError(
-            f"data.fields.{name} is text in {file}, not numbers. To encode it, set category: true."
-        )
+        raise TrainkitError(f"data.fields.{name} is text in {file}, not numbers. To encode it, set category: true.")
     stored = [each.dtype for part in parts for each in part.columns[name]]
     dtype = _dtype(config, stored, is_category, floating) if kind != "text" else np.dtype(object)
     if kind != "number":

@@ -38,23 +38,16 @@ def blocks(path: str, fields: Fields, config: CsvConfig, skipped: Skipped) -> It
         elif re.match(r'\s*\{\s*"', start := next(filter(None, text_blocks(path)), "")):
             yield from _json_lines(path, fields, skipped)
         elif re.match(r"\s*\[\s*\{", start):
-            raise TrainkitError(
-                f"{path} is one JSON array. Save it as JSON Lines, with one object on each line."
-            )
+            raise TrainkitError(f"{path} is one JSON array. Save it as JSON Lines, with one object on each line.")
         else:
             yield from _csv(path, fields, config, skipped)
     except (OSError, pa.ArrowException) as error:
-        raise TrainkitError(
-            f"{path} is truncated or cannot be read ({one_line(error)}). Replace the file."
-        ) from None
+        raise TrainkitError(f"{path} is truncated or cannot be read ({one_line(error)}). Replace the file.") from None
 
 
 def _positions(fields: Fields, names: list[str], path: str) -> dict[str, list[int]]:
     fields = fields or {name: FieldConfig() for name in names if name}
-    return {
-        name: [position(key, names, path, name) for key in keys_of(name, each)]
-        for name, each in fields.items()
-    }
+    return {name: [position(key, names, path, name) for key in keys_of(name, each)] for name, each in fields.items()}
 
 
 def _parquet(path: str, fields: Fields) -> Iterator[Block]:
@@ -63,9 +56,7 @@ def _parquet(path: str, fields: Fields) -> Iterator[Block]:
     with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20) as file:
         names, row = file.schema_arrow.names, 0
         wanted = {name: [names[i] for i in found] for name, found in _positions(fields, names, path).items()}
-        for batch in file.iter_batches(
-            1 << 15, columns=sorted({each for group in wanted.values() for each in group})
-        ):
+        for batch in file.iter_batches(1 << 15, columns=sorted({each for group in wanted.values() for each in group})):
             cells = {name: [(each, batch[each]) for each in group] for name, group in wanted.items()}
             yield Block(cells, np.arange(row, row + len(batch)), "row")
             row += len(batch)
@@ -78,11 +69,7 @@ def _json_lines(path: str, fields: Fields, skipped: Skipped) -> Iterator[Block]:
         records, lines = [], []
         for line, number in zip(text.split("\n")[:-1], numbers, strict=False):
             try:
-                record = (
-                    json.loads(line, parse_int=str, parse_float=str, parse_constant=str)
-                    if line.strip()
-                    else None
-                )
+                record = json.loads(line, parse_int=str, parse_float=str, parse_constant=str) if line.strip() else None
             except ValueError as error:
                 skipped.add(BadData(path, f"this is not JSON ({error})", row=number, unit="line"))
                 continue
@@ -93,9 +80,7 @@ def _json_lines(path: str, fields: Fields, skipped: Skipped) -> Iterator[Block]:
                 skipped.add(BadData(path, "this is not a JSON object", row=number, unit="line"))
         if records:
             names = list(dict.fromkeys(name for record in records for name in record))
-            wanted = wanted or {
-                name: [names[i] for i in at] for name, at in _positions(fields, names, path).items()
-            }
+            wanted = wanted or {name: [names[i] for i in at] for name, at in _positions(fields, names, path).items()}
             cells = {
                 name: [(each, _array([r.get(each) for r in records])) for each in group]
                 for name, group in wanted.items()
@@ -127,16 +112,12 @@ def _csv(path: str, fields: Fields, config: CsvConfig, skipped: Skipped) -> Iter
             reason = f"this has {row.actual_columns} cells, but the table has {describe(dialect)}"
             fix = "Quote cells that hold the separator, set data.csv.separator"
             skipped.add(BadData(path, reason, fix, before + row.number, "line"))
-        lines = (
-            before + np.delete(np.arange(len(table) + len(misfits)), [row.number - 1 for row in misfits]) + 1
-        )
+        lines = before + np.delete(np.arange(len(table) + len(misfits)), [row.number - 1 for row in misfits]) + 1
         before += text.count("\n")
         cells = [pc.utf8_trim_whitespace(column.combine_chunks()) for column in table.columns]
         filled = np.any([pc.binary_length(column).to_numpy() > 0 for column in cells], axis=0)
         if filled.any():
-            chosen = {
-                name: [(dialect.names[i], cells[i].filter(filled)) for i in at] for name, at in wanted.items()
-            }
+            chosen = {name: [(dialect.names[i], cells[i].filter(filled)) for i in at] for name, at in wanted.items()}
             has_points = dialect.separator != ";" and not _has_commas(chosen, fields)
             yield Block(chosen, lines[filled], decimal=dialect.decimal or ("." if has_points else None))
 
@@ -164,9 +145,6 @@ def _parse(text: str, dialect: Dialect) -> tuple[Any, list[Any]]:
 
 def _has_commas(cells: dict[str, list[tuple[str, Any]]], fields: Fields) -> bool:
     numeric = (
-        array
-        for name, group in cells.items()
-        if not fields.get(name, FieldConfig()).category
-        for _, array in group
+        array for name, group in cells.items() if not fields.get(name, FieldConfig()).category for _, array in group
     )
     return any(pc.any(pc.match_substring_regex(array, r"^[-+]?[\d.]*,\d+$")).as_py() for array in numeric)

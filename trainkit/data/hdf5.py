@@ -55,9 +55,7 @@ def open_part(path: str, fields: Mapping[str, FieldConfig], whole: bool, locking
     if len(set(lengths.values())) > 1:
         counts = listing(f"{key} has {rows}" for key, rows in lengths.items())
         raise BadData(
-            path,
-            f"the fields differ in length: {counts}",
-            "If each file is one sample, set data.layout=files",
+            path, f"the fields differ in length: {counts}", "If each file is one sample, set data.layout=files"
         )
     columns = {name: [column for *_, column in group] for name, group in found.items()}
     return Part(path, next(iter(lengths.values()), 1), columns)
@@ -87,7 +85,8 @@ def _column(
             encoding = attributes.get("encoding-type")
             what = f"a {encoding} group" if encoding else "a group"
             raise TrainkitError(
-                f"{path}: {key} is {what}, not a dataset. Name one of its members ({listing(node)}), or store it densely."
+                f"{path}: {key} is {what}, not a dataset. "
+                f"Name one of its members ({listing(node)}), or store it densely."
             )
         node = node["codes"]
     dtype, shape = node.dtype, node.shape
@@ -104,8 +103,7 @@ def _column(
     row_shape = shape if single else shape[1:]
     if math.prod(row_shape) * dtype.itemsize > LARGEST_SAMPLE:
         raise BadData(
-            path,
-            f"one sample of {key} has shape {row_shape}, past the limit of {size(LARGEST_SAMPLE)} (4 GiB)",
+            path, f"one sample of {key} has shape {row_shape}, past the limit of {size(LARGEST_SAMPLE)} (4 GiB)"
         )
     kind, element = _kind(dtype, row_shape, path, key)
     offset = _offset(node, file)
@@ -139,7 +137,8 @@ def _walk(file: h5py.File, path: str, field: str, key: str) -> tuple[Any, list[s
         return node, []
     route, _, attribute = key.partition("@")
     steps = [step for step in route.split("/") if step]
-    node, members = file, []
+    node = file
+    members: list[str] = []
     for index, step in enumerate(steps):
         if isinstance(node, h5py.Group) and (link := node.get(step, getlink=True)) is not None:
             if node.get(step) is None:
@@ -200,10 +199,7 @@ def _constant(value: Any, whole: bool, shape: tuple[int, ...] | None = None) -> 
     kind: Kind = "text" if array.dtype.kind in "OSU" else "number"
     array = _decoded(array) if kind == "text" else array
     column = Column(
-        lambda _, start, stop: np.broadcast_to(array, (stop - start, *array.shape)),
-        array.dtype,
-        array.shape,
-        kind,
+        lambda _, start, stop: np.broadcast_to(array, (stop - start, *array.shape)), array.dtype, array.shape, kind
     )
     if whole or array.size == 1 or shape is not None:
         return None, column
@@ -211,10 +207,7 @@ def _constant(value: Any, whole: bool, shape: tuple[int, ...] | None = None) -> 
 
 
 def _decoded(array: np.ndarray) -> np.ndarray:
-    words = [
-        each.decode("utf-8", "backslashreplace") if isinstance(each, bytes) else str(each)
-        for each in array.flat
-    ]
+    words = [each.decode("utf-8", "backslashreplace") if isinstance(each, bytes) else str(each) for each in array.flat]
     return objects(words).reshape(array.shape)
 
 
@@ -222,20 +215,11 @@ def _read_direct(
     path: str, offset: int, dtype: np.dtype, shape: tuple[int, ...], handles: Handles, start: int, stop: int
 ) -> np.ndarray:
     descriptor = handles.get(("bytes", path), lambda: os.open(path, os.O_RDONLY), os.close)
-    return read_bytes(
-        descriptor, offset + start * math.prod(shape) * dtype.itemsize, dtype, (stop - start, *shape)
-    )
+    return read_bytes(descriptor, offset + start * math.prod(shape) * dtype.itemsize, dtype, (stop - start, *shape))
 
 
 def _read(
-    path: str,
-    name: str,
-    members: tuple[str, ...],
-    single: bool,
-    locking: bool,
-    handles: Handles,
-    start: int,
-    stop: int,
+    path: str, name: str, members: tuple[str, ...], single: bool, locking: bool, handles: Handles, start: int, stop: int
 ) -> np.ndarray:
     file = handles.get(path, lambda: open_file(path, locking), h5py.File.close)
     dataset = handles.get((path, name), lambda: file[name])

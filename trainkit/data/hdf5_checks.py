@@ -37,14 +37,10 @@ def check_virtual_sources(dataset: h5py.Dataset, path: str, key: str, locking: b
         places = [own] if name == "." else [os.path.join(at, name) for at in (prefix or folder, folder, "")]
         places.append(os.path.join(folder, os.path.basename(name)))
         missing = BadData(
-            path,
-            f"{key} is virtual, and its source {source} in {name} is missing or unreadable",
-            "Restore it",
+            path, f"{key} is virtual, and its source {source} in {name} is missing or unreadable", "Restore it"
         )
         try:
-            with h5py.File(
-                next(filter(os.path.isfile, places), name), "r", locking=None if locking else False
-            ) as file:
+            with h5py.File(next(filter(os.path.isfile, places), name), "r", locking=None if locking else False) as file:
                 if not isinstance(file.get(source), h5py.Dataset) or not depth:
                     raise missing
                 check_filters(file[source], path, key)

@@ -38,11 +38,7 @@ class Exact:
             yield len(share(min(at.batch_size, self.samples - first), at.rank, at.world))
 
     def loads(self, at: Cursor, batches: int = 1) -> Iterator[np.ndarray]:
-        shuffled = (
-            None
-            if self.seed is None
-            else np.random.default_rng([self.seed, at.epoch]).permutation(self.samples)
-        )
+        shuffled = None if self.seed is None else np.random.default_rng([self.seed, at.epoch]).permutation(self.samples)
         for first in range(at.start * at.batch_size, self.samples, batches * at.batch_size):
             stop = min(first + batches * at.batch_size, self.samples)
             load = np.arange(first, stop) if shuffled is None else shuffled[first:stop]
@@ -89,29 +85,23 @@ class Streams:
                 window = share(samples, stream, self.streams)[turn * self.window :][: self.window]
                 places = np.arange(window.start, window.stop)
                 places += shifts[np.searchsorted(ends, places, "right")]
-                load[stream :: self.streams] = np.random.default_rng(
-                    [self.seed, at.epoch, turn, stream]
-                ).permutation(places)
+                load[stream :: self.streams] = np.random.default_rng([self.seed, at.epoch, turn, stream]).permutation(
+                    places
+                )
             first = max(resume, turn * each_round)
             load = load[first - turn * each_round :]
             yield (
-                load
-                if at.world == 1
-                else load[self._owners(np.arange(first, first + len(load)), at.world) == at.rank]
+                load if at.world == 1 else load[self._owners(np.arange(first, first + len(load)), at.world) == at.rank]
             )
 
 
-def by_blocks(
-    starts: np.ndarray, chunk_rows: int, buffer_rows: int, subset: np.ndarray | None, seed: int
-) -> Streams:
+def by_blocks(starts: np.ndarray, chunk_rows: int, buffer_rows: int, subset: np.ndarray | None, seed: int) -> Streams:
     """`starts` bounds the files. Half of the buffer is read while the other half is used."""
     streams = next((each for each in _STREAMS if buffer_rows // 2 // each >= 4 * chunk_rows), _STREAMS[-1])
     window = max(1, buffer_rows // 2 // streams)
     block = max(1, window // 2 // chunk_rows) * chunk_rows if chunk_rows <= window else window
     bounds = np.concatenate([*(np.arange(a, b, block) for a, b in itertools.pairwise(starts)), starts[-1:]])
-    return Streams(
-        bounds if subset is None else np.unique(np.searchsorted(subset, bounds)), streams, window, seed
-    )
+    return Streams(bounds if subset is None else np.unique(np.searchsorted(subset, bounds)), streams, window, seed)
 
 
 def choose(samples: int, fraction: float, seed: int, purpose: int) -> np.ndarray:

@@ -14,9 +14,7 @@ class Resident:
     def __init__(self, store: RowStore, chosen: np.ndarray | None, threads: int) -> None:
         self.store, self.chosen = store, chosen
         may_map = chosen is None or 2 * len(chosen) > store.samples
-        self.mapped = {
-            name: values for name in store.fields if may_map and (values := store.mapped(name)) is not None
-        }
+        self.mapped = {name: values for name in store.fields if may_map and (values := store.mapped(name)) is not None}
         rest = [name for name in store.fields if name not in self.mapped]
         self.copied = store.read(np.arange(store.samples) if chosen is None else chosen, rest, threads)
 
@@ -32,7 +30,5 @@ class Resident:
         while isinstance(pages, np.ndarray):
             pages = pages.base
         if isinstance(pages, mmap.mmap) and pages.size() < len(pages):
-            raise TrainkitError(
-                f"{self.store.parts[0].file} was truncated during the run. Restore it, and resume."
-            )
+            raise TrainkitError(f"{self.store.parts[0].file} was truncated during the run. Restore it, and resume.")
         return values

@@ -38,10 +38,7 @@ class Reading:
 
     def pieces(self, samples: Sequence[Any], parts: int, collate: Callable[[list[Any]], Any]) -> Batch:
         runs = filter(None, (share(len(samples), index, parts) for index in range(parts)))
-        return [
-            self.piece((self.collate or collate)(list(samples[run.start : run.stop])), len(run))
-            for run in runs
-        ]
+        return [self.piece((self.collate or collate)(list(samples[run.start : run.stop])), len(run)) for run in runs]
 
     def piece(self, fields: Any, rows: int) -> Piece:
         return Piece(self.transform(fields) if self.transform else fields, rows)
@@ -51,9 +48,7 @@ class Source(abc.ABC):
     reading: Reading
     samples: int | None  # unknown for a stream
 
-    def batches(
-        self, epoch: int, start: int, rank: int, world: int, parts: int = 1
-    ) -> Generator[Batch, None, None]:
+    def batches(self, epoch: int, start: int, rank: int, world: int, parts: int = 1) -> Generator[Batch, None, None]:
         """A process's share of each batch from number `start` on, in at most `parts` pieces."""
         return self._batches(Cursor(self.reading.batch_size, epoch, start, rank, world), parts)
 

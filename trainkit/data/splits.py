@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,11 +28,7 @@ class Splits:
     """Opens each split when it is first asked for."""
 
     def __init__(
-        self,
-        config: DataConfig,
-        seed: int,
-        saved: Encoding | None = None,
-        given: Mapping[str, Any] | None = None,
+        self, config: DataConfig, seed: int, saved: Encoding | None = None, given: Mapping[str, Any] | None = None
     ) -> None:
         self.config, self.seed, self.given = config, seed, given or {}
         self.encoding, self._fitted = saved or Encoding(), saved is not None
@@ -68,9 +64,7 @@ class Splits:
             for spec in [getattr(config, key)]
         )
         shuffle = config.shuffle and name == "train"
-        return Reading(
-            f"data.{name}", config.batch_size, self.seed, shuffle, config.workers, collate, transform
-        )
+        return Reading(f"data.{name}", config.batch_size, self.seed, shuffle, config.workers, collate, transform)
 
     def _open_training(self) -> None:
         source = self._open("train")
@@ -96,9 +90,7 @@ class Splits:
     def _open(self, name: str) -> Source:
         key, reading = f"data.{name}", self._reading(name)
         if not self.has(name):
-            raise TrainkitError(
-                f"{key} is not set. Give a file, folder, glob or Dataset, as in {key}=table.csv."
-            )
+            raise TrainkitError(f"{key} is not set. Give a file, folder, glob or Dataset, as in {key}=table.csv.")
         value = self.given.get(name, getattr(self.config, name))
         with randomness.seeded(self.seed, ("train", "val", "test").index(name)):
             if name not in self.given and isinstance(value, dict):
@@ -112,10 +104,8 @@ class Splits:
                     return ArraySource(store, reading, self.config.shuffle_buffer)
                 value = call(Targets().function(self.config.reader, "data.reader"), "data.reader", files)
         if isinstance(value, DataLoader):
-            raise TrainkitError(
-                f"{key} is a DataLoader. Give its dataset, and set data.batch_size and data.collate."
-            )
-        if not is_indexed(value) and (not hasattr(value, "__iter__") or iter(value) is value):
+            raise TrainkitError(f"{key} is a DataLoader. Give its dataset, and set data.batch_size and data.collate.")
+        if not is_indexed(value) and (not isinstance(value, Iterable) or isinstance(value, Generator)):
             raise TrainkitError(
                 f"{key} is a {type(value).__name__}, which cannot be read once an epoch. Give a torch Dataset."
             )
@@ -152,19 +142,11 @@ def _count(source: Source, key: str) -> int:
 def _fit(source: ArraySource, encoding: Encoding) -> None:
     """Learn whatever the encoding still lacks. What came from a checkpoint stays as it is."""
     fields = source.store.fields
-    numeric = {
-        name: field for name, field in fields.items() if field.kind != "text" and not field.is_category
-    }
+    numeric = {name: field for name, field in fields.items() if field.kind != "text" and not field.is_category}
     encoding.widths |= {name: math.prod(field.shape) for name, field in numeric.items()}
     encoding.floats = [name for name, field in numeric.items() if field.dtype.kind == "f"]
-    categories = [
-        name for name, field in fields.items() if field.is_category and name not in encoding.vocabularies
-    ]
-    scaled = [
-        name
-        for name, field in numeric.items()
-        if field.config.standardize and name not in encoding.statistics
-    ]
+    categories = [name for name, field in fields.items() if field.is_category and name not in encoding.vocabularies]
+    scaled = [name for name, field in numeric.items() if field.config.standardize and name not in encoding.statistics]
     if not categories and not scaled:
         return
     encoding.vocabularies |= {name: Vocabulary(growing=True) for name in categories}

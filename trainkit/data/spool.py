@@ -39,8 +39,7 @@ class Spool:
             if good.any():
                 with explaining(Path(tempfile.gettempdir())):
                     columns = {
-                        name: [self._store(name, *each, good) for each in group]
-                        for name, group in parsed.items()
+                        name: [self._store(name, *each, good) for each in group] for name, group in parsed.items()
                     }
                     self.file.flush()
                 yield Part(path, int(good.sum()), columns, row)
@@ -62,16 +61,13 @@ class Spool:
             raise TrainkitError(
                 f"data.fields.{name}: the column {column} of {path} is nested. Flatten it to one list a row."
             )
-        is_number = any(
-            test(array.type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
-        )
+        is_number = any(test(array.type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean))
         if field.category:
             return self._coded(name, array.cast(pa.string()).fill_null("")), lengths
+        junk: Any
         if is_number and field.dtype != "str":
             values, junk = (
-                (array.cast(pa.float64(), False) if array.null_count else array).to_numpy(
-                    zero_copy_only=False
-                ),
+                (array.cast(pa.float64(), False) if array.null_count else array).to_numpy(zero_copy_only=False),
                 False,
             )
         else:
@@ -80,9 +76,7 @@ class Spool:
                 wants_numbers = (
                     field.dtype or field.standardize or field.fill is not None or isinstance(field.key, list)
                 )
-                self.is_text[name, index] = field.dtype == "str" or not (
-                    wants_numbers or cells.looks_numeric(array)
-                )
+                self.is_text[name, index] = field.dtype == "str" or not (wants_numbers or cells.looks_numeric(array))
             if self.is_text[name, index] and lengths is None:
                 return array, None
             values, junk = cells.numbers(array, block.decimal, f"{path}, column {column}")
@@ -106,32 +100,23 @@ class Spool:
     def _store(self, name: str, values: Any, lengths: np.ndarray | None, good: np.ndarray) -> Column:
         if not isinstance(values, np.ndarray):
             encoded = [text.encode() for text in values.filter(good).to_pylist()]
-            read = self._lists(
-                np.frombuffer(b"".join(encoded), np.uint8), np.array([*map(len, encoded)]), text=True
-            )
+            read = self._lists(np.frombuffer(b"".join(encoded), np.uint8), np.array([*map(len, encoded)]), text=True)
             return Column(read, np.dtype(object), (sum(map(len, encoded)) // (8 * len(encoded)),), "text")
         labels = self.labels.get(name)
         if lengths is None:
             return Column(
-                functools.partial(self._read, self._write(values[good]), values.dtype),
-                values.dtype,
-                labels=labels,
+                functools.partial(self._read, self._write(values[good]), values.dtype), values.dtype, labels=labels
             )
         read = self._lists(values[good.repeat(lengths)], lengths[good], text=False)
         return Column(read, values.dtype, (int(lengths[good].max()),), "ragged", labels)
 
     def _lists(self, values: np.ndarray, lengths: np.ndarray, text: bool) -> Any:
-        data, bounds = (
-            self._write(values),
-            self._write(np.concatenate([[0], lengths.cumsum()]).astype(np.int64)),
-        )
+        data, bounds = (self._write(values), self._write(np.concatenate([[0], lengths.cumsum()]).astype(np.int64)))
         dtype = values.dtype
 
         def read(handles: Handles, start: int, stop: int) -> np.ndarray:
             ends = self._read(bounds, np.dtype(np.int64), handles, start, stop + 1)
-            rows = np.split(
-                self._read(data, dtype, handles, int(ends[0]), int(ends[-1])), ends[1:-1] - ends[0]
-            )
+            rows = np.split(self._read(data, dtype, handles, int(ends[0]), int(ends[-1])), ends[1:-1] - ends[0])
             return objects([row.tobytes().decode() for row in rows] if text else rows)
 
         return read
@@ -149,10 +134,7 @@ class Spool:
 def _fault(path: str, block: Block, field: str, column: str, cell: Any, row: int) -> BadData:
     line = int(block.lines[row])
     if cell in ("", None):
-        reason, fix = (
-            f"the column {column} is empty",
-            f"Say what to put there, as in data.fields.{field}.fill=0",
-        )
+        reason, fix = (f"the column {column} is empty", f"Say what to put there, as in data.fields.{field}.fill=0")
     elif column.isdigit() and row == 0:
         reason, fix = (
             f"the column {column} holds {cell!r}, not a number",
@@ -160,5 +142,7 @@ def _fault(path: str, block: Block, field: str, column: str, cell: Any, row: int
         )
     else:
         reason = f"the column {column} holds {cell!r}, which is not a finite number"
-        fix = f"Correct it, set data.fields.{field}.fill if it means none, or data.fields.{field}.category=true for names"
+        fix = (
+            f"Correct it, set data.fields.{field}.fill if it means none, or data.fields.{field}.category=true for names"
+        )
     return BadData(path, reason, fix, line, block.unit)

@@ -2,7 +2,9 @@
 
 import abc
 import contextlib
+import itertools
 import logging
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,16 +12,7 @@ import numpy as np
 
 from trainkit.base.world import share
 from trainkit.config.schema import DataConfig, FieldConfig
-from trainkit.data.columns import (
-    HDF5_SUFFIXES,
-    TABLE_SUFFIXES,
-    BadData,
-    Handles,
-    Part,
-    Skipped,
-    is_hdf5,
-    suffix,
-)
+from trainkit.data.columns import HDF5_SUFFIXES, TABLE_SUFFIXES, BadData, Handles, Part, Skipped, is_hdf5, suffix
 from trainkit.data.encoding import Encoding
 from trainkit.data.fields import Field, describe
 from trainkit.errors import TrainkitError, listing, one_line
@@ -48,9 +41,7 @@ class Store(abc.ABC):
         return max(1, sum(field.row_bytes for field in self.fields.values()))
 
     def read(self, samples: np.ndarray, names: Collection[str] | None = None, threads: int = 1) -> Rows:
-        out = {
-            name: self.fields[name].empty(len(samples)) for name in (self.fields if names is None else names)
-        }
+        out = {name: self.fields[name].empty(len(samples)) for name in (self.fields if names is None else names)}
         good = np.ones(len(samples), bool)
 
         def fill(index: int) -> None:
@@ -86,9 +77,7 @@ class Store(abc.ABC):
         except OSError as error:
             where = f"rows {start} to {stop - 1} of " if part.rows > 1 else ""
             self.skipped.add(
-                BadData(
-                    part.file, f"{where}{field.name} cannot be read ({one_line(error)})", "Replace the file"
-                )
+                BadData(part.file, f"{where}{field.name} cannot be read ({one_line(error)})", "Replace the file")
             )
             good[:] = False
             return
@@ -102,6 +91,15 @@ class Store(abc.ABC):
         return part.first_row + row
 
     def _describe(self, parts: Sequence[Part]) -> None:
+        """By what most parts look like, so that an odd first file is the one at fault."""
+
+        def look(part: Part) -> tuple[object, ...]:
+            return tuple(
+                each.shape if each.kind == "number" else each.kind for group in part.columns.values() for each in group
+            )
+
+        usual = Counter(map(look, parts)).most_common(1)[0][0]
+        parts = [part for part in parts if look(part) == usual]
         self.fields = {
             name: describe(name, self.configs.get(name, FieldConfig()), parts, name in self.encoding.floats)
             for name in parts[0].columns
@@ -159,18 +157,13 @@ class RowStore(Store):
 
 class FileStore(Store):
     def __init__(
-        self,
-        files: list[str],
-        configs: Mapping[str, FieldConfig],
-        encoding: Encoding,
-        skipped: Skipped,
-        locking: bool,
+        self, files: list[str], configs: Mapping[str, FieldConfig], encoding: Encoding, skipped: Skipped, locking: bool
     ) -> None:
         super().__init__(configs, encoding, skipped)
         self.files, self.locking, self.samples, self.fields = files, locking, len(files), {}
-        first = next(filter(None, (self._open(file, configs) for file in files)), None)
-        if first:
-            self._describe([first])
+        opened = filter(None, (self._open(file, configs) for file in files))
+        if first := list(itertools.islice(opened, 5)):
+            self._describe(first)
 
     def _open(self, file: str, configs: Mapping[str, FieldConfig]) -> Part | None:
         from trainkit.data import hdf5
@@ -196,14 +189,10 @@ def open_store(files: list[str], key: str, config: DataConfig, encoding: Encodin
             )
         store = FileStore(files, config.fields, encoding, skipped, config.locking)
     else:
-        parts = list(
-            _hdf5_parts(files, config, skipped) if hdf5_files else _table_parts(files, config, skipped)
-        )
+        parts = list(_hdf5_parts(files, config, skipped) if hdf5_files else _table_parts(files, config, skipped))
         store = RowStore(parts, config.fields, encoding, skipped) if parts else None
     if store is None or not store.fields:
-        cause = next(
-            (f" For example, {each['file']}: {each['reason']}." for each in skipped.records.values()), ""
-        )
+        cause = next((f" For example, {each['file']}: {each['reason']}." for each in skipped.records.values()), "")
         raise TrainkitError(
             f"{key}: there is no usable sample in {listing(files, 3)}.{cause} Give data with rows in it."
         )
@@ -215,9 +204,7 @@ def _data_files(files: list[str], key: str) -> tuple[list[str], bool]:
     try:
         chosen = [file for file in files if suffix(file) in HDF5_SUFFIXES or is_hdf5(file)]
     except OSError as error:
-        raise TrainkitError(
-            f"{key}: cannot read {error.filename} ({error.strerror}). Repair or remove it."
-        ) from None
+        raise TrainkitError(f"{key}: cannot read {error.filename} ({error.strerror}). Repair or remove it.") from None
     is_binary = bool(chosen)
     if not chosen:
         tables = [file for file in files if suffix(file) in TABLE_SUFFIXES]

@@ -51,11 +51,7 @@ class _Reduced(nn.Module):
 
 class Replication:
     def __init__(
-        self,
-        parameters: Sequence[nn.Parameter],
-        wrapped: Sequence[nn.Parameter],
-        model: nn.Module,
-        world: World,
+        self, parameters: Sequence[nn.Parameter], wrapped: Sequence[nn.Parameter], model: nn.Module, world: World
     ) -> None:
         self.parameters, self.model, self.world = parameters, model, world
         self.wrapped = set(wrapped)
@@ -76,9 +72,7 @@ class Replication:
         )
         # DDP lays its buckets out anew after its first pass. Settle that now, so that a resumed run adds up alike.
         for _ in range(2):
-            ddp(
-                lambda: sum((each.flatten()[:0].sum().cpu() for each in parameters), torch.zeros(()))
-            ).backward()
+            ddp(lambda: sum((each.flatten()[:0].sum().cpu() for each in parameters), torch.zeros(()))).backward()
         for each in parameters:
             each.grad = None
         self.used.clear()

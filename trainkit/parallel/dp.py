@@ -53,16 +53,10 @@ def wrap(path: str, module: nn.Module, devices: Sequence[torch.device]) -> Calla
             return forward(self, *args, **kwargs)
         # The same children and tensors, without this wrapper and the hooks that have run already.
         bare = copy.copy(module)
-        bare.__class__, bare._forward_pre_hooks, bare._forward_hooks = (
-            bare_class,
-            OrderedDict(),
-            OrderedDict(),
-        )
+        bare.__class__, bare._forward_pre_hooks, bare._forward_hooks = (bare_class, OrderedDict(), OrderedDict())
         vars(bare).pop("forward", None)
         parallel.module = bare
-        parallel.device_ids = [device.index for device in devices][
-            : len(range(0, rows, -(-rows // len(devices))))
-        ]
+        parallel.device_ids = [device.index for device in devices][: len(range(0, rows, -(-rows // len(devices))))]
         with router().paused():
             return parallel(*args, **kwargs)
 

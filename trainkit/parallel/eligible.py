@@ -35,9 +35,7 @@ def choose(
         judge = _Judge(inventory, layout, excluded, run)
         if isinstance(wanted, list):
             named = select_all(wanted, inventory.modules, "parallel.modules")
-            for path in (
-                path for path in named if not any(within(path, other) for other in set(named) - {path})
-            ):
+            for path in (path for path in named if not any(within(path, other) for other in set(named) - {path})):
                 if obstacle := judge.obstacle(path):
                     raise TrainkitError(
                         f"parallel.modules: DataParallel cannot wrap {label(path)}, because {obstacle}. "
@@ -50,9 +48,7 @@ def choose(
                 if searching and inventory.sizes[path][0] and judge.work(path) >= _WORTHWHILE:
                     obstacle = judge.obstacle(path)
                     decisions[path] = (
-                        ("none", f"not wrapped: {obstacle}")
-                        if obstacle
-                        else ("dp", "its rows are independent")
+                        ("none", f"not wrapped: {obstacle}") if obstacle else ("dp", "its rows are independent")
                     )
                 elif searching and inventory.sizes[path][0]:
                     decisions[path] = (
@@ -90,8 +86,7 @@ class _Judge:
             if len(self.calls[id(module)]) < 3:
                 self.calls[id(module)].append(map_tensors(Tensor.clone, (args, kwargs)))
             rows = max(
-                (each.numel() // max(each.shape[-1], 1) for each in tensors((args, kwargs)) if each.dim()),
-                default=1,
+                (each.numel() // max(each.shape[-1], 1) for each in tensors((args, kwargs)) if each.dim()), default=1
             )
             if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 self.load[id(module)] += rows * sum(each.numel() for each in module.parameters(recurse=False))
@@ -105,22 +100,16 @@ class _Judge:
                 hook.remove()
 
     def work(self, path: str) -> float:
-        return sum(self.load[id(each)] for each in self.inventory.modules[path].modules()) / max(
-            self.load.total(), 1
-        )
+        return sum(self.load[id(each)] for each in self.inventory.modules[path].modules()) / max(self.load.total(), 1)
 
     def obstacle(self, path: str) -> str | None:
         module = self.inventory.modules[path]
-        places = {self.layout[each] for each in self.inventory.holders if within(each, path)} or {
-            self.layout[path]
-        }
+        places = {self.layout[each] for each in self.inventory.holders if within(each, path)} or {self.layout[path]}
         if len(places) > 1:
             return f"it is spread over {' and '.join(sorted(map(str, places)))}, not on one accelerator"
         if places == {CPU}:
             return "it is on the cpu, not an accelerator"
-        if reason := next(
-            (f"{each} {why}" for each, why in self.excluded.items() if within(each, path)), None
-        ):
+        if reason := next((f"{each} {why}" for each, why in self.excluded.items() if within(each, path)), None):
             return reason
         if isinstance(module, nn.RNNBase):
             return "a recurrent module's state has layers, not rows, on its first axis"
@@ -145,9 +134,7 @@ def rows_of(call: Call) -> int | str:
             and not tensors(value)
             and (isinstance(value, list) or isinstance(value[0], str))
         ):
-            return (
-                f"its input {name} is a list with an item for each row, which every replica would get whole"
-            )
+            return f"its input {name} is a list with an item for each row, which every replica would get whole"
     return rows
 
 
@@ -172,8 +159,7 @@ def _split_fault(module: nn.Module, call: Call) -> str | None:
         if written := [
             name
             for name in new
-            if new[name] is not old.get(name)
-            and (isinstance(new[name], Tensor) or new[name] != old.get(name))
+            if new[name] is not old.get(name) and (isinstance(new[name], Tensor) or new[name] != old.get(name))
         ]:
             return f"its forward writes the attribute {written[0]}, which would be lost with the replica"
     try:
@@ -198,6 +184,4 @@ def _stackable(halves: Collection[Tensor]) -> bool:
 
 def _gathers(output: Any) -> bool:
     plain = all(isinstance(leaf, Tensor | None) for leaf in leaves(output))
-    return plain and not any(
-        is_record(item) and not isinstance(item, dict) for _, item in _containers([output])
-    )
+    return plain and not any(is_record(item) and not isinstance(item, dict) for _, item in _containers([output]))

@@ -24,9 +24,7 @@ def joined(timeout: float, store_file: str | None = None) -> Iterator[World]:
         return
     patient = max(limit, datetime.timedelta(minutes=5))  # processes start at different speeds
     store, *_ = next(
-        dist.rendezvous(
-            f"file://{store_file}" if store_file else "env://", world.rank, world.size, timeout=patient
-        )
+        dist.rendezvous(f"file://{store_file}" if store_file else "env://", world.rank, world.size, timeout=patient)
     )
     store = dist.PrefixStore(f"trainkit{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     store.set(f"here{world.rank}", "")
@@ -48,8 +46,5 @@ def first_to_report(error: BaseException) -> bool:
     if not dist.is_initialized():
         return os.environ.get("LOCAL_RANK", "0") == "0"
     with contextlib.suppress(RuntimeError):  # the store's host has gone
-        return (
-            dist.distributed_c10d._get_default_store().add(hashlib.sha256(str(error).encode()).hexdigest(), 1)
-            == 1
-        )
+        return dist.distributed_c10d._get_default_store().add(hashlib.sha256(str(error).encode()).hexdigest(), 1) == 1
     return True

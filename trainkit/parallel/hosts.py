@@ -30,8 +30,9 @@ class Hosts:
             log.info(f"Host {name}: ranks {listing(ranks, 64)}, {size(room)} of memory")
             if len(nodes := sorted({self.members[rank][2] for rank in ranks})) > 1:
                 log.warning(
-                    f"NODES {listing(nodes)} ARE ALL THE SAME HOST, {name}. They share its memory and cores, so more of "
-                    "them only make the job slower and larger. Check how the launcher assigns machines."
+                    f"NODES {listing(nodes)} ARE ALL THE SAME HOST, {name}. "
+                    "They share its memory and cores, so more of them only make the job slower and larger. "
+                    "Check how the launcher assigns machines."
                 )
 
     def require_room(self, needed: int) -> None:
@@ -42,5 +43,6 @@ class Hosts:
             if (total := sum(needs[rank] for rank in ranks)) > room:
                 raise TrainkitError(
                     f"The {len(ranks)} ranks on {name} need about {size(total)} of memory, but it allows {size(room)}. "
-                    "Lower parallel.processes, spread the job over more machines, or shard large tables with tables.modules."
+                    "Lower parallel.processes, spread the job over more machines, or shard large tables with "
+                    "tables.modules."
                 )

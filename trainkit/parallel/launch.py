@@ -85,9 +85,7 @@ def _start(folder: Path, rank: int, processes: int) -> "subprocess.Popen[bytes]"
             "LOCAL_WORLD_SIZE": str(processes),
         },
         **{"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback},
-        "PYTHONPATH": os.pathsep.join(
-            [str(Path(__file__).parents[2]), *(each or os.getcwd() for each in sys.path)]
-        ),
+        "PYTHONPATH": os.pathsep.join([*(each or os.getcwd() for each in sys.path), str(Path(__file__).parents[2])]),
     }
     if processes > 1:
         environment.setdefault("OMP_NUM_THREADS", str(max(1, cores // processes)))
@@ -108,9 +106,7 @@ def _outcome(folder: Path, rank: int) -> tuple[str, Any]:
     return pickle.loads(path.read_bytes()) if path.exists() else ("", None)
 
 
-def _cause(
-    ranks: "list[subprocess.Popen[bytes]]", outcomes: list[tuple[str, Any]], timeout: float
-) -> BaseException:
+def _cause(ranks: "list[subprocess.Popen[bytes]]", outcomes: list[tuple[str, Any]], timeout: float) -> BaseException:
     for index, (kind, detail) in enumerate(outcomes):
         if kind == "interrupted":
             return Interrupted(detail)
@@ -131,6 +127,6 @@ def _cause(
             )
     silent = [str(index) for index, rank in enumerate(ranks) if rank.returncode is None]
     return TrainkitError(
-        f"Rank {', '.join(silent) or 'to rank traffic'} did not answer within parallel.timeout={timeout:g} seconds, so the "
-        "job was ended. Look for what hangs there, or raise parallel.timeout if it is only slow."
+        f"Rank {', '.join(silent) or 'to rank traffic'} did not answer within parallel.timeout={timeout:g} seconds, so "
+        "the job was ended. Look for what hangs there, or raise parallel.timeout if it is only slow."
     )

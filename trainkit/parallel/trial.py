@@ -38,8 +38,7 @@ def no_dropout(model: nn.Module) -> Iterator[None]:
         (module, name, rate)
         for module in model.modules()
         for name, rate in vars(module).items()
-        if isinstance(rate, float)
-        and ("dropout" in name or (name == "p" and "Drop" in type(module).__name__))
+        if isinstance(rate, float) and ("dropout" in name or (name == "p" and "Drop" in type(module).__name__))
     ]
     try:
         for module, name, _ in rates:
@@ -75,9 +74,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
 
 def batch_norms(model: nn.Module) -> dict[str, nn.Module]:
     return {
-        path: module
-        for path, module in model.named_modules()
-        if isinstance(module, nn.modules.batchnorm._BatchNorm)
+        path: module for path, module in model.named_modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)
     }
 
 
@@ -97,7 +94,5 @@ def agree(one: Tensor, other: Tensor) -> bool:
         return False
     if not one.is_floating_point() or not one.numel():
         return torch.equal(one, other)
-    tolerance = max(3e-5, 4 * torch.finfo(one.dtype).eps) * max(
-        float(one.nan_to_num(0, 0, 0).abs().max()), 1e-3
-    )
+    tolerance = max(3e-5, 4 * torch.finfo(one.dtype).eps) * max(float(one.nan_to_num(0, 0, 0).abs().max()), 1e-3)
     return torch.allclose(one, other, rtol=0, atol=tolerance, equal_nan=True)

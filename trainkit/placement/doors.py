@@ -87,12 +87,10 @@ class Door:
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         visit = _Visit(self, Frame(self.device, self.sealed, watched=False))
         vars(_local).setdefault("visits", []).append(visit)
-        router().push(visit.frame)
+        router().enter(visit.frame)
         if self.sealed:
             router().latest = self.device
-            args, kwargs = _lend(
-                (args, dict(kwargs)), lambda each: router().copies.on(each, self.device), visit
-            )
+            args, kwargs = _lend((args, dict(kwargs)), lambda each: router().copies.on(each, self.device), visit)
         # An object that we cannot look into, such as a cache, has its tensors moved when they are used.
         visit.frame.watched = not self.sealed or visit.opaque or self.needs_mending.get(module.training, True)
         router().refresh()
@@ -108,14 +106,12 @@ class Door:
         try:
             visit.frame.watched = False
             router().refresh()
-            self.needs_mending[module.training] = (
-                self.needs_mending.get(module.training, False) or visit.frame.mended
-            )
+            self.needs_mending[module.training] = self.needs_mending.get(module.training, False) or visit.frame.mended
             _take_back(visit)
             originals = router().copies.write_back()
             return map_tensors(lambda each: originals.get(id(each), each), output) if originals else None
         finally:
-            router().pop(visit.frame)
+            router().leave(visit.frame)
 
 
 def _lend(value: Any, move: Callable[[Tensor], Tensor], visit: _Visit) -> Any:

@@ -15,35 +15,15 @@ from trainkit.base.devices import CPU
 from trainkit.base.nested import map_tensors, nbytes, tensors
 from trainkit.placement.copies import Copies
 
-_CROSS_BY_THEMSELVES = {
-    "to",
-    "copy_",
-    "type_as",
-    "expand_as",
-    "view_as",
-    "reshape_as",
-    "__set__",
-    "backward",
-    "grad",
-}
+_CROSS_BY_THEMSELVES = {"to", "copy_", "type_as", "expand_as", "view_as", "reshape_as", "__set__", "backward", "grad"}
 _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "pow", "where", "masked_fill", "cat", "concat", "stack", "lerp"),
     *(f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "div", "pow") for side in ("", "r")),
 }
 _HEAVY = {"matmul", "__matmul__", "mm", "bmm", "baddbmm", "einsum", "scaled_dot_product_attention"}
-_IN_PLACE = {
-    "__setitem__",
-    *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "and", "or", "pow")),
-}
+_IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "and", "or", "pow"))}
 # Functions that want one argument, if it holds integers, on the host whatever the device of the others.
-_ON_HOST = {
-    "_pack_padded_sequence": 1,
-    "_pad_packed_sequence": 1,
-    "lstm": 1,
-    "gru": 1,
-    "rnn_tanh": 1,
-    "rnn_relu": 1,
-}
+_ON_HOST = {"_pack_padded_sequence": 1, "_pad_packed_sequence": 1, "lstm": 1, "gru": 1, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 @dataclass
@@ -66,11 +46,11 @@ class Router(TorchFunctionMode):
         self.latest = CPU  # where the data was last worked on
         self._active = False
 
-    def push(self, frame: Frame) -> None:
+    def enter(self, frame: Frame) -> None:
         self.frames.append(frame)
         self.refresh()
 
-    def pop(self, frame: Frame) -> None:
+    def leave(self, frame: Frame) -> None:
         while self.frames and self.frames.pop() is not frame:
             pass  # left behind by an interrupt
         self.refresh()
@@ -89,11 +69,11 @@ class Router(TorchFunctionMode):
 
     @contextlib.contextmanager
     def running(self, frame: Frame) -> Iterator[None]:
-        self.push(frame)
+        self.enter(frame)
         try:
             yield
         finally:
-            self.pop(frame)
+            self.leave(frame)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -111,19 +91,11 @@ class Router(TorchFunctionMode):
         in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
         slot = 0 if name in ("numpy", "__array__") else _ON_HOST.get(name)
         on_host = None
-        if (
-            slot is not None
-            and isinstance(args[slot], Tensor)
-            and (not slot or not args[slot].is_floating_point())
-        ):
+        if slot is not None and isinstance(args[slot], Tensor) and (not slot or not args[slot].is_floating_point()):
             frame.mended |= not args[slot].is_cpu
             on_host, args[slot] = self.copies.on(args[slot], CPU), None
         operands = tensors((args, kwargs))
-        if name in _ELEMENTWISE and name not in (
-            "cat",
-            "concat",
-            "stack",
-        ):  # these take a host scalar as it is
+        if name in _ELEMENTWISE and name not in ("cat", "concat", "stack"):  # these take a host scalar as it is
             operands = [each for each in operands if each.dim() or not each.is_cpu or each.requires_grad]
         places = {each.device for each in operands}
         if len(places) > 1 or (name in _HEAVY and places == {CPU} and frame.device != CPU):

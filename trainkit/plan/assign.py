@@ -21,8 +21,7 @@ class Choice:
 def assign(inventory: Inventory, placement: Mapping[str, str], machine: Machine) -> dict[str, Choice]:
     names = {"default": "auto", **placement}
     devices = {
-        key: None if name == "auto" else machine.resolve(name, f"placement.{key}")
-        for key, name in names.items()
+        key: None if name == "auto" else machine.resolve(name, f"placement.{key}") for key, name in names.items()
     }
     patterns = [key for key in names if key != "default"]
     for pattern in patterns:
@@ -37,9 +36,7 @@ def assign(inventory: Inventory, placement: Mapping[str, str], machine: Machine)
                     f"placement.{key}={names[key]} and placement.{rival}={names[rival]} both match {path}, "
                     f"and disagree. Narrow one of them, or settle it with placement.{path}."
                 )
-        choices[path] = Choice(
-            devices[key], f"placement.{key}={names[key]}", key != "default" and matches(key, path)
-        )
+        choices[path] = Choice(devices[key], f"placement.{key}={names[key]}", key != "default" and matches(key, path))
 
     for paths, why in inventory.bonds:
         decided = [path for path in paths if choices[path].device is not None]

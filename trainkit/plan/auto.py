@@ -66,10 +66,7 @@ class _Planner:
             while remaining:
                 reason = "too large for one device, so split between blocks"
                 trial = self._placed(
-                    decided,
-                    block,
-                    remaining[0],
-                    "no room on any accelerator" if remaining[0] == CPU else reason,
+                    decided, block, remaining[0], "no room on any accelerator" if remaining[0] == CPU else reason
                 )
                 if self._fits(trial, load):
                     decided = trial
@@ -93,8 +90,7 @@ class _Planner:
         order = self.costs.trace.order if self.costs.trace else []
         children = [each for each in subtree[1:] if parent(each) == path]
         starts = {
-            child: next((i for i, each in enumerate(order) if within(each, child)), len(order))
-            for child in children
+            child: next((i for i, each in enumerate(order) if within(each, child)), len(order)) for child in children
         }
         for child in sorted(children, key=starts.__getitem__):
             yield from self._blocks(child)
@@ -108,6 +104,4 @@ class _Planner:
 
     def _fits(self, decided: Choices, load: float) -> bool:
         memory = self.costs.estimate({path: choice.device or CPU for path, choice in decided.items()}).memory
-        return all(
-            memory[device].peak <= self.room * load for device in self.accelerators if device in memory
-        )
+        return all(memory[device].peak <= self.room * load for device in self.accelerators if device in memory)

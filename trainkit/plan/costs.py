@@ -66,14 +66,10 @@ class Costs:
             if path in self.tables:
                 state += sum(map(nbytes, held)) * self.tables[path] / self.processes
             else:
-                trained += [
-                    nbytes(each) for each in held if isinstance(each, nn.Parameter) and each.requires_grad
-                ]
+                trained += [nbytes(each) for each in held if isinstance(each, nn.Parameter) and each.requires_grad]
         state += self.optimizer.state * sum(trained)
         # The CPU updates one parameter at a time, and accelerators all at once.
-        scratch = self.optimizer.takes_roots * (
-            2 * max(trained, default=0) if device == CPU else sum(trained)
-        )
+        scratch = self.optimizer.takes_roots * (2 * max(trained, default=0) if device == CPU else sum(trained))
         replica = sum(nbytes(each) for path in copied for each in self.inventory.tensors[path])
         buckets = sum(trained) * (self.processes > 1)
         gradients = int(activity[1].max()) if self.trace else sum(trained)
@@ -93,9 +89,7 @@ class Costs:
         changes: dict[torch.device, np.ndarray] = defaultdict(lambda: np.zeros((2, trace.end + 2)))
         crossings = []
 
-        def live(
-            devices: tuple[torch.device, ...], gradient: bool, count: float, start: int, stop: int
-        ) -> None:
+        def live(devices: tuple[torch.device, ...], gradient: bool, count: float, start: int, stop: int) -> None:
             for device in devices:
                 each = count if gradient else count / len(devices)
                 changes[device][int(gradient), start] += each

@@ -29,9 +29,7 @@ class Inventory:
     @functools.cached_property
     def holders(self) -> set[str]:
         """Modules with tensors of their own."""
-        return {path for path, own in self.tensors.items() if own} | {
-            p for paths, _ in self.bonds for p in paths
-        }
+        return {path for path, own in self.tensors.items() if own} | {p for paths, _ in self.bonds for p in paths}
 
     @functools.cached_property
     def sizes(self) -> dict[str, tuple[int, int]]:
@@ -75,18 +73,11 @@ def take_inventory(model: nn.Module) -> Inventory:
                 elif next(found.parameters(), None) is not None:
                     hidden.append(f"{path}.{name}".lstrip("."))
 
-    bonds = [
-        (list(names), f"share their {next(iter(names.values()))}")
-        for names in sharers.values()
-        if len(names) > 1
-    ]
+    bonds = [(list(names), f"share their {next(iter(names.values()))}") for names in sharers.values() if len(names) > 1]
     for path, module in modules.items():
         if isinstance(module, torch.jit.ScriptModule) and next(module.children(), None) is not None:
             bonds.append(
-                (
-                    [name for name, _ in module.named_modules(prefix=path)],
-                    "are compiled by TorchScript as one",
-                )
+                ([name for name, _ in module.named_modules(prefix=path)], "are compiled by TorchScript as one")
             )
     return Inventory(modules, tensors, bonds, list(dict.fromkeys(hidden)))
 

@@ -41,16 +41,10 @@ def make_plan(
     reasons = (choices[path].reason for path in costs.inventory.holders)
     had_a_choice = any(each.startswith("auto") and each != NO_ACCELERATOR for each in reasons)
     chosen = {
-        path or "default": str(device)
-        for path, device in layout.items()
-        if not path or device != layout[parent(path)]
+        path or "default": str(device) for path, device in layout.items() if not path or device != layout[parent(path)]
     }
     return Plan(
-        modules,
-        estimate,
-        chosen if had_a_choice else {},
-        dict(replicas or {}),
-        _advice(choices, costs, estimate),
+        modules, estimate, chosen if had_a_choice else {}, dict(replicas or {}), _advice(choices, costs, estimate)
     )
 
 
@@ -67,12 +61,8 @@ def _advice(choices: Mapping[str, Choice], costs: Costs, estimate: Estimate) -> 
                 "in little more than its own size."
             )
     if any(choice.reason.endswith("no room on any accelerator") for choice in choices.values()):
-        advice.append(
-            "Part of the model is on the CPU for want of room. More trainer.micro_batches may make it fit."
-        )
-    advice += [
-        what_to_move(device, choices, costs) for device, memory in estimate.memory.items() if not memory.fits
-    ]
+        advice.append("Part of the model is on the CPU for want of room. More trainer.micro_batches may make it fit.")
+    advice += [what_to_move(device, choices, costs) for device, memory in estimate.memory.items() if not memory.fits]
     return tuple(advice)
 
 

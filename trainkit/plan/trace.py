@@ -14,9 +14,7 @@ from trainkit.config.paths import lineage
 from trainkit.plan.hollow import Hollow
 from trainkit.plan.inventory import Inventory, storage_key
 
-Site = tuple[
-    str, str
-]  # the innermost running module that has tensors below it, and the last whose tensors were used
+Site = tuple[str, str]  # the innermost running module that has tensors below it, and the last whose tensors were used
 HOST: Site = "<host>", "<host>"  # where the batch is
 
 

@@ -56,9 +56,7 @@ class Progress:
             from rich import progress
 
             columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
-            self._bar = progress.Progress(
-                title, *columns, "{task.description}", transient=True, auto_refresh=False
-            )
+            self._bar = progress.Progress(title, *columns, "{task.description}", transient=True, auto_refresh=False)
             self._task = self._bar.add_task("", total=total, completed=done)
 
     def __enter__(self) -> "Progress":

@@ -41,10 +41,7 @@ class Gauges:
     def read(self) -> tuple[dict[str, float], str]:
         """Values since the last reading, and the same in words."""
         now = perf_counter() - self._origin, self.samples, self.waited
-        (seconds, samples, waited), self._last = (
-            (new - old for new, old in zip(now, self._last, strict=True)),
-            now,
-        )
+        (seconds, samples, waited), self._last = ((new - old for new, old in zip(now, self._last, strict=True)), now)
         private, cache = memory.usage()
         speed, wait = samples / seconds, waited / seconds
         values = {

@@ -21,10 +21,10 @@ def tree(plan: Plan) -> str:
 
     def layouts(path: str) -> set[tuple[str, str]]:
         module = plan.modules[path]
-        has_own = not children[path] or module.bytes > sum(
-            plan.modules[child].bytes for child in children[path]
+        has_own = not children[path] or module.bytes > sum(plan.modules[child].bytes for child in children[path])
+        own: set[tuple[str, str]] = (
+            {(str(module.device), module.parallel)} if has_own or module.parallel == "dp" else set()
         )
-        own = {(str(module.device), module.parallel)} if has_own or module.parallel == "dp" else set()
         return own if module.parallel == "dp" else own.union(*map(layouts, children[path]))
 
     def rows(run: list[str], depth: int) -> Iterator[list[str]]:
@@ -60,9 +60,7 @@ def memory(plan: Plan) -> str:
     rows = [["device", "parameters", "gradients", "optimizer", "activations", "peak", "fits"]]
     for device, each in (item for item in plan.estimate.memory.items() if item[1].peak):
         verdict = (
-            "no limit given"
-            if each.capacity is None
-            else f"{'yes' if each.fits else 'NO'}, has {size(each.capacity)}"
+            "no limit given" if each.capacity is None else f"{'yes' if each.fits else 'NO'}, has {size(each.capacity)}"
         )
         rows.append(
             [

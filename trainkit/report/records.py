@@ -59,9 +59,7 @@ class Records:
     def write(self, step: int, epoch: int, values: dict[str, float], gauges: Mapping[str, float]) -> None:
         """`gauges` are times and memory. They differ from run to run, so they stay out of metrics.jsonl."""
         with explaining(self.folder):
-            self._files[0].write(
-                json.dumps(strict_json({"step": step, "epoch": epoch, **values})).encode() + b"\n"
-            )
+            self._files[0].write(json.dumps(strict_json({"step": step, "epoch": epoch, **values})).encode() + b"\n")
             self._files[0].flush()
             self.events.scalars(step, {**values, **gauges})
 

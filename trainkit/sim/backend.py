@@ -47,11 +47,11 @@ def install() -> None:
         _register_autocast()
     _patch_single_device_assumptions()
     _patch_data_parallel()
-    torch.serialization.register_package(
-        15,
-        lambda _: None,
-        lambda data, where: adopt(data.clone(), runtime.indexed(where)) if where[:3] == "sim" else None,
-    )
+    torch.serialization.register_package(15, lambda _: None, _unpickle)
+
+
+def _unpickle(storage: Any, where: str) -> Any:
+    return adopt(storage.clone(), runtime.indexed(where)) if where.startswith("sim") else None
 
 
 def _library(namespace: str) -> torch.library.Library:
@@ -64,11 +64,7 @@ def _operators(namespace: str) -> Iterator[tuple[str, str, Callable[[str], bool]
     for qualified in _C._dispatch_get_all_op_names():
         space, _, full = qualified.partition("::")
         if space == namespace:
-            yield (
-                full.partition(".")[0],
-                full,
-                functools.partial(_C._dispatch_has_kernel_for_dispatch_key, qualified),
-            )
+            yield (full.partition(".")[0], full, functools.partial(_C._dispatch_has_kernel_for_dispatch_key, qualified))
 
 
 def _overload(full: str, namespace: str = "aten") -> Any:
@@ -127,15 +123,11 @@ def _register_autocast() -> None:
         def cast(tensor: Tensor) -> Tensor:
             if tensor.is_cpu or not tensor.is_floating_point() or tensor.dtype == torch.float64:
                 return tensor
-            return tensor.to(
-                torch.get_autocast_dtype("sim") if operator._opname in _AUTOCAST_DOWN else torch.float32
-            )
+            return tensor.to(torch.get_autocast_dtype("sim") if operator._opname in _AUTOCAST_DOWN else torch.float32)
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)):
-                return operator(
-                    *each_tensor(cast, args), **{k: each_tensor(cast, v) for k, v in kwargs.items()}
-                )
+                return operator(*each_tensor(cast, args), **{k: each_tensor(cast, v) for k, v in kwargs.items()})
 
         return kernel
 
@@ -171,14 +163,12 @@ def _patch_single_device_assumptions() -> None:
     def on_own_device(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def patched(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             made = method(self, *args, **kwargs)
-            return (
-                made.to(self.device) if self.device.type == "sim" and kwargs.get("device") is None else made
-            )
+            return made.to(self.device) if self.device.type == "sim" and kwargs.get("device") is None else made
 
         return patched
 
     autograd._engine_run_backward = backward_on_this_thread
-    Tensor.new_tensor, Tensor.new = on_own_device(new_tensor), on_own_device(new)  # type: ignore[method-assign]
+    Tensor.new_tensor, Tensor.new = on_own_device(new_tensor), on_own_device(new)  # type: ignore[method-assign, assignment]
 
 
 def _patch_data_parallel() -> None:

@@ -41,11 +41,7 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def lstm_cell(
-    inputs: Tensor,
-    hidden: Tensor,
-    cell: Tensor,
-    input_bias: Tensor | None = None,
-    hidden_bias: Tensor | None = None,
+    inputs: Tensor, hidden: Tensor, cell: Tensor, input_bias: Tensor | None = None, hidden_bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     admit, forget, candidate, emit = (_biased(inputs, input_bias) + _biased(hidden, hidden_bias)).chunk(4, 1)
     cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
@@ -53,11 +49,7 @@ def lstm_cell(
 
 
 def gru_cell(
-    inputs: Tensor,
-    hidden: Tensor,
-    state: Tensor,
-    input_bias: Tensor | None = None,
-    hidden_bias: Tensor | None = None,
+    inputs: Tensor, hidden: Tensor, state: Tensor, input_bias: Tensor | None = None, hidden_bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     new, old = _biased(inputs, input_bias).chunk(3, 1), _biased(hidden, hidden_bias).chunk(3, 1)
     reset, update = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()

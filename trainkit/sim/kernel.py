@@ -44,12 +44,8 @@ class Kernel:
     def __init__(self, operator: Any) -> None:
         self.operator, self.name = operator, operator._opname
         arguments = list(enumerate(operator._schema.arguments))
-        self.written = [
-            (i, each.name) for i, each in arguments if each.alias_info and each.alias_info.is_write
-        ]
-        self.takes_scalars = (
-            torch.Tag.pointwise in operator.tags or self.name.rstrip("_") in _TAKE_HOST_SCALARS
-        )
+        self.written = [(i, each.name) for i, each in arguments if each.alias_info and each.alias_info.is_write]
+        self.takes_scalars = torch.Tag.pointwise in operator.tags or self.name.rstrip("_") in _TAKE_HOST_SCALARS
         self.tensor_slots = [i for i, each in arguments if str(each.type) == "Tensor" and not each.kwarg_only]
         if torch._C._should_allow_numbers_as_tensors(self.name):
             self.tensor_slots = []
@@ -69,9 +65,7 @@ class Kernel:
             return alias
 
         host_args = [
-            each_tensor(
-                (lambda t: unwrap(t, True)) if i == 1 and self.name in _TAKE_HOST_INDICES else unwrap, arg
-            )
+            each_tensor((lambda t: unwrap(t, True)) if i == 1 and self.name in _TAKE_HOST_INDICES else unwrap, arg)
             for i, arg in enumerate(args)
         ]
         host_kwargs = {name: each_tensor(unwrap, arg) for name, arg in kwargs.items()}

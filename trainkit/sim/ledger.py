@@ -23,9 +23,6 @@ class Ledger:
         """Tensors that are still alive stay usable, but are no longer counted."""
         self.count, self.capacity = max(count, self.count), capacity
         self.used, self.peak = Counter(), Counter()
-        self.reset_traffic()
-
-    def reset_traffic(self) -> None:
         self.copies, self.bytes, self.syncs = Counter(), Counter(), 0
 
     def transfers(self) -> dict[str, int]:

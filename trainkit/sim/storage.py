@@ -33,7 +33,7 @@ def _template(device: torch.device, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):
         capsule = torch.utils.dlpack.to_dlpack(torch.empty(1, dtype=dtype, device=CPU))
         device_field = open_capsule(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)
-        (ctypes.c_int32 * 2).from_address(device_field)[:] = (_DLPACK_EXTENSION_DEVICE, device.index)
+        (ctypes.c_int32 * 2).from_address(device_field)[:] = [_DLPACK_EXTENSION_DEVICE, device.index]
         return torch.utils.dlpack.from_dlpack(capsule)
 
 
@@ -47,12 +47,7 @@ def on_host(tensor: Tensor) -> Tensor:
     if tensor.is_sparse:
         indices, values = on_host(tensor._indices()), on_host(tensor._values())
         return torch.sparse_coo_tensor(
-            indices,
-            values,
-            tensor.shape,
-            device=CPU,
-            is_coalesced=tensor.is_coalesced(),
-            check_invariants=False,
+            indices, values, tensor.shape, device=CPU, is_coalesced=tensor.is_coalesced(), check_invariants=False
         )
     storage = tensor.untyped_storage()
     host = getattr(storage, "host", None)

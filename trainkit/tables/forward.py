@@ -45,7 +45,8 @@ def attach(module: Stock, table: Table) -> Callable[[], None]:
             )
         if input.dtype not in (torch.int64, torch.int32):
             raise TrainkitError(
-                f"The table {table.path} was given {input.dtype} ids. Give the field `dtype: int64` or `category: true`."
+                f"The table {table.path} was given {input.dtype} ids. Give the field `dtype: int64` or `category: "
+                "true`."
             )
         ids = input.to("cpu", torch.int64).contiguous()
         padding = -1 if self.padding_idx is None else self.padding_idx

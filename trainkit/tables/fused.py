@@ -31,9 +31,7 @@ def pooled(table: Table, use: Use, padding: int) -> Tensor:
     tasks = min(4 * torch.get_num_threads(), 1 + count * table.width // _WORTH_A_THREAD)
     if not threads.run(kernels.lookup(table.width), tasks, (*words, padding, out.data_ptr())):
         table.check(use.ids)
-        raise TrainkitError(
-            f"The offsets given to {table.path} do not rise from 0 to the number of ids. Correct them."
-        )
+        raise TrainkitError(f"The offsets given to {table.path} do not rise from 0 to the number of ids. Correct them.")
     return out
 
 
@@ -79,10 +77,7 @@ def _gradient_words(item: Sorted) -> list[int]:
 def merge(item: Sorted) -> Use:
     """Each distinct id once, with the sum of its gradients."""
     distinct = int(item.scratch[2 : 3 * item.parts : 3].numpy().sum())
-    ids, sums = (
-        torch.empty(distinct, dtype=torch.int64),
-        torch.empty(distinct, item.table.width, dtype=torch.float32),
-    )
+    ids, sums = (torch.empty(distinct, dtype=torch.int64), torch.empty(distinct, item.table.width, dtype=torch.float32))
     words = [item.parts, *_gradient_words(item), sums.data_ptr(), ids.data_ptr(), *[0] * 7]
     threads.run(kernels.update(item.table.width, "merge"), item.parts, words)
     return Use(ids, grad=sums)
@@ -97,11 +92,7 @@ def update(items: Sequence[Sorted], lr: float, scale: float) -> None:
         by_width.setdefault(table.width, []).extend(
             (
                 *(*_gradient_words(item), table.weight.data_ptr(), *state, table.touched.data_ptr()),
-                *(
-                    _word(rules.step_size(table.rule, lr, table.steps)),
-                    _word(rules.EPS[table.rule]),
-                    *constants,
-                ),
+                *(_word(rules.step_size(table.rule, lr, table.steps)), _word(rules.EPS[table.rule]), *constants),
             )
         )
     for width, words in by_width.items():

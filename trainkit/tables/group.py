@@ -16,9 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class Tables:
-    def __init__(
-        self, tables: Sequence[Table], exchange: Exchange | None = None, overlap: bool = False
-    ) -> None:
+    def __init__(self, tables: Sequence[Table], exchange: Exchange | None = None, overlap: bool = False) -> None:
         self.tables, self.exchange = tables, exchange
         self._sorter = ThreadPoolExecutor(1) if overlap and not exchange else None
         self._early: Future[list[fused.Sorted]] | None = None
@@ -28,9 +26,7 @@ class Tables:
         """Every process calls this after its last forward pass of a batch, also one that had no rows."""
         if self.exchange:
             self.exchange.serve()
-        if (
-            self._sorter and torch.is_grad_enabled()
-        ):  # sort the ids while the accelerator runs the backward pass
+        if self._sorter and torch.is_grad_enabled():  # sort the ids while the accelerator runs the backward pass
             single = [(table, table.uses[0]) for table in self.tables if table.fused and len(table.uses) == 1]
             self._early = self._sorter.submit(fused.sort, single, threaded=False)
 
@@ -99,9 +95,7 @@ def _joined(uses: list[Use]) -> Use:
         ids.append(use.ids[kept])
         offsets.append(start + (before[:-1] if use.offsets is None else before[use.offsets]))
         start += len(ids[-1])
-    return Use(
-        torch.cat(ids), torch.cat(offsets), grad=torch.cat([use.grad for use in uses if use.grad is not None])
-    )
+    return Use(torch.cat(ids), torch.cat(offsets), grad=torch.cat([use.grad for use in uses if use.grad is not None]))
 
 
 def _merge_in_torch(table: Table) -> Use:

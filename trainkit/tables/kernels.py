@@ -11,15 +11,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from trainkit.tables.intrinsics import (
-    floats,
-    ints,
-    octets,
-    prefetch,
-    stack_counters,
-    stack_floats,
-    take_ticket,
-)
+from trainkit.tables.intrinsics import floats, ints, octets, prefetch, stack_counters, stack_floats, take_ticket
 from trainkit.tables.threads import HEADER
 
 _AHEAD = 24  # rows between a prefetch and its use

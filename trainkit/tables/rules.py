@@ -34,9 +34,7 @@ def direction(rule: str, state: dict[str, Tensor], ids: Tensor, grads: Tensor) -
         return grads
     if rule == "adam":
         mean = state["exp_avg"][ids] = torch.lerp(state["exp_avg"][ids], grads, 1 - BETAS[0])
-        squares = state["exp_avg_sq"][ids] = torch.lerp(
-            state["exp_avg_sq"][ids], grads.square(), 1 - BETAS[1]
-        )
+        squares = state["exp_avg_sq"][ids] = torch.lerp(state["exp_avg_sq"][ids], grads.square(), 1 - BETAS[1])
         return mean / (squares.sqrt() + EPS[rule])
     squares = grads.square() if rule == "adagrad" else grads.square().mean(1)
     squares = state["sum"][ids] = state["sum"][ids] + squares

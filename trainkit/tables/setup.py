@@ -46,9 +46,7 @@ def find(model: nn.Module, patterns: list[str]) -> dict[str, Stock]:
             )
     for path, module in tables.items():
         if problem := _problem(module):
-            raise TrainkitError(
-                f"tables.modules: {path} {problem}, so it cannot train row by row. Take it out."
-            )
+            raise TrainkitError(f"tables.modules: {path} {problem}, so it cannot train row by row. Take it out.")
     return tables
 
 
@@ -66,9 +64,7 @@ def distinct(modules: Mapping[str, Stock]) -> dict[str, Stock]:
     return {path: module for path, module in modules.items() if path in first.values()}
 
 
-def make_rows(
-    modules: Mapping[str, Stock], scale: float | None, seed: int, world: World, fill: bool = True
-) -> None:
+def make_rows(modules: Mapping[str, Stock], scale: float | None, seed: int, world: World, fill: bool = True) -> None:
     """Leave each module with this process's rows only, made afresh if there is a `scale`."""
     for path, module in distinct(modules).items():
         weight, own = module.weight, world.share(module.num_embeddings)
@@ -86,9 +82,7 @@ def make_rows(
 
 
 @contextlib.contextmanager
-def attached(
-    modules: Mapping[str, Stock], config: TablesConfig, world: World, overlap: bool
-) -> Iterator[Tables]:
+def attached(modules: Mapping[str, Stock], config: TablesConfig, world: World, overlap: bool) -> Iterator[Tables]:
     by_weight = {
         id(module.weight): Table(
             path, module.weight, module.num_embeddings, world.share(module.num_embeddings), config.optimizer
@@ -109,9 +103,7 @@ def stand_ins(modules: Mapping[str, Stock]) -> Iterator[None]:
     def around(forward: Any, module: Stock, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         weight, padding = module.weight, module.padding_idx
         ids, places = input.unique(return_inverse=True)
-        rows = torch.sin(ids[:, None] + torch.arange(module.embedding_dim) * (ids[:, None] + 1.0)).to(
-            weight.dtype
-        )
+        rows = torch.sin(ids[:, None] + torch.arange(module.embedding_dim) * (ids[:, None] + 1.0)).to(weight.dtype)
         module.__dict__.update(weight=rows.requires_grad_(weight.requires_grad), padding_idx=None)
         try:
             return forward(module, places, *args, **kwargs)

@@ -21,10 +21,7 @@ class Exchange:
     def __init__(self, tables: Sequence[Table], world: World) -> None:
         self.tables, self.world = tables, world
         self.group = dist.new_group(backend="gloo", timeout=world.timeout)
-        self.starts = [
-            torch.tensor([world.share(t.rows, rank).start for rank in range(world.size)]) for t in tables
-        ]
-        self.sent_bytes = 0
+        self.starts = [torch.tensor([world.share(t.rows, rank).start for rank in range(world.size)]) for t in tables]
         for index, table in enumerate(tables):
             table.fetch = functools.partial(self._fetch, index)
 
@@ -50,9 +47,7 @@ class Exchange:
             if max(lengths) >= 0:  # some process used it
                 lengths = [max(length, 0) for length in lengths]
                 rows = torch.cat(self._swap(ids[index], lengths))
-                table.uses = [
-                    Use(rows, grad=torch.cat(self._swap(grads[index], lengths)).to(table.weight.device))
-                ]
+                table.uses = [Use(rows, grad=torch.cat(self._swap(grads[index], lengths)).to(table.weight.device))]
 
     def _fetch(self, index: int, ids: Tensor) -> Tensor:
         table, rows = self.tables[index], self._round(index, self._by_owner(index, ids))
@@ -82,5 +77,4 @@ class Exchange:
         sent = torch.cat(list(outgoing))
         received = sent.new_empty(sum(lengths), *sent.shape[1:])
         dist.all_to_all_single(received, sent, lengths, [len(each) for each in outgoing], group=self.group)
-        self.sent_bytes += sent.nbytes
         return received.split(lengths)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainkit.base.memory import lazy_zeros
 from trainkit.errors import TrainkitError
@@ -29,7 +29,7 @@ class Use:
 
 
 class Table:
-    def __init__(self, path: str, weight: nn.Parameter, rows: int, own: range, rule: str) -> None:
+    def __init__(self, path: str, weight: Tensor, rows: int, own: range, rule: str) -> None:
         self.path, self.weight, self.rule = path, weight, rule
         self.name = f"{path}.weight".lstrip(".")
         self.rows, self.width, self.own = rows, weight.shape[1], own
@@ -38,13 +38,9 @@ class Table:
         shapes = rules.state_shapes(rule, len(own), self.width) if weight.requires_grad else {}
         self.state = {name: self._zeros(shape) for name, shape in shapes.items()}
         self.steps = 0
-        self.touched = torch.zeros(
-            -(-len(own) // 8), dtype=torch.uint8
-        )  # a bit a row, since the last whole save
+        self.touched = torch.zeros(-(-len(own) // 8), dtype=torch.uint8)  # a bit a row, since the last whole save
         self.uses: list[Use] = []
-        self.fetch: Callable[[Tensor], Tensor] = (
-            self.lookup
-        )  # by ids of the whole table; sharding replaces it
+        self.fetch: Callable[[Tensor], Tensor] = self.lookup  # by ids of the whole table; sharding replaces it
 
     def _zeros(self, shape: tuple[int, ...]) -> Tensor:
         if self.weight.is_cpu:

@@ -17,10 +17,7 @@ def _openmp() -> Any:
         parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
     except (OSError, AttributeError):
         return None
-    parallel.argtypes, parallel.restype = (
-        [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint],
-        None,
-    )
+    parallel.argtypes, parallel.restype = ([ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None)
     return parallel
 
 

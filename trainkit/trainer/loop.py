@@ -55,11 +55,7 @@ class Trainer:
             metrics,
             gauges,
         )
-        self._config, self._every, self._callbacks = (
-            config.trainer,
-            config.checkpoint.every,
-            list(callbacks.values()),
-        )
+        self._config, self._every, self._callbacks = (config.trainer, config.checkpoint.every, list(callbacks.values()))
         self._epochs = config.trainer.epochs or (1 if config.trainer.max_steps is None else math.inf)
         self._saving = Saving(folder, step, splits, callbacks, config)
         self._at, self._best = Position(), best
@@ -99,20 +95,14 @@ class Trainer:
             with self._gauges.paused():
                 best = self._finish()
         record = (
-            None
-            if best.value is None
-            else {key: value for key, value in vars(best).items() if key != "checks_since"}
+            None if best.value is None else {key: value for key, value in vars(best).items() if key != "checks_since"}
         )
         return {"steps": self.step, "samples": self._at.samples, "metrics": self._at.metrics, "best": record}
 
     def _has_more(self) -> bool:
         config = self._config
         is_patient = not config.patience or self._best.checks_since < config.patience
-        return (
-            is_patient
-            and self.epoch < self._epochs
-            and (config.max_steps is None or self.step < config.max_steps)
-        )
+        return is_patient and self.epoch < self._epochs and (config.max_steps is None or self.step < config.max_steps)
 
     def _run_epoch(self) -> bool:
         """Returns whether it reached the epoch's end."""
@@ -140,11 +130,9 @@ class Trainer:
 
     def _train_on(self, batch: Batch) -> bool:
         """One step, and what falls due after it. All processes decide together whether to take it."""
-        at, config = self._at, self._config
-        weights = [self._step.placed.task.weight(piece) for piece in batch]
-        total, rows, stopping = self._world.sum(
-            sum(weights), sum(piece.rows for piece in batch), self._stopping
-        )
+        at, config, task = self._at, self._config, self._step.placed.task
+        weights = [task.weight(piece) for piece in batch]
+        total, rows, stopping = self._world.sum(sum(weights), sum(piece.rows for piece in batch), self._stopping)
         if stopping:
             return False
         at.batch += 1
@@ -152,7 +140,7 @@ class Trainer:
             return True
         logs = (at.step + 1) % config.log_every == 0
         rates = self._step.optimization.rates() if logs else {}
-        at.metrics["train/loss"] = self._step(batch, weights, total, at.step + 1, logs)
+        at.metrics["train/loss"] = self._step(batch, task.shares(weights, total), at.step + 1, logs)
         at.step, at.samples, self._steps_here = at.step + 1, at.samples + int(rows), self._steps_here + 1
         self._gauges.samples += int(rows)
         if self._steps_here <= _AUDITED_STEPS:
@@ -160,9 +148,7 @@ class Trainer:
         self._progress.advance(at.step)
         self._call("on_step")
         if logs:
-            self._log_training(
-                rates | ({} if self._step.norm is None else {"train/grad_norm": self._step.norm.item()})
-            )
+            self._log_training(rates | ({} if self._step.norm is None else {"train/grad_norm": self._step.norm.item()}))
         validates, saves = (
             config.val_every and at.step % config.val_every == 0,
             self._every and at.step % self._every == 0,
@@ -186,7 +172,8 @@ class Trainer:
             if names := [*self._unused, *idle]:
                 log.warning(
                     f"These trainable parameters have had no gradient in {self._steps_here} steps: {listing(names)}. "
-                    "If that is meant, name their modules in trainer.freeze; if not, look for a detach or an unused branch."
+                    "If that is meant, name their modules in trainer.freeze; if not, look for a detach or an unused "
+                    "branch."
                 )
 
     def _log_training(self, extra: dict[str, float]) -> None:
@@ -207,9 +194,7 @@ class Trainer:
         """Returns whether this is the best so far. With a `best` of its own, it changes nothing of the run."""
         if not self._splits.has("val"):
             return False
-        values = score(
-            self._step.placed, self._splits.get("val"), self._metrics, "val", self._config.micro_batches
-        )
+        values = score(self._step.placed, self._splits.get("val"), self._metrics, "val", self._config.micro_batches)
         log.info(f"step {self.step}  epoch {self.epoch}  {values_text(values)}")
         improved = (best or self._best).consider(values, self.step)
         if improved:
@@ -222,7 +207,7 @@ class Trainer:
         return improved
 
     def _save(self) -> Path:
-        path = self._saving.save(self._at, self._best, self._records and self._records.marks())
+        path = self._saving.save(self._at, self._best, self._records.marks() if self._records else None)
         self._saving.arrange(self._best)
         return path
 
@@ -235,9 +220,7 @@ class Trainer:
         if 0 < self._steps_here < _AUDITED_STEPS:
             self._audit(final=True)
         if self._config.patience and self._best.checks_since >= self._config.patience:
-            log.info(
-                f"Stopping early: {self._best.metric} has not improved in {self._best.checks_since} validations."
-            )
+            log.info(f"Stopping early: {self._best.metric} has not improved in {self._best.checks_since} validations.")
         if self.step % self._config.log_every:
             self._log_training({})
         best = dataclasses.replace(self._best)

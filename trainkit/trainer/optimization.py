@@ -56,14 +56,12 @@ class Optimization:
         for pattern, group in self._groups.items():
             for name in group.keys() - {"params", *self.optimizer.defaults}:
                 hint = suggest(name, self.optimizer.defaults, "arguments")
-                raise TrainkitError(
-                    f"param_groups.{pattern}.{name}: the optimizer takes no such argument. {hint}"
-                )
+                raise TrainkitError(f"param_groups.{pattern}.{name}: the optimizer takes no such argument. {hint}")
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
 
         configured = self._group_options()
-        self.scheduler = config.scheduler and make_scheduler(config.scheduler, self.optimizer, targets, mode)
+        self.scheduler: Any = config.scheduler and make_scheduler(config.scheduler, self.optimizer, targets, mode)
         self.on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
         self._configured = {"groups": configured, "scheduler": copy.deepcopy(self._scheduler_state())}
         first = self.optimizer.param_groups[0]
@@ -72,6 +70,7 @@ class Optimization:
     def zero_grad(self) -> None:
         for parameter in self._listed:
             parameter.grad = None
+        self.tables.clear()
 
     def norm(self) -> tuple[Tensor, Tensor | None]:
         """The norm of the dense gradients, and of those of this process's table rows, if any."""
@@ -112,9 +111,7 @@ class Optimization:
 
     def _group_options(self) -> dict[str, dict[str, Any]]:
         groups = zip(self._groups, self.optimizer.param_groups, strict=False)
-        return {
-            name: {key: value for key, value in group.items() if key != "params"} for name, group in groups
-        }
+        return {name: {key: value for key, value in group.items() if key != "params"} for name, group in groups}
 
     def _scheduler_state(self) -> dict[str, Any]:
         with warnings.catch_warnings():
@@ -129,9 +126,7 @@ class Optimization:
 
     def state_dict(self) -> dict[str, Any]:
         state = {
-            name: self.optimizer.state[each]
-            for name, each in self.parameters.items()
-            if each in self.optimizer.state
+            name: self.optimizer.state[each] for name, each in self.parameters.items() if each in self.optimizer.state
         }
         return {
             "state": state,
@@ -158,34 +153,26 @@ class Optimization:
                     }
         self._restore_settings(*(decode(saved[key]) for key in ("groups", "scheduler", "configured")))
 
-    def _restore_settings(
-        self, groups: dict[str, Any], scheduler: dict[str, Any], then: dict[str, Any]
-    ) -> None:
+    def _restore_settings(self, groups: dict[str, Any], scheduler: dict[str, Any], then: dict[str, Any]) -> None:
         """Carry on from the saved values, except where the config has been changed since."""
         changed = []
         for name, group in zip(self._groups, self.optimizer.param_groups, strict=False):
             old, new = then["groups"].get(name, {}), self._configured["groups"][name]
             edited = [key for key in old.keys() & new.keys() if old[key] != new[key]]
             kept = [key for key in ("initial_lr", "max_lr", "min_lr") if "lr" in edited]
-            group.update(
-                {key: value for key, value in groups.get(name, {}).items() if key not in (*edited, *kept)}
-            )
+            group.update({key: value for key, value in groups.get(name, {}).items() if key not in (*edited, *kept)})
             if "lr" in edited and old["lr"]:
                 group["lr"] = groups[name]["lr"] * new["lr"] / old["lr"]
             changed += [f"{key} ({old[key]} to {new[key]})" for key in edited]
         if self.scheduler:
             now = self._configured["scheduler"]
             edited = [
-                key
-                for key in scheduler
-                if key in now and key != "_last_lr" and then["scheduler"].get(key) != now[key]
+                key for key in scheduler if key in now and key != "_last_lr" and then["scheduler"].get(key) != now[key]
             ]
             self.scheduler.load_state_dict(scheduler | {key: now[key] for key in edited})
             changed += [f"the scheduler's {key}" for key in edited]
         if changed:
-            log.warning(
-                f"The config has changed since the checkpoint, and the new values apply: {listing(changed)}."
-            )
+            log.warning(f"The config has changed since the checkpoint, and the new values apply: {listing(changed)}.")
 
 
 def _groups(
@@ -206,7 +193,8 @@ def _groups(
         groups[pattern]["params"].append(parameter)
     for pattern in (pattern for pattern in specs if not groups[pattern]["params"]):
         log.warning(
-            f"param_groups.{pattern} has no effect: its parameters are frozen, tables (see tables.lr) or in deeper groups."
+            f"param_groups.{pattern} has no effect: "
+            "its parameters are frozen, tables (see tables.lr) or in deeper groups."
         )
     return groups
 
@@ -228,10 +216,7 @@ def _norm(grads: list[Tensor]) -> Tensor:
         return torch.zeros(())
     groups = _by_device(grads)
     home = next((device for device in groups if device != CPU), CPU)
-    stacks = (
-        torch.stack([each.float() for each in torch._foreach_norm(group)]).to(home)
-        for group in groups.values()
-    )
+    stacks = (torch.stack([each.float() for each in torch._foreach_norm(group)]).to(home) for group in groups.values())
     norms = {
         id(grad): norm
         for group, stack in zip(groups.values(), stacks, strict=True)

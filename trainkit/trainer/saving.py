@@ -60,10 +60,7 @@ class Saving:
                 "config": dataclasses.asdict(self.config),
             }
             self.writer.save(
-                position.step,
-                self.placed.model.state_dict(keep_vars=True),
-                state,
-                self.splits.encoding.to_json(),
+                position.step, self.placed.model.state_dict(keep_vars=True), state, self.splits.encoding.to_json()
             )
             self.last_step = position.step
         return self.path_of(position.step)
@@ -74,9 +71,7 @@ class Saving:
     def arrange(self, *bests: Best) -> None:
         """Point `last` and `best` (the first given) at their checkpoints, and remove those no longer wanted."""
         if self.world.rank == 0:
-            present = [
-                each.step for each in bests if each.step is not None and self.path_of(each.step).is_dir()
-            ]
+            present = [each.step for each in bests if each.step is not None and self.path_of(each.step).is_dir()]
             folder.point(self.path / "last", self.last_step)
             folder.point(self.path / "best", present[0] if present and present[0] == bests[0].step else None)
             folder.tidy(self.path, self.config.checkpoint.keep, present)
@@ -88,9 +83,7 @@ class Saving:
             "loss_scale": self.step.loss_scale and dataclasses.asdict(self.step.loss_scale),
             "loss": dict(loss.named_parameters()) if isinstance(loss, nn.Module) else {},
             "callbacks": {
-                name: each.state_dict()
-                for name, each in self.callbacks.items()
-                if hasattr(each, "state_dict")
+                name: each.state_dict() for name, each in self.callbacks.items() if hasattr(each, "state_dict")
             },
         }
 
@@ -116,9 +109,7 @@ class Saving:
         saved, decode = checkpoint.state(), checkpoint.decode
         then = decode(saved["resumes_only_with"])
         if differences := [
-            f"{key} was {then[key]} and is {now}"
-            for key, now in self._conditions.items()
-            if then.get(key, now) != now
+            f"{key} was {then[key]} and is {now}" for key, now in self._conditions.items() if then.get(key, now) != now
         ]:
             raise TrainkitError(
                 f"checkpoint.load: {checkpoint.path} cannot be resumed, because {listing(differences)}. Restore those "

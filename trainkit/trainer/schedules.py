@@ -27,9 +27,7 @@ def make_scheduler(
     if isinstance(spec, dict) and isinstance(
         inner := spec.get("schedulers"), list
     ):  # SequentialLR and ChainedScheduler
-        extra["schedulers"] = [
-            make_scheduler(each, optimizer, targets, mode, f"{key}.schedulers") for each in inner
-        ]
+        extra["schedulers"] = [make_scheduler(each, optimizer, targets, mode, f"{key}.schedulers") for each in inner]
         spec = {name: value for name, value in spec.items() if name != "schedulers"}
     make = targets.partial(spec, key)
     if make.func is ReduceLROnPlateau and "mode" not in make.keywords:
@@ -41,10 +39,10 @@ def _warm_up(spec: dict[str, Any], optimizer: torch.optim.Optimizer, targets: Ta
     warmup, decay = spec.get("warmup", 0), spec.get("decay") or "none"
     if spec.keys() - {"warmup", "decay"} or decay not in _DECAYS or not isinstance(warmup, int) or warmup < 0:
         raise TrainkitError(
-            f"scheduler is {spec}. Give it a _target_, or just warmup (a number of steps) and decay (cosine, linear or none)."
+            f"scheduler is {spec}. "
+            "Give it a _target_, or just warmup (a number of steps) and decay (cosine, linear or none)."
         )
     span = 1 if decay == "none" else max(targets.late["total_steps"]("") - warmup, 1)
     return LambdaLR(
-        optimizer,
-        lambda step: (step + 1) / warmup if step < warmup else _DECAYS[decay](min((step - warmup) / span, 1)),
+        optimizer, lambda step: (step + 1) / warmup if step < warmup else _DECAYS[decay](min((step - warmup) / span, 1))
     )

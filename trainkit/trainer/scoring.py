@@ -23,9 +23,7 @@ def make_metrics(specs: dict[str, Target], targets: Targets) -> dict[str, Any]:
     metrics = {name: targets.create(spec, f"task.metrics.{name}") for name, spec in specs.items()}
     for name, metric in metrics.items():
         if not hasattr(metric, "metric_state"):
-            raise TrainkitError(
-                f"task.metrics.{name} is a {type(metric).__name__}. Give a torchmetrics.Metric."
-            )
+            raise TrainkitError(f"task.metrics.{name} is a {type(metric).__name__}. Give a torchmetrics.Metric.")
         for each in metric.modules():
             each.sync_on_compute = each._to_sync = False  # `_merge` does it, also for a rank with no rows
     return metrics
@@ -69,9 +67,7 @@ class Best:
         return improved
 
 
-def score(
-    placed: Placed, source: Source, metrics: dict[str, Any], prefix: str, parts: int
-) -> dict[str, float]:
+def score(placed: Placed, source: Source, metrics: dict[str, Any], prefix: str, parts: int) -> dict[str, float]:
     task, world = placed.task, placed.world
     sums: dict[torch.device, Tensor] = {}
     weight = 0.0
@@ -100,13 +96,13 @@ def score(
 def _update(name: str, metric: Any, result: Result) -> None:
     if result.output is None:
         raise TrainkitError(
-            f"task.metrics.{name} has no output to score. Return `output` and `target` from task.step, or set task.output."
+            f"task.metrics.{name} has no output to score. "
+            "Return `output` and `target` from task.step, or set task.output."
         )
     device = result.output.device if isinstance(result.output, Tensor) else metric.device
     halves = torch.float16, torch.bfloat16
     output, target = map_tensors(
-        lambda t: t.to(device, torch.float32 if t.dtype in halves else t.dtype),
-        (result.output, result.target),
+        lambda t: t.to(device, torch.float32 if t.dtype in halves else t.dtype), (result.output, result.target)
     )
     if isinstance(output, Tensor) and isinstance(target, Tensor):
         if output.shape != target.shape and output.dim() == target.dim() + 1 and output.shape[-1] == 1:
@@ -134,11 +130,7 @@ def _merge(metric: Any, world: World) -> Any:
         states = [state for count, state in world.gather((part.update_count, part.metric_state)) if count]
         for name, reduce in part._reductions.items() if states else ():
             values = [state[name] for state in states]
-            joined = (
-                [item for each in values for item in each]
-                if isinstance(values[0], list)
-                else torch.stack(values)
-            )
+            joined = [item for each in values for item in each] if isinstance(values[0], list) else torch.stack(values)
             setattr(part, name, reduce(joined) if reduce and not isinstance(joined, list) else joined)
         part._update_count = len(states)
     return metric
@@ -149,7 +141,5 @@ def _flattened(name: str, value: Any) -> dict[str, float]:
         value = value.flatten().tolist()
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        return {
-            key: number for part, item in items for key, number in _flattened(f"{name}/{part}", item).items()
-        }
+        return {key: number for part, item in items for key, number in _flattened(f"{name}/{part}", item).items()}
     return {name: float(value)}

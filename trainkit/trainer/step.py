@@ -27,21 +27,20 @@ class LossScale:
     value: float = 65536.0
     good_steps: int = 0
 
-    def update(self, overflowed: bool) -> None:
+    def overflowed(self, norm: Tensor) -> bool:
+        """Whether to skip this step. The scale then halves, and it doubles after a long run of good ones."""
+        overflowed = not math.isfinite(norm)
         self.good_steps = 0 if overflowed else self.good_steps + 1
         if overflowed:
             self.value /= 2
         elif self.good_steps == 2000:
             self.value, self.good_steps = self.value * 2, 0
+        return overflowed
 
 
 class Step:
     def __init__(
-        self,
-        placed: Placed,
-        optimization: Optimization,
-        replication: Replication | None,
-        clip_norm: float | None,
+        self, placed: Placed, optimization: Optimization, replication: Replication | None, clip_norm: float | None
     ) -> None:
         self.placed, self.optimization, self.replication, self.clip_norm = (
             placed,
@@ -52,59 +51,46 @@ class Step:
         self.loss_scale = LossScale() if placed.precision == torch.float16 else None
         self.norm: Tensor | None = None  # of the last step's gradients, if it was needed
 
-    def __call__(self, batch: Batch, weights: list[float], total: float, number: int, measure: bool) -> float:
-        """Train on this process's pieces of a batch, which weigh `weights` out of `total`. Returns the loss."""
+    def __call__(self, batch: Batch, shares: list[float], number: int, measure: bool) -> float:
+        """Train on this process's pieces of a batch, and return the whole batch's loss."""
         if self.optimization.needs_closure:
-            return self._with_closure(batch, weights, total, number)
-        loss = self.gradients(batch, weights, total, number)
+            return self._with_closure(batch, shares, number)
+        loss = self.gradients(batch, shares, number)
         scale = None
         if self.clip_norm or self.loss_scale or measure:
             scale, self.norm = self._scale()
-        if self.loss_scale:
-            self.loss_scale.update(overflowed := not math.isfinite(self.norm))  # type: ignore[arg-type]
-            if overflowed:
+            if self.loss_scale and self.loss_scale.overflowed(self.norm):
                 return loss
         self.optimization.step(scale)
         if self.replication:
             self.replication.share_buffers()
         return loss
 
-    def gradients(self, batch: Batch, weights: list[float], total: float, number: int) -> float:
-        """Leave the whole batch's gradient in every process."""
-        placed, replication = self.placed, self.replication
+    def gradients(self, batch: Batch, shares: list[float], number: int) -> float:
+        """Leave the whole batch's gradient in every process. `shares` are the pieces' parts of its loss."""
+        tables, replication = self.placed.tables, self.replication
+        boost = self.loss_scale.value if self.loss_scale else 1
+        work: list[Any] = [each for each in zip(batch, shares, strict=True) if each[1]] or [(None, 0)]
         self.optimization.zero_grad()
-        placed.tables.clear()
-        boost = placed.world.size * (self.loss_scale.value if self.loss_scale else 1)  # ranks are averaged
-        shares = [
-            (piece, boost * (1 if placed.task.is_sum else weight / total))
-            for piece, weight in zip(batch, weights, strict=True)
-            if weight
-        ]
         losses = []
-        for index, (piece, share) in enumerate(shares or [(None, 0.0)], 1):
-            last = index >= len(shares)
-            with replication.accumulating(last) if replication else _ALONE as through:
-                loss = through(functools.partial(self._loss, piece, share))
+        for index, (piece, share) in enumerate(work, 1):
+            with replication.accumulating(index == len(work)) if replication else _ALONE as through:
+                loss = through(functools.partial(self._loss, piece, share * boost * self.placed.world.size))
                 losses.append(_send_to_host(loss))
-                if last:
-                    placed.tables.after_forward()
+                if index == len(work):
+                    tables.after_forward()
                 if loss.requires_grad:
                     loss.backward()
-        placed.tables.after_backward()
-        value = sum(read() for read in losses) / (self.loss_scale.value if self.loss_scale else 1)
-        value = replication.reduce(value) if replication else value
-        if not math.isfinite(value):
-            raise TrainkitError(
-                f"The loss is {value} at step {number}, so training stopped before that reached the weights. "
-                "Lower optimizer.lr, set trainer.clip_norm, or look for extreme values in the data."
-            )
-        return value
+        tables.after_backward()
+        value = sum([read() for read in losses]) / boost
+        return _finite(replication.reduce(value) if replication else value, number)
 
-    def _loss(self, piece: Piece | None, share: float) -> Tensor:
+    def _loss(self, piece: Piece | None, factor: float) -> Tensor:
+        """Ranks' gradients are averaged, so a `factor` has the number of ranks in it."""
         if piece is None:  # a process without rows still takes part in the exchanges
             return torch.zeros(())
         loss = self.placed.forward(piece.fields).loss
-        return loss if share == 1 else loss.float() * share
+        return loss if factor == 1 else loss.float() * factor
 
     def _scale(self) -> tuple[Tensor | None, Tensor]:
         """The factor that undoes the loss scale and clips, and the norm over all devices, tables and processes."""
@@ -136,14 +122,23 @@ class Step:
         return losses[0]
 
 
-def _send_to_host(loss: Tensor) -> Callable[[], float]:
+def _finite(loss: float, step: int) -> float:
+    if not math.isfinite(loss):
+        raise TrainkitError(
+            f"The loss is {loss} at step {step}, so training stopped before that reached the weights. "
+            "Lower optimizer.lr, set trainer.clip_norm, or look for extreme values in the data."
+        )
+    return loss
+
+
+def _send_to_host(loss: Tensor) -> Callable[[], Any]:
     """Start copying a loss. Reading it later waits only for the forward pass, with the backward pass already queued."""
     if loss.device.type not in ("cuda", "sim"):
         return loss.detach().tolist
     arriving = loss.detach().to("cpu", non_blocking=True)
     arrived = torch.cuda.current_stream(loss.device).record_event() if loss.is_cuda else None
 
-    def read() -> float:
+    def read() -> Any:
         if arrived:
             arrived.synchronize()
         return arriving.tolist()

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from trainkit.config.targets import Targets
 from trainkit.data.source import Piece
 from trainkit.errors import TrainkitError, listing, suggest
 
+log = logging.getLogger(__name__)
 _ELEMENTWISE = (
     *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss),
     *(
@@ -39,13 +41,14 @@ class Task:
         self.config, self.model = config, model
         self.step = config.step and targets.function(config.step, "task.step")
         self.loss = config.loss and targets.function(config.loss, "task.loss")
+        if self.step and self.loss:
+            log.warning("task.step computes the loss, so task.loss is not used. Set task.loss=null to say so.")
+            self.loss = None
         self._kind = self.loss.func if isinstance(self.loss, functools.partial) else type(self.loss)
         self._options = (
-            self.loss.keywords
-            if isinstance(self.loss, functools.partial)
-            else getattr(self.loss, "__dict__", {})
+            self.loss.keywords if isinstance(self.loss, functools.partial) else getattr(self.loss, "__dict__", {})
         )
-        self._class_weights = self._options.get("weight", getattr(self.loss, "weight", None))
+        self._class_weights: Any = self._options.get("weight", getattr(self.loss, "weight", None))
         self._is_elementwise = self._kind in _ELEMENTWISE
         self._inputs: tuple[list[Key], dict[str, Key]] | None = None
         self._target, self._needs_target = config.target, True
@@ -58,9 +61,7 @@ class Task:
         self._scores_labels = hasattr(model, "loss_function") and not self.loss  # a Hugging Face model
         if rule == "auto" and not self.is_sum:
             by_class = isinstance(self.loss, _BY_CLASS[:2]) or self._kind in _BY_CLASS
-            self._weigh = (
-                self._count_classes if by_class else self._count_labels if self._scores_labels else None
-            )
+            self._weigh = self._count_classes if by_class else self._count_labels if self._scores_labels else None
         is_torchs = getattr(self._kind, "__module__", "").startswith("torch.nn")
         self.assumes_rows = rule == "auto" and not (self.is_sum or self._weigh or is_torchs)
 
@@ -84,9 +85,7 @@ class Task:
             and isinstance(target[0], str)
             and self._kind.__module__.startswith("torch")
         ):
-            raise TrainkitError(
-                f"task.target: {self._target} is text. Set data.fields.{self._target}.category=true."
-            )
+            raise TrainkitError(f"task.target: {self._target} is text. Set data.fields.{self._target}.category=true.")
         return Result(_scalar(self.loss(output, target), "task.loss"), output, given)
 
     def predict(self, fields: Any) -> Any:
@@ -98,6 +97,10 @@ class Task:
     def weight(self, piece: Piece) -> float:
         """What the piece's loss is a mean over. It comes from the batch, which is still on the host."""
         return piece.rows if self._weigh is None else float(self._weigh(piece.fields))
+
+    def shares(self, weights: list[float], total: float) -> list[float]:
+        """The part of the whole batch's loss that each piece's loss is. A piece with nothing to count has none."""
+        return [weight and (1 if self.is_sum else weight / total) for weight in weights]
 
     def _count_classes(self, fields: Any) -> float:
         self._inputs = self._inputs or self._bind(fields)
@@ -117,17 +120,13 @@ class Task:
         name = self.config.inputs.get("labels") if isinstance(self.config.inputs, dict) else "labels"
         if name is None or not isinstance(fields, Mapping) or name not in fields:
             return len(next(iter(fields.values() if isinstance(fields, Mapping) else fields)))
-        is_causal = any(
-            each.__name__.endswith(("ForCausalLM", "LMHeadModel")) for each in type(self.model).__mro__
-        )
+        is_causal = any(each.__name__.endswith(("ForCausalLM", "LMHeadModel")) for each in type(self.model).__mro__)
         return int((fields[name][..., 1:] if is_causal else fields[name]).ne(-100).sum())
 
     def _forward(self, fields: Any) -> Any:
         fields = [fields] if isinstance(fields, Tensor) else fields
         positional, keywords = self._inputs = self._inputs or self._bind(fields)
-        return self.model(
-            *[fields[key] for key in positional], **{name: fields[key] for name, key in keywords.items()}
-        )
+        return self.model(*[fields[key] for key in positional], **{name: fields[key] for name, key in keywords.items()})
 
     def _bind(self, fields: Any) -> tuple[list[Key], dict[str, Key]]:
         """Settle once which fields go where. By default, all but the target: by name if forward knows the names."""
@@ -141,9 +140,7 @@ class Task:
         if inputs is None:
             rest = [name for name in names if name != self._target or not self.loss]
             unpadded = [name for name in rest if not (str(name).endswith("_lengths") and name[:-8] in names)]
-            by_name = (
-                {name: name for name in each} for each in (rest, unpadded) if isinstance(fields, Mapping)
-            )
+            by_name = ({name: name for name in each} for each in (rest, unpadded) if isinstance(fields, Mapping))
             inputs = next((each for each in by_name if not self._misfit([], each)), unpadded)
         bound: tuple[list[Key], dict[str, Key]] = ([], inputs) if isinstance(inputs, dict) else (inputs, {})
         for key in (*bound[0], *bound[1].values()):
@@ -169,30 +166,20 @@ class Task:
             return _field(returned, self.config.output, "task.output", "model's output")
         if isinstance(returned, Mapping) and "logits" in returned:
             return returned["logits"]
-        if isinstance(returned, tuple | Mapping) and getattr(self._kind, "__module__", "").startswith(
-            "torch.nn"
-        ):
+        if isinstance(returned, tuple | Mapping) and getattr(self._kind, "__module__", "").startswith("torch.nn"):
             raise TrainkitError(
                 "The model returns several things. Set task.output to the index or key of its prediction."
             )
         return returned
 
     def _result(self, returned: Any, who: str, fields: Any) -> Result:
-        named = (
-            returned if isinstance(returned, Mapping) else vars(returned) if hasattr(returned, "loss") else {}
-        )
+        named = returned if isinstance(returned, Mapping) else vars(returned) if hasattr(returned, "loss") else {}
         loss = named.get("loss") if named else returned[0] if isinstance(returned, tuple | list) else returned
-        output = (
-            named.get("output")
-            if self.config.output is None
-            else _field(returned, self.config.output, "task.output", "output")
-        )
-        target = (
-            named.get("target")
-            if self._target is None
-            else named.get("target", _field(fields, self._target, "task.target"))
-        )
-        return Result(_scalar(loss, who), named.get("logits") if output is None else output, target)
+        output = named.get("output", named.get("logits")) if self.config.output is None else self._pick(returned)
+        target = named.get("target")
+        if target is None and self._target is not None and self._needs_target:
+            target = _field(fields, self._target, "task.target")
+        return Result(_scalar(loss, who), output, target)
 
 
 def _field(fields: Any, key: Key | None, where: str, holder: str = "batch") -> Any:
@@ -201,11 +188,7 @@ def _field(fields: Any, key: Key | None, where: str, holder: str = "batch") -> A
         return fields[key] if by_index else getattr(fields, str(key))
     except (KeyError, IndexError, TypeError, AttributeError):
         known = (
-            fields
-            if isinstance(fields, Mapping)
-            else range(len(fields))
-            if isinstance(fields, tuple | list)
-            else []
+            fields if isinstance(fields, Mapping) else range(len(fields)) if isinstance(fields, tuple | list) else []
         )
         problem = "is not set" if key is None else f"is {key}, which the {holder} does not have"
         raise TrainkitError(f"{where} {problem}. {suggest(key, known, 'choices')}") from None
