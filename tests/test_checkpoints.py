@@ -5,6 +5,8 @@ import resource
 import shlex
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -14,7 +16,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from support import ROOT, cli, close, lines, on_cpu, plain_loop, refusal, start, wait_for, weights
+from support import ENVIRONMENT, ROOT, cli, close, lines, on_cpu, plain_loop, refusal, start, wait_for, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from zoo import CLICKS, TABLES, Clicks, click_loss, clicks, seeded, vectors
@@ -73,24 +75,39 @@ def saved(tmp_path_factory):
     return folder
 
 
+def resume_from_each(saved, target):
+    for source in LAYOUTS:
+        look = "callbacks.look=test_checkpoints.Snapshot"
+        trainkit.run(*RUN, *LAYOUTS[target], f"checkpoint.load={saved}/{source}", look, f"hydra.run.dir={source}")
+
+
 @pytest.mark.xdist_group("layouts")
-@pytest.mark.parametrize("source", LAYOUTS)
 @pytest.mark.parametrize("target", LAYOUTS)
-def test_any_layout_to_any_other(saved, source, target):
-    trainkit.run(
-        *RUN, *LAYOUTS[target], f"checkpoint.load={saved / source}", "callbacks.look=test_checkpoints.Snapshot", HERE
-    )
-    held = [torch.load(path) for path in sorted(Path("run").glob("held*.pt"))]
-    stored = contents(saved / source / "checkpoints/last")
-    for name, values in held[-1].items():
-        is_table = f"{name}/weight" in stored
-        close(
-            torch.cat([each[name] for each in held]) if is_table else values,
-            stored[f"{name}/weight" if is_table else name],
-            0,
+def test_any_layout_to_any_other(saved, target):
+    if target.startswith("ddp"):  # one set of ranks does all six
+        script = f"import test_checkpoints; test_checkpoints.resume_from_each('{saved}', '{target}')"
+        torchrun = (
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            "--no-python",
         )
-    assert sum(name.startswith("optimizer") for name in held[-1]) == 6
-    close(contents("run/checkpoints/last"), contents(saved / "unbroken/checkpoints/last"))
+        command = *torchrun, f"--nproc-per-node={target[3:]}", sys.executable, "-c", script
+        subprocess.run(command, env=ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=300)
+    else:
+        resume_from_each(saved, target)
+    for source in LAYOUTS:
+        held = [torch.load(path) for path in sorted(Path(source).glob("held*.pt"))]
+        stored = contents(saved / source / "checkpoints/last")
+        for name, values in held[-1].items():
+            if f"{name}/weight" in stored:
+                close(torch.cat([each[name] for each in held]), stored[f"{name}/weight"], 0)
+            else:
+                close(values, stored[name], 0)
+        assert sum(name.startswith("optimizer") for name in held[-1]) == 6
+        close(contents(f"{source}/checkpoints/last"), contents(saved / "unbroken/checkpoints/last"))
 
 
 EXACT = (

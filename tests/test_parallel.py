@@ -135,7 +135,10 @@ def test_replicas_have_parameters_attributes_and_working_lstms(cards):
 @pytest.mark.parametrize("placement", ["cpu", "{tower:gpu:0,tower.5:gpu:1,default:cpu}"])
 def test_ddp_is_a_plain_loop(processes, placement):
     """The last batch leaves some ranks without rows. Only some rows use a layer, a table and a sparse embedding."""
-    plain, model, train, val = seeded(Branching), seeded(Branching), clicks(33), clicks(9, 1)
+    plain = seeded(Branching)
+    model = seeded(Branching)
+    train = clicks(33)
+    val = clicks(9, 1)
     tables = [plain.users.weight, plain.tags.weight, plain.extra.weight]
     dense = [each for each in plain.parameters() if each.requires_grad and not any(each is table for table in tables)]
     optimizers = [torch.optim.SGD(dense, 0.05, 0.9), torch.optim.SGD(tables, 0.1)]
@@ -365,3 +368,22 @@ def test_two_torchrun_nodes(namespaces, recipe):
     (folder,) = Path("outputs", recipe).iterdir()
     assert logged(folder, "train/loss") == pytest.approx(logged(alone, "train/loss"), abs=1e-4)
     assert json.loads((folder / "summary.json").read_text())["metrics"] == pytest.approx(alone["metrics"], abs=1e-4)
+
+
+def test_torchrun_restarts_a_failed_job_and_it_carries_on():
+    words = *CLICKS, *TABLES, "tables.optimizer=sgd", "checkpoint.every=2"
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    command = *torchrun, "--nproc-per-node=2", "--max-restarts=1", "-m", "trainkit", *words, "parallel.mode=ddp"
+    command += "hydra.run.dir=run", "checkpoint.load=auto", "callbacks.once=test_parallel.FailsOnce"
+    done = subprocess.run(
+        command, env=ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0 and done.stderr.count("ZeroDivisionError: once") == 1, done.stderr
+    assert "Resuming from" in done.stdout and len(logged("run", "train/loss")) == 5
+    close(weights("run"), weights(trainkit.run(*words)))
+
+
+class FailsOnce:
+    def on_step(self, run):
+        if (run.step, run.rank, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (3, 1, "0"):
+            raise ZeroDivisionError("once")

@@ -63,10 +63,8 @@ def test_auto_keeps_a_large_table_on_the_host_and_respects_entries():
 )
 def test_the_plan_is_within_a_tenth_of_the_measured_peak(words):
     words = *words, "simulate.devices=2", "trainer.max_steps=3"
-    planned, measured = (
-        plan_of(trainkit.run(*words, "command=plan"))["peak_bytes"],
-        trainkit.run(*words)["peak_bytes"],
-    )
+    planned = plan_of(trainkit.run(*words, "command=plan"))["peak_bytes"]
+    measured = trainkit.run(*words)["peak_bytes"]
     for device in measured.keys() - {"cpu"}:
         assert planned[device] == pytest.approx(measured[device], rel=0.1)
 

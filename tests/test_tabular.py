@@ -137,3 +137,8 @@ def test_whatever_the_csv_module_writes(rows, separator):
         csv.writer(file, delimiter=separator).writerows([("name", "value"), *rows])
     found = read("table.csv", {"name": {"dtype": "str"}, "value": "value"}, csv={"decimal": "."})
     assert list(zip(found["name"], found["value"].tolist(), strict=True)) == rows
+
+
+def test_a_row_of_totals_is_pointed_out(caplog):
+    Path("table.csv").write_text(CLEAN + "Total,153,1238.875,2\n")
+    assert len(read("table.csv", FIELDS)["y"]) == 5 and "line 6 looks like a row of totals" in caplog.text

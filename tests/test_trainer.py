@@ -161,10 +161,8 @@ def test_a_non_finite_loss_never_reaches_the_weights(layout):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_precision_is_torchs_autocast_and_scaler(precision):
     plain, model = seeded(mlp), seeded(mlp)
-    optimizer, scaler = (
-        torch.optim.SGD(plain.parameters(), 0.1),
-        torch.amp.GradScaler("cpu", enabled=precision == "fp16"),
-    )
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+    scaler = torch.amp.GradScaler("cpu", enabled=precision == "fp16")
     for x, y in [*torch.utils.data.DataLoader(vectors(), 8)] * 3:
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.bfloat16 if precision == "bf16" else torch.float16):

@@ -104,8 +104,10 @@ def _join_torchrun(job: Job) -> dict[str, Any]:
 
 
 def _carry_out(job: Job, world: "World") -> dict[str, Any]:
+    from trainkit.base import memory
     from trainkit.build.session import Session
 
+    memory.release()  # of a run that failed
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())  # the user's own modules
     command = importlib.import_module(f"trainkit.commands.{job.config.command}")
@@ -122,6 +124,8 @@ def _carry_out(job: Job, world: "World") -> dict[str, Any]:
             raise
         world.first(lambda: write_json(folder / "summary.json", summary))
         log.info(f"Results are in {folder}")
+    del session
+    memory.release()
     return summary
 
 

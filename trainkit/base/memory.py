@@ -1,6 +1,7 @@
 """Host memory: what there is, what this process uses, and allocations that cost nothing until touched."""
 
 import contextlib
+import gc
 import math
 import mmap
 import os
@@ -40,6 +41,12 @@ def usage() -> tuple[int, int]:
     except FileNotFoundError:
         return psutil.Process().memory_info().rss, 0
     return resident - shared, shared
+
+
+def release() -> None:
+    """Free a finished run's large tensors now. They hang in cycles, and Python collects by count, not by size."""
+    if usage()[0] > 2 << 30:
+        gc.collect()
 
 
 class PeakWatch:

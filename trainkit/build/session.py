@@ -53,7 +53,10 @@ class Session(contextlib.ExitStack):
         """`folder` takes the results. It is inside `run_folder` if that belongs to a training run."""
         super().__init__()
         self.run_folder = run_folder
-        self.config, self.folder, self.world, self.given = config, folder, world, given
+        self.config = config
+        self.folder = folder
+        self.world = world
+        self.given = given
 
     def open(self) -> None:
         """Find the devices, the checkpoint and its vocabularies."""
@@ -134,7 +137,10 @@ class Session(contextlib.ExitStack):
 
     def place(self) -> Placed:
         """Act on the plan: make the tables' rows, move and wrap the modules, and load any weights."""
-        config, world, plan, modules = self.config, self.world, self.plan, self.inventory.modules
+        config = self.config
+        world = self.world
+        plan = self.plan
+        modules = self.inventory.modules
         host = plan.estimate.memory[devices.CPU]
         if world.size > 1:
             self.hosts.require_room(host.peak)

@@ -18,13 +18,11 @@ from trainkit.checkpoint.tensorfile import Stream, TensorFile, rows_at_once
 from trainkit.errors import TrainkitError
 
 FORMAT = 1
-MANIFEST, WEIGHTS, TENSORS, STATE, ENCODING = (
-    "manifest.json",
-    "model.safetensors",
-    "state.safetensors",
-    "state.json",
-    "encoding.json",
-)
+MANIFEST = "manifest.json"
+WEIGHTS = "model.safetensors"
+TENSORS = "state.safetensors"
+STATE = "state.json"
+ENCODING = "encoding.json"
 
 
 def checksum(manifest: dict[str, Any]) -> str:

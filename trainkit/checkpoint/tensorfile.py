@@ -57,10 +57,8 @@ def write(path: Path, tensors: Mapping[str, Tensor | Stream]) -> blocks.Record:
     for name, stream in streams.items():
         check_storable(name, stream.dtype)
         end = offset + math.prod(stream.shape) * stream.dtype.itemsize
-        header[name], offset = (
-            {"dtype": _CODES[stream.dtype], "shape": stream.shape, "data_offsets": [offset, end]},
-            end,
-        )
+        header[name] = {"dtype": _CODES[stream.dtype], "shape": stream.shape, "data_offsets": [offset, end]}
+        offset = end
     text = json.dumps(header).encode()
     text += b" " * (-(len(text) + 8) % blocks.PAGE)
 

@@ -188,7 +188,10 @@ def _split_ties(
     weights: Mapping[str, Any], known: dict[int, str]
 ) -> tuple[dict[str, str], dict[str, Tensor], dict[str, Any]]:
     """A state dict as: names that repeat another, tensors to store, and what is not a tensor."""
-    ties, unique, extra, tables = {}, {}, {}, set(known.values())
+    ties = {}
+    unique = {}
+    extra = {}
+    tables = set(known.values())
     for name, value in weights.items():
         if not isinstance(value, Tensor):
             extra[name] = value

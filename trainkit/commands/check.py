@@ -36,10 +36,8 @@ def run(session: Session) -> dict[str, Any]:
     step = session.make_step("min")
     step.loss_scale = None
     tolerance, worst = _TOLERANCES[config.trainer.precision], {"loss": 0.0, "gradient": 0.0}
-    wholes, shares = (
-        source.batches(0, 0, 0, 1),
-        source.batches(0, 0, world.rank, world.size, config.trainer.micro_batches),
-    )
+    wholes = source.batches(0, 0, 0, 1)
+    shares = source.batches(0, 0, world.rank, world.size, config.trainer.micro_batches)
     with contextlib.closing(wholes), contextlib.closing(shares):
         for number, (whole,), batch in zip(range(1, _STEPS + 1), wholes, shares, strict=False):
             _copy_weights(session.model, plain.model, step)

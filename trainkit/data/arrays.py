@@ -26,7 +26,10 @@ _LARGE_ROW = 1 << 20  # bytes; from here on, seeking to each sample costs next t
 
 class ArraySource(Source):
     def __init__(self, store: Store, reading: Reading, buffer: int, chosen: np.ndarray | None = None) -> None:
-        self.store, self.reading, self.buffer, self.chosen = store, reading, buffer, chosen
+        self.store = store
+        self.reading = reading
+        self.buffer = buffer
+        self.chosen = chosen
         self.samples: int = store.samples if chosen is None else len(chosen)
         self.fits = isinstance(store, RowStore) and self.samples * store.row_bytes <= buffer
         can_seek = not isinstance(store, RowStore) or (store.row_bytes >= _LARGE_ROW and store.chunk_rows == 1)

@@ -106,7 +106,10 @@ def _outlast_signals(_: int) -> None:
 
 class _Reader:
     def __init__(self, dataset: Any, reading: Reading, at: Cursor, parts: int) -> None:
-        self.dataset, self.reading, self.at, self.parts = dataset, reading, at, parts
+        self.dataset = dataset
+        self.reading = reading
+        self.at = at
+        self.parts = parts
 
     def collate(self, samples: list[Any]) -> Any:
         try:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from trainkit.data.columns import BadData, Skipped, keys_of
 from trainkit.data.dialect import ONE_CHARACTER, Dialect, describe, position, sniff, text_blocks
 from trainkit.errors import TrainkitError, one_line
 
+log = logging.getLogger(__name__)
 Fields = Mapping[str, FieldConfig]
 _LONGEST_RECORD = 64 << 20  # characters
 
@@ -117,6 +119,11 @@ def _csv(path: str, fields: Fields, config: CsvConfig, skipped: Skipped) -> Iter
         cells = [pc.utf8_trim_whitespace(column.combine_chunks()) for column in table.columns]
         filled = np.any([pc.binary_length(column).to_numpy() > 0 for column in cells], axis=0)
         if filled.any():
+            last = int(np.flatnonzero(filled)[-1])
+            if re.fullmatch(r"(grand )?total:?|sum", cells[0][last].as_py(), re.IGNORECASE):
+                log.warning(
+                    f"{path}, line {lines[last]} looks like a row of totals, but is read as a sample. If so, delete it."
+                )
             chosen = {name: [(dialect.names[i], cells[i].filter(filled)) for i in at] for name, at in wanted.items()}
             has_points = dialect.separator != ";" and not _has_commas(chosen, fields)
             yield Block(chosen, lines[filled], decimal=dialect.decimal or ("." if has_points else None))

@@ -175,11 +175,9 @@ class _Moments:
         if not self.count:
             self.origin = values[0].astype(np.float64)
         shifted = values - self.origin
-        self.count, self.sum, self.squares = (
-            self.count + len(values),
-            self.sum + shifted.sum(0),
-            self.squares + (shifted**2).sum(0),
-        )
+        self.count = self.count + len(values)
+        self.sum = self.sum + shifted.sum(0)
+        self.squares = self.squares + (shifted**2).sum(0)
 
     def result(self) -> dict[str, list[float]]:
         mean = self.sum / max(self.count, 1)

@@ -66,10 +66,8 @@ class Spool:
             return self._coded(name, array.cast(pa.string()).fill_null("")), lengths
         junk: Any
         if is_number and field.dtype != "str":
-            values, junk = (
-                (array.cast(pa.float64(), False) if array.null_count else array).to_numpy(zero_copy_only=False),
-                False,
-            )
+            values = (array.cast(pa.float64(), False) if array.null_count else array).to_numpy(zero_copy_only=False)
+            junk = False
         else:
             array = array.cast(pa.string()).fill_null("")
             if (name, index) not in self.is_text:
@@ -136,10 +134,8 @@ def _fault(path: str, block: Block, field: str, column: str, cell: Any, row: int
     if cell in ("", None):
         reason, fix = (f"the column {column} is empty", f"Say what to put there, as in data.fields.{field}.fill=0")
     elif column.isdigit() and row == 0:
-        reason, fix = (
-            f"the column {column} holds {cell!r}, not a number",
-            "If this is a header, set data.csv.header=true",
-        )
+        reason = f"the column {column} holds {cell!r}, not a number"
+        fix = "If this is a header, set data.csv.header=true"
     else:
         reason = f"the column {column} holds {cell!r}, which is not a finite number"
         fix = (

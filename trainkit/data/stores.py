@@ -160,7 +160,10 @@ class FileStore(Store):
         self, files: list[str], configs: Mapping[str, FieldConfig], encoding: Encoding, skipped: Skipped, locking: bool
     ) -> None:
         super().__init__(configs, encoding, skipped)
-        self.files, self.locking, self.samples, self.fields = files, locking, len(files), {}
+        self.files = files
+        self.locking = locking
+        self.samples = len(files)
+        self.fields = {}
         opened = filter(None, (self._open(file, configs) for file in files))
         if first := list(itertools.islice(opened, 5)):
             self._describe(first)

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import hashlib
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from trainkit.base.world import World
+
+_JOBS = itertools.count()
 
 
 @contextlib.contextmanager
@@ -26,7 +29,8 @@ def joined(timeout: float, store_file: str | None = None) -> Iterator[World]:
     store, *_ = next(
         dist.rendezvous(f"file://{store_file}" if store_file else "env://", world.rank, world.size, timeout=patient)
     )
-    store = dist.PrefixStore(f"trainkit{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    # torchrun's store outlives restarts, and a script may call `trainkit.run` more than once.
+    store = dist.PrefixStore(f"trainkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOBS)}", store)
     store.set(f"here{world.rank}", "")
     store.wait([f"here{rank}" for rank in range(world.size)], patient)
     dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size, timeout=limit)

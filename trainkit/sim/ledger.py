@@ -41,7 +41,10 @@ class Allocation:
     """Holds bytes of a device for as long as it lives."""
 
     def __init__(self, index: int, count: int) -> None:
-        self.used, self.lock, self.index, self.count = ledger.used, ledger.lock, index, 0
+        self.used = ledger.used
+        self.lock = ledger.lock
+        self.index = index
+        self.count = 0
         with self.lock:
             if ledger.capacity is not None and self.used[index] + count > ledger.capacity:
                 raise torch.OutOfMemoryError(

@@ -42,19 +42,15 @@ class Trainer:
         folder: Path,
         gauges: Gauges,
     ) -> None:
-        self.model, self.optimizer, self.folder, self.rank = (
-            step.placed.model,
-            step.optimization.optimizer,
-            folder,
-            step.placed.world.rank,
-        )
-        self._step, self._world, self._splits, self._metrics, self._gauges = (
-            step,
-            step.placed.world,
-            splits,
-            metrics,
-            gauges,
-        )
+        self.model = step.placed.model
+        self.optimizer = step.optimization.optimizer
+        self.folder = folder
+        self.rank = step.placed.world.rank
+        self._step = step
+        self._world = step.placed.world
+        self._splits = splits
+        self._metrics = metrics
+        self._gauges = gauges
         self._config, self._every, self._callbacks = (config.trainer, config.checkpoint.every, list(callbacks.values()))
         self._epochs = config.trainer.epochs or (1 if config.trainer.max_steps is None else math.inf)
         self._saving = Saving(folder, step, splits, callbacks, config)
@@ -149,10 +145,8 @@ class Trainer:
         self._call("on_step")
         if logs:
             self._log_training(rates | ({} if self._step.norm is None else {"train/grad_norm": self._step.norm.item()}))
-        validates, saves = (
-            config.val_every and at.step % config.val_every == 0,
-            self._every and at.step % self._every == 0,
-        )
+        validates = config.val_every and at.step % config.val_every == 0
+        saves = self._every and at.step % self._every == 0
         if validates or saves:
             with self._gauges.paused():
                 if (validates and self._validate()) or saves:

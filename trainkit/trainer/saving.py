@@ -36,13 +36,11 @@ class Saving:
     def __init__(
         self, run_folder: Path, step: Step, splits: Splits, callbacks: Mapping[str, Callback], config: Config
     ) -> None:
-        self.path, self.step, self.splits, self.callbacks, self.config = (
-            run_folder / "checkpoints",
-            step,
-            splits,
-            callbacks,
-            config,
-        )
+        self.path = run_folder / "checkpoints"
+        self.step = step
+        self.splits = splits
+        self.callbacks = callbacks
+        self.config = config
         self.placed, self.world = step.placed, step.placed.world
         self.writer = Writer(self.path, self.placed.tables.tables, self.world)
         self.last_step: int | None = None

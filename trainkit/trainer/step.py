@@ -42,12 +42,10 @@ class Step:
     def __init__(
         self, placed: Placed, optimization: Optimization, replication: Replication | None, clip_norm: float | None
     ) -> None:
-        self.placed, self.optimization, self.replication, self.clip_norm = (
-            placed,
-            optimization,
-            replication,
-            clip_norm,
-        )
+        self.placed = placed
+        self.optimization = optimization
+        self.replication = replication
+        self.clip_norm = clip_norm
         self.loss_scale = LossScale() if placed.precision == torch.float16 else None
         self.norm: Tensor | None = None  # of the last step's gradients, if it was needed
 
