@@ -10,6 +10,7 @@ run: $(VENV)/.run
 	$(BIN)/python -m trainkit recipe=recsys
 
 test: $(VENV)/.test
+	$(BIN)/python -m compileall -q trainkit recipes
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
 	if $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then $(BIN)/python -m pytest -m gpu; fi
 

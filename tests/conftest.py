@@ -4,6 +4,8 @@ import sys
 if "gpu" not in sys.argv:  # simulated devices and CUDA cannot share a process
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and spinning threads would fight
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

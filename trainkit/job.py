@@ -23,7 +23,7 @@ from trainkit.config.parse import parse
 from trainkit.config.schema import Config
 from trainkit.errors import Interrupted, TrainkitError
 from trainkit.parallel.launch import launch
-from trainkit.report.console import logging_to
+from trainkit.report.console import logging_to, shown
 
 if TYPE_CHECKING:
     from trainkit.base.world import World
@@ -123,7 +123,7 @@ def _carry_out(job: Job, world: "World") -> dict[str, Any]:
             log.info(f"To resume: {job.resume} {shlex.quote(f'hydra.run.dir={folder}')}")
             raise
         world.first(lambda: write_json(folder / "summary.json", summary))
-        log.info(f"Results are in {folder}")
+        log.info(f"Results are in {shown(folder)}")
     del session
     memory.release()
     return summary

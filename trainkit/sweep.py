@@ -21,7 +21,7 @@ from trainkit.config.parse import parse
 from trainkit.config.targets import Targets
 from trainkit.errors import TrainkitError, size
 from trainkit.job import Job, execute, under_torchrun
-from trainkit.report.console import logging_to
+from trainkit.report.console import logging_to, shown
 from trainkit.report.records import Events
 from trainkit.report.text import columns
 
@@ -124,7 +124,8 @@ def _report(folder: Path) -> list[dict[str, Any]]:
     write_json(folder / "sweep.json", trials)
     (folder / "sweep.txt").write_text(table + "\n")
     log.info(
-        f"\n{table}\n\nThis table is in {folder / 'sweep.txt'}. To compare the trials: tensorboard --logdir {folder}"
+        f"\n{table}\n\nThis table is in {shown(folder / 'sweep.txt')}. To compare the trials: "
+        f"tensorboard --logdir {shown(folder)}"
     )
     return trials
 

@@ -36,7 +36,7 @@ def run(session: Session) -> dict[str, Any]:
     shapes: dict[str, tuple[int, ...]] = {}
     with contextlib.ExitStack() as stack:
         append = stack.enter_context(appending(output)) if world.rank == 0 else None
-        progress = stack.enter_context(Progress("predicting", source.samples, shown=world.rank == 0))
+        progress = stack.enter_context(Progress("predicting", source.samples, visible=world.rank == 0))
         stack.enter_context(placed.evaluating())
         for batch in stack.enter_context(
             contextlib.closing(source.batches(0, 0, world.rank, world.size, config.trainer.micro_batches))

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from trainkit.build.session import Session
 from trainkit.callback import Callback
 from trainkit.errors import TrainkitError
+from trainkit.report.console import shown
 from trainkit.trainer.loop import Trainer
 from trainkit.trainer.scoring import Best, make_metrics, monitor_mode
 
@@ -46,7 +46,7 @@ def run(session: Session) -> dict[str, Any]:
     log.info(f"\nTrained {summary['steps']:,} steps, at {summary['samples_per_second']:,.0f} samples/s.")
     if summary["best"]:
         log.info("Best {metric}: {value:.4g}, at step {step}.".format(**summary["best"]))
-    log.info(f"To see the curves: tensorboard --logdir {shlex.quote(str(session.folder))}")
+    log.info(f"To see the curves: tensorboard --logdir {shown(session.folder)}")
     return summary
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -42,6 +43,11 @@ def logging_to(file: Path | None, terminal: bool = True) -> Iterator[None]:
             handler.close()
 
 
+def shown(path: Path) -> str:
+    """A path as one would type it."""
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+
+
 def values_text(values: dict[str, float]) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in values.items())
 
@@ -49,10 +55,10 @@ def values_text(values: dict[str, float]) -> str:
 class Progress:
     """A bar on a terminal. Elsewhere, plain lines, at most one a second; the log file gets them all."""
 
-    def __init__(self, title: str, total: int | None, done: int = 0, shown: bool = True) -> None:
+    def __init__(self, title: str, total: int | None, done: int = 0, visible: bool = True) -> None:
         self._bar: Any = None
         self._drawn = self._printed = -1.0
-        if shown and sys.stdout.isatty():
+        if visible and sys.stdout.isatty():
             from rich import progress
 
             columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()

@@ -58,7 +58,7 @@ class Task:
         self._weigh: Callable[[Any], Any] | None = (
             None if rule in ("auto", "rows", "sum") else targets.function(rule, "task.weight")
         )
-        self._scores_labels = hasattr(model, "loss_function") and not self.loss  # a Hugging Face model
+        self._scores_labels = hasattr(type(model), "loss_function") and not self.loss  # a Hugging Face model
         if rule == "auto" and not self.is_sum:
             by_class = isinstance(self.loss, _BY_CLASS[:2]) or self._kind in _BY_CLASS
             self._weigh = self._count_classes if by_class else self._count_labels if self._scores_labels else None
