@@ -193,9 +193,8 @@ class Session(contextlib.ExitStack):
             not is_simple or config.trainer.clip_norm or config.trainer.precision == "fp16"
         ):
             raise TrainkitError(
-                "optimizer: "
-                "this one takes all gradients as one vector, so it cannot be used with tables, several devices, "
-                "trainer.clip_norm or fp16. Drop those, or choose another optimizer."
+                "optimizer: this one takes all gradients as one vector, so it cannot be used with tables, several "
+                "devices, trainer.clip_norm or fp16. Drop those, or choose another optimizer."
             )
         replication = None
         if self.world.size > 1:

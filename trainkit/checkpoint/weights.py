@@ -41,9 +41,8 @@ class Foreign:
                 loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except pickle.UnpicklingError:
             raise TrainkitError(
-                "checkpoint.weights: "
-                f"{path} is not a plain state dict, and the objects in it could run code when loaded. "
-                "Save just the weights, with torch.save(model.state_dict(), path)."
+                f"checkpoint.weights: {path} is not a plain state dict, and the objects in it could run code when "
+                "loaded. Save just the weights, with torch.save(model.state_dict(), path)."
             ) from None
         except Exception as error:  # each of the readers has its own kinds
             raise TrainkitError(

@@ -193,8 +193,8 @@ def _groups(
         groups[pattern]["params"].append(parameter)
     for pattern in (pattern for pattern in specs if not groups[pattern]["params"]):
         log.warning(
-            f"param_groups.{pattern} has no effect: "
-            "its parameters are frozen, tables (see tables.lr) or in deeper groups."
+            f"param_groups.{pattern} has no effect: its parameters are frozen, tables (see tables.lr) or in deeper "
+            "groups."
         )
     return groups
 
