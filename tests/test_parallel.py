@@ -363,7 +363,7 @@ def test_two_torchrun_nodes(namespaces, recipe):
         output = "".join(node.communicate(timeout=240)[0] for node in nodes)
     finally:
         for node in nodes:
-            node.terminate()
+            node.kill()
     assert [node.returncode for node in nodes] == [0, 0] and "NODES 0, 1 ARE ALL THE SAME HOST" in output, output
     (folder,) = Path("outputs", recipe).iterdir()
     assert logged(folder, "train/loss") == pytest.approx(logged(alone, "train/loss"), abs=1e-4)

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import hashlib
 import itertools
 import os
@@ -31,12 +32,21 @@ def joined(timeout: float, store_file: str | None = None) -> Iterator[World]:
     )
     # torchrun's store outlives restarts, and a script may call `trainkit.run` more than once.
     store = dist.PrefixStore(f"trainkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOBS)}", store)
-    store.set(f"here{world.rank}", "")
-    store.wait([f"here{rank}" for rank in range(world.size)], patient)
+    _meet(store, "arrived", world, patient)
     dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size, timeout=limit)
     yield world
-    world.sum(0)
+    # No rank may close its connections while another still reads. The last word goes through the store, and the groups
+    # are collected now, because a gloo thread that is still busy when Python shuts down aborts the process.
+    _meet(store, "finished", world, patient)
+    _meet(store, "leaving", world, patient, waits=world.rank == 0)  # it may be the store's host
     dist.destroy_process_group()
+    gc.collect()
+
+
+def _meet(store: dist.Store, point: str, world: World, timeout: datetime.timedelta, waits: bool = True) -> None:
+    store.set(f"{point}{world.rank}", "")
+    if waits:
+        store.wait([f"{point}{rank}" for rank in range(world.size)], timeout)
 
 
 def lost_a_peer(error: BaseException) -> bool:

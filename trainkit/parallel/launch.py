@@ -68,7 +68,7 @@ def launch(work: Callable[[Any], Any], processes: int, timeout: float) -> Any:
         outcomes = [_outcome(folder, index) for index in range(processes)]
         if received:
             raise Interrupted(received[0])
-        if any(codes):
+        if any(kind != "done" for kind, _ in outcomes):
             raise _cause(ranks, outcomes, timeout)
         return outcomes[0][1]
 
