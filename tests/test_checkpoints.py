@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from support import ENVIRONMENT, ROOT, cli, close, lines, on_cpu, plain_loop, refusal, start, wait_for, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
-from zoo import CLICKS, TABLES, Clicks, click_loss, clicks, seeded, vectors
+from zoo import CLICKS, TABLES, Clicks, click_loss, seeded, vectors
 
 import trainkit
 from trainkit.checkpoint import codec
@@ -347,15 +347,33 @@ def test_plain_values_survive_json(value):
     assert repr(decoded) == repr(value) and array.tolist() == [0, 1, 2]
 
 
+FIXTURE = *CLICKS, *TABLES, "tables.optimizer=adagrad", "data.shuffle=false", "model.rows=100", "data.train=clicks.csv"
+FIXTURE += ("data.fields={user:0,tags:[1,2,3,4],x:[5,6,7],y:8}",)
+
+
 def test_format_1_resumes():
     """tests/fixtures/format-1 holds steps 2 and 3 of this run, by two processes. It is never made again."""
-    words = *CLICKS, *TABLES, "tables.optimizer=adagrad", "data.shuffle=false", "model.rows=100"
-    shutil.copytree(ROOT / "tests/fixtures/format-1", "run/checkpoints")
+    shutil.copytree(ROOT / "tests/fixtures/format-1", ".", dirs_exist_ok=True)
+    table = torch.from_numpy(np.loadtxt("clicks.csv", np.float32, delimiter=","))
+    data = torch.utils.data.StackDataset(
+        user=table[:, 0].long(), tags=table[:, 1:5].long(), x=table[:, 5:8], y=table[:, 8]
+    )
     plain = seeded(Clicks, 100, sparse=True)
-    optimizers = [
-        torch.optim.SGD(plain.tower.parameters(), 0.05, 0.9),
-        torch.optim.Adagrad([plain.users.weight, plain.tags.weight], 0.1),
-    ]
-    plain_loop(plain, clicks(), optimizers, click_loss, 8)
-    close(weights(trainkit.run(*words, HERE, "checkpoint.load=auto")), on_cpu(plain), 1e-4)
+    tables = torch.optim.Adagrad([plain.users.weight, plain.tags.weight], 0.1)
+    plain_loop(plain, data, [torch.optim.SGD(plain.tower.parameters(), 0.05, 0.9), tables], click_loss, 8)
+    close(weights(trainkit.run(*FIXTURE, HERE, "checkpoint.load=auto")), on_cpu(plain), 1e-4)
     assert [line["step"] for line in lines("run")] == [4, 5]
+
+
+class Jittered(torch.utils.data.Dataset):
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return np.random.default_rng().random(4, np.float32), np.float32(index)
+
+
+def test_a_dataset_with_its_own_randomness_resumes():
+    words = "model=zoo.mlp", "task.loss=torch.nn.MSELoss", HERE, "checkpoint.load=auto"
+    trainkit.run(*words, train=Jittered())
+    assert trainkit.run(*words, "trainer.epochs=2", train=Jittered())["steps"] == 2

@@ -36,11 +36,11 @@ class DatasetSource(Source):
         return DatasetSource(Subset(self.dataset, np.flatnonzero(mask).tolist()), reading)
 
     def fingerprint(self) -> str:
-        digest = xxhash.xxh3_64()
-        whole = type(self.dataset) is TensorDataset
-        for tensor in self.dataset.tensors if whole else tensors([piece.fields for piece in self.peek(4)[0]]):
-            digest.update(tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        """Of tensors in memory, or else of a few samples, unless those differ each time that they are read."""
+        if type(self.dataset) is TensorDataset:
+            return _checksum(self.dataset.tensors)
+        first, second = (_checksum(tensors(self.peek(4))) for _ in range(2))
+        return first if first == second else "random"
 
     def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]:
         workers = self.reading.workers if at.batch_size == self.reading.batch_size else 0
@@ -56,6 +56,13 @@ class DatasetSource(Source):
             yield from (
                 _in_workers(streamed, 1, None) if workers else streamed
             )  # a second worker would repeat the stream
+
+
+def _checksum(values: Sequence[torch.Tensor]) -> str:
+    digest = xxhash.xxh3_64()
+    for each in values:
+        digest.update(each.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def _gathered(columns: Sequence[np.ndarray], order: Exact, at: Cursor) -> Iterator[Batch]:

@@ -187,4 +187,5 @@ def _patch_data_parallel() -> None:
     def broadcast(tensors: Any, devices: Any, buffer_size: int = 0) -> Any:
         return [[tensor.to(device(index)) for tensor in tensors] for index in devices]
 
+    warnings.filterwarnings("ignore", "PyTorch is not compiled with NCCL")  # it then adds gradients up itself
     vars(comm).update(scatter=scatter, gather=gather, broadcast_coalesced=broadcast)
