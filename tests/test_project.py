@@ -34,6 +34,18 @@ def test_imports_point_one_way():
                 assert other == own or level[other] < level[own], f"{path} imports {other}"
 
 
+def test_a_run_imports_only_what_it_uses():
+    script = """
+import sys, torch, trainkit
+data = torch.utils.data.TensorDataset(torch.ones(4, 2), torch.ones(4, 1))
+trainkit.run("task.loss=torch.nn.MSELoss", model=torch.nn.Linear(2, 1), train=data)
+print(*sys.modules)
+"""
+    imported = set(subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1].split())
+    assert "trainkit.trainer.loop" in imported
+    assert not imported & {"numba", "h5py", "pyarrow", "torchmetrics", "transformers", "trainkit.sim"}
+
+
 def test_the_public_surface():
     assert trainkit.__all__ == ["Callback", "TrainkitError", "place", "run"]
 

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import gc
 import importlib
 import logging
 import os
@@ -77,9 +78,22 @@ def execute(job: Job, isolated: bool = False) -> dict[str, Any]:
     processes = 1 if job.config.command in _IN_ONE_PROCESS else parallel.processes
     if processes > 1 or isolated:
         return launch(functools.partial(_carry_out, job), processes, parallel.timeout)
+    _import_torch(job.config.command)
     from trainkit.base.world import World
 
     return _carry_out(job, World())
+
+
+def _import_torch(command: str) -> None:
+    """Its objects last for ever, and Python would spend a sixth of the start-up searching them for garbage."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        importlib.import_module("torch._dynamo" if command == "train" else "torch")  # which every optimizer imports
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _join_torchrun(job: Job) -> dict[str, Any]:

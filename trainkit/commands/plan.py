@@ -3,7 +3,6 @@
 from typing import Any
 
 from trainkit.build.session import Session
-from trainkit.tables import kernels
 from trainkit.trainer.scoring import make_metrics
 
 
@@ -12,6 +11,8 @@ def run(session: Session) -> dict[str, Any]:
     if session.splits.has("val"):
         make_metrics(session.config.task.metrics, session.targets)
     if session.config.tables.modules:
+        from trainkit.tables import kernels
+
         kernels.sort()
     session.decide(session.splits.get("train") if session.splits.has("train") else None)
     estimate = session.plan.estimate

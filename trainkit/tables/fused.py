@@ -1,18 +1,28 @@
 """The Python side of the kernels: tensors in, addresses out. One call serves all tables of a width."""
 
+import functools
 import struct
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from trainkit.errors import TrainkitError
-from trainkit.tables import kernels, rules, threads
+from trainkit.tables import rules, threads
 from trainkit.tables.table import Table, Use
 
 _WORTH_A_THREAD = 1 << 15  # numbers
+
+
+@functools.cache
+def _kernels() -> ModuleType:
+    """Numba is slow to import, and a model without tables never needs it."""
+    from trainkit.tables import kernels
+
+    return kernels
 
 
 def _word(number: float) -> int:
@@ -29,7 +39,7 @@ def pooled(table: Table, use: Use, padding: int) -> Tensor:
     count = use.ids.shape[0]
     words = table.weight.data_ptr(), table.rows, use.ids.data_ptr(), count, _address(use.offsets), use.bags
     tasks = min(4 * torch.get_num_threads(), 1 + count * table.width // _WORTH_A_THREAD)
-    if not threads.run(kernels.lookup(table.width), tasks, (*words, padding, out.data_ptr())):
+    if not threads.run(_kernels().lookup(table.width), tasks, (*words, padding, out.data_ptr())):
         table.check(use.ids)
         raise TrainkitError(f"The offsets given to {table.path} do not rise from 0 to the number of ids. Correct them.")
     return out
@@ -61,7 +71,7 @@ def sort(uses: Sequence[tuple[Table, Use]], threaded: bool = True) -> list[Sorte
         words += [table.rows, use.ids.data_ptr(), count, _address(use.offsets), use.bags, use.padding]
         words += [first, first + 8 * keys, start]
         result.append(Sorted(table, use, parts, scratch))
-    if not threads.run(kernels.sort(), parts * len(uses), words, threaded and sum(work) > _WORTH_A_THREAD):
+    if not threads.run(_kernels().sort(), parts * len(uses), words, threaded and sum(work) > _WORTH_A_THREAD):
         for table, use in uses:
             table.check(use.ids)
     return result
@@ -79,7 +89,7 @@ def merge(item: Sorted) -> Use:
     distinct = int(item.scratch[2 : 3 * item.parts : 3].numpy().sum())
     ids, sums = (torch.empty(distinct, dtype=torch.int64), torch.empty(distinct, item.table.width, dtype=torch.float32))
     words = [item.parts, *_gradient_words(item), sums.data_ptr(), ids.data_ptr(), *[0] * 7]
-    threads.run(kernels.update(item.table.width, "merge"), item.parts, words)
+    threads.run(_kernels().update(item.table.width, "merge"), item.parts, words)
     return Use(ids, grad=sums)
 
 
@@ -97,11 +107,11 @@ def update(items: Sequence[Sorted], lr: float, scale: float) -> None:
         )
     for width, words in by_width.items():
         parts, rule = items[0].parts, items[0].table.rule
-        threads.run(kernels.update(width, rule), parts * len(words) // kernels.UPDATE_WORDS, [parts, *words])
+        threads.run(_kernels().update(width, rule), parts * len(words) // _kernels().UPDATE_WORDS, [parts, *words])
 
 
 def fill(values: Tensor, first_row: int, name: str, seed: int, scale: float) -> None:
     """Initial rows that depend only on the seed, the table's name and their own number."""
     key = (zlib.crc32(f"{seed} {name}".encode()) * 0x2545F4914F6CDD1D) % 2**63
     words = values.data_ptr(), values.numel(), first_row * values.shape[1], key, _word(scale / 2**23)
-    threads.run(kernels.fill(), 1 + values.numel() // 2**22, words)
+    threads.run(_kernels().fill(), 1 + values.numel() // 2**22, words)
