@@ -86,9 +86,23 @@ def in_new_process(*words: str, folder: str, threads: int | None = None) -> dict
     return json.loads(Path(folder, "summary.json").read_text())
 
 
+def step_ends(steps: int, *words: str, threads: int | None = None) -> list[float]:
+    """Seconds from starting a process to the end of each of its first steps."""
+    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    command = [sys.executable, "-m", "trainkit", *words, f"callbacks.clock={{_target_:common.Clock,steps:{steps}}}"]
+    start = time.time()
+    printed = subprocess.check_output(command, env=environment)
+    return [end - start for end in json.loads(printed.splitlines()[-1])]
+
+
 class Clock:
-    """A callback that notes when the first step ended."""
+    """A callback that prints when each step ended, and ends the process before it would save a checkpoint."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps, self.ends = steps, []
 
     def on_step(self, run: Any) -> None:
-        if not (run.folder / "first-step").exists():
-            (run.folder / "first-step").write_text(str(time.time()))
+        self.ends.append(time.time())
+        if run.step == self.steps:
+            print(self.ends, flush=True)
+            os._exit(0)

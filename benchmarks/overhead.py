@@ -1,24 +1,19 @@
 """What the trainer itself costs, beside bare PyTorch: in each step, and before the first."""
 
-import itertools
 import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import small
 import torch
-from common import HERE, in_new_process, interleaved, quietly, ratios, report, scratch, with_tuned_malloc
+from common import HERE, interleaved, quietly, ratios, report, scratch, step_ends, with_tuned_malloc
 
 WORDS = "model=small.model", "task.loss=torch.nn.MSELoss"
-FOLDERS = (f"run{number}" for number in itertools.count())
 
 
 def our_start() -> float:
-    start, folder = time.time(), next(FOLDERS)
-    in_new_process(*WORDS, "data.train={_target_:small.data,steps:1}", "callbacks.clock=common.Clock", folder=folder)
-    return float(Path(folder, "first-step").read_text()) - start
+    return step_ends(1, *WORDS, "data.train={_target_:small.data,steps:1}")[0]
 
 
 def bare_start() -> float:
@@ -41,7 +36,7 @@ if __name__ == "__main__":
             report(
                 f"overhead/step time over a bare loop, {threads} threads", ratios(*times.values()), "<= 1.05", detail
             )
-        times = interleaved({"ours": our_start, "bare": bare_start})
+        times = interleaved({"ours": our_start, "bare": bare_start}, 11)
         report(
             "overhead/time to the first step over a bare script",
             ratios(*times.values()),

@@ -1,30 +1,20 @@
-"""The whole recsys step through trainkit.run: beside the same model on FBGEMM, and on a table ten times as long."""
+"""The whole recsys step: beside the same model on FBGEMM, and on a table ten times as long (14 GB of memory)."""
 
+import functools
 import statistics
+import sys
 import time
 
 import h5py
 import numpy as np
 import torch
-from common import interleaved, quietly, ratios, report, scratch, with_tuned_malloc
+from common import interleaved, ratios, report, scratch, step_ends, with_tuned_malloc
 from peers import FbgemmBag
 
 from trainkit.recipes.recsys.model import ClickModel
 from trainkit.recipes.recsys.zipf import zipf_ids
 
-BATCH, BAG, STEPS = 8192, 20, 40
-
-
-class Done(Exception):
-    """Ends a run before its checkpoint, which is not being timed."""
-
-
-class Timer:
-    def on_step(self, run) -> None:
-        if run.step == 5:
-            self.start = time.perf_counter()
-        if run.step == STEPS:
-            raise Done((time.perf_counter() - self.start) / (STEPS - 5))
+BATCH, BAG, STEPS, WARM_UP = 8192, 20, 40, 5
 
 
 def write_clicks(rows: int) -> str:
@@ -36,19 +26,11 @@ def write_clicks(rows: int) -> str:
     return f"{rows}.h5"
 
 
-def ours(rows: int) -> float:
-    words = (
-        "recipe=recsys_large",
-        "simulate.devices=0",
-        "placement=cpu",
-        f"model.categories.item={rows}",
-        "model.hidden=[64]",
-    )
-    try:
-        quietly(*words, f"data.train={rows}.h5", "data.val=null", "callbacks.timer=__main__.Timer")
-    except Done as done:
-        return done.args[0]
-    raise AssertionError("the run was too short")
+def ours(rows: int, threads: int | None = None) -> float:
+    """Each run has a process of its own, so that no two tables are ever in memory together."""
+    model = f"model.categories.item={rows}", "model.hidden=[64]", "simulate.devices=0", "placement=cpu"
+    ends = step_ends(STEPS, "recipe=recsys_large", *model, f"data.train={rows}.h5", "data.val=null", threads=threads)
+    return (ends[-1] - ends[WARM_UP - 1]) / (STEPS - WARM_UP)
 
 
 def on_fbgemm(table: FbgemmBag, path: str) -> float:
@@ -60,12 +42,12 @@ def on_fbgemm(table: FbgemmBag, path: str) -> float:
     model.embeddings.item = table
     optimizer = torch.optim.Adam(model.tower.parameters())
     for step, (item, numbers, label) in enumerate(batches):
-        if step == 5:
+        if step == WARM_UP:
             start = time.perf_counter()
         optimizer.zero_grad()
         torch.nn.functional.binary_cross_entropy_with_logits(model(item=item, numbers=numbers), label).backward()
         optimizer.step()
-    return (time.perf_counter() - start) / (STEPS - 5)
+    return (time.perf_counter() - start) / (STEPS - WARM_UP)
 
 
 def show(name: str, times: dict[str, list[float]], target: str) -> None:
@@ -77,18 +59,23 @@ def show(name: str, times: dict[str, list[float]], target: str) -> None:
     )
 
 
+def beside_fbgemm(rows: int = 4_000_000) -> None:
+    peer, path = FbgemmBag(rows, 128, "rowwise_adagrad", 0.02), write_clicks(rows)
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        sides = {"FBGEMM": functools.partial(on_fbgemm, peer, path), "ours": functools.partial(ours, rows, threads)}
+        show(f"recsys step/speed beside FBGEMM, {threads} threads", interleaved(sides), ">= 1.4")
+
+
+def ten_times_the_rows() -> None:
+    for rows in (24_000_000, 2_400_000):
+        write_clicks(rows)
+    sides = {"24M": lambda: ours(24_000_000), "2.4M": lambda: ours(2_400_000)}
+    show("recsys step/time on 24M rows over 2.4M", interleaved(sides, 3, 0), "<= 1.3")
+
+
 if __name__ == "__main__":
     with_tuned_malloc()
-    with scratch():
-        paths = {rows: write_clicks(rows) for rows in (2_400_000, 4_000_000, 24_000_000)}
-        peer = FbgemmBag(4_000_000, 128, "rowwise_adagrad", 0.02)
-        for threads in (1, 2):
-            torch.set_num_threads(threads)
-            sides = {"FBGEMM": lambda: on_fbgemm(peer, paths[4_000_000]), "ours": lambda: ours(4_000_000)}
-            show(f"recsys step/speed beside FBGEMM, {threads} threads", interleaved(sides, 3), ">= 1.4")
-        peer = None
-        show(
-            "recsys step/time on 24M rows over 2.4M",
-            interleaved({"24M": lambda: ours(24_000_000), "2.4M": lambda: ours(2_400_000)}, 3, 0),
-            "<= 1.3",
-        )
+    for name in sys.argv[1:] or ["ten_times_the_rows", "beside_fbgemm"]:
+        with scratch():
+            globals()[name]()
