@@ -97,17 +97,18 @@ def raw(path: str, samples: int, cold: bool) -> float:
 
 def compare(name: str, make: type, path: str, samples: int, target: str, **options: object) -> None:
     theirs = functools.partial(peer, make, path, options.get("batch_size", BATCH))
-    workers = max((0, 2, 4), key=theirs)
+    trials = interleaved({count: functools.partial(theirs, count) for count in (0, 2, 4)}, 3, 0)
+    workers = max(trials, key=lambda count: statistics.median(trials[count]))
     for cold in (False, True):
         sides = {
             "ours": lambda cold=cold: ours(path, cold, **options),
             "peer": lambda cold=cold: theirs(workers, cold),
             "raw": lambda cold=cold: raw(path, samples, cold),
         }
-        rates = interleaved(sides, 3, not cold)
+        rates = interleaved(sides, 7, not cold)
         share = statistics.median(ratios(rates["ours"], rates["raw"]))
-        speed = statistics.median(rates["ours"])
-        detail = f"{speed:,.0f} samples/s, {share:.2f} of a raw read; the peer has {workers} workers"
+        speed, other = (statistics.median(rates[side]) for side in ("ours", "peer"))
+        detail = f"{speed:,.0f} samples/s, {share:.2f} of a raw read; the peer {other:,.0f}, with {workers} workers"
         report(
             f"hdf5/{name}, {'cold' if cold else 'warm'}",
             ratios(rates["ours"], rates["peer"]),

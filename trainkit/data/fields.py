@@ -16,7 +16,7 @@ from trainkit.errors import TrainkitError
 
 log = logging.getLogger(__name__)
 Faults = dict[int, tuple[str, str]]  # by row: the reason, and the fix
-_CACHED = 1 << 17  # numbers that are converted and checked while they are in the processor's cache
+_CACHED = 1 << 19  # numbers converted and checked at once: they stay in the cache, and the GIL rarely changes hands
 
 
 @dataclass(frozen=True)
