@@ -24,8 +24,8 @@ if __name__ == "__main__":
         cases = [each["median"] for name, each in figures.items() if name.startswith(prefix)]
         middle = statistics.median(cases)
         axes.barh(label, middle - 1, left=1, xerr=[[middle - min(cases)], [max(cases) - middle]], color="#5b8fc7")
-        axes.annotate(f" {middle:.1f}x", (max(cases), label), va="center")
-    axes.set(xscale="log", xlim=(1, 250), xlabel="times as fast as the peer (median and range over the cases)")
+        axes.annotate(f" {middle:.{int(middle < 10)}f}x", (max(cases), label), va="center")
+    axes.set(xscale="log", xlim=(1, 300), xlabel="times as fast as the peer (median and range over the cases)")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     plt.savefig(HERE.parent / "docs/speed.png", dpi=110)

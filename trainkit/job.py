@@ -90,7 +90,8 @@ def _import_torch(command: str) -> None:
         return
     gc.disable()
     try:
-        importlib.import_module("torch._dynamo" if command == "train" else "torch")  # which every optimizer imports
+        # Optimizers and dispatch modes import _dynamo, so every command that runs a model does.
+        importlib.import_module("torch" if command in ("export", "convert") else "torch._dynamo")
     finally:
         gc.freeze()
         gc.enable()

@@ -113,5 +113,5 @@ def update(items: Sequence[Sorted], lr: float, scale: float) -> None:
 def fill(values: Tensor, first_row: int, name: str, seed: int, scale: float) -> None:
     """Initial rows that depend only on the seed, the table's name and their own number."""
     key = (zlib.crc32(f"{seed} {name}".encode()) * 0x2545F4914F6CDD1D) % 2**63
-    words = values.data_ptr(), values.numel(), first_row * values.shape[1], key, _word(scale / 2**23)
+    words = values.data_ptr(), *values.shape, first_row, key, _word(scale / 2**23)
     threads.run(_kernels().fill(), 1 + values.numel() // 2**22, words)

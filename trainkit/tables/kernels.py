@@ -241,27 +241,40 @@ def update(width: int, rule: str) -> Any:
     return _compile(update, width, rule)
 
 
+@_inline
+def _row_key(seed: int, row: int) -> np.uint64:
+    """SplitMix64."""
+    bits = np.uint64(seed) + np.uint64(row) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@_inline
+def _scramble(number: Any, shift: int, factor: int) -> np.uint32:
+    """In 32 bits, which every processor with vectors can multiply eight at a time."""
+    bits = np.uint32(number)
+    return np.uint32(np.uint32(bits ^ (bits >> np.uint32(shift))) * np.uint32(factor))
+
+
 @functools.cache
 def fill() -> Any:
-    """Uniform values, each a hash (SplitMix64's mixer) of the seed and its place in the whole table."""
+    """Uniform values, each a hash of the seed, its row in the whole table and its column."""
 
     def fill(job: int) -> None:
         words, tasks = ints(job + 8 * HEADER), ints(job)[1]
-        values, count, first, seed, scale = (
-            floats(words[0]),
-            words[1],
-            words[2],
-            words[3],
-            floats(job + 8 * (HEADER + 4))[0],
-        )
+        weight, rows, width, first, seed = words[0], words[1], words[2], words[3], words[4]
+        scale = floats(job + 8 * (HEADER + 5))[0]
         while True:
             task = take_ticket(job)
             if task >= tasks:
                 return
-            for i in range(count * task // tasks, count * (task + 1) // tasks):
-                bits = np.uint64(seed) + np.uint64(first + i) * np.uint64(0x9E3779B97F4A7C15)
-                bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-                bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-                values[i] = np.float32(np.int32(bits >> np.uint64(40)) - np.int32(1 << 23)) * scale
+            for row in range(rows * task // tasks, rows * (task + 1) // tasks):
+                values, key = floats(weight + row * width * 4), _row_key(seed, first + row)
+                low, high = np.uint32(key), np.uint32(key >> np.uint64(32))
+                for d in range(width):
+                    bits = _scramble(low + np.uint32(d) * np.uint32(0x9E3779B1), 16, 0x85EBCA6B)
+                    bits = _scramble(_scramble(bits ^ high, 13, 0xC2B2AE35), 16, 0x9E3779B1)
+                    values[d] = np.float32(np.int32(np.int32(bits) >> 8)) * scale
 
     return _compile(fill)
