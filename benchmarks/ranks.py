@@ -40,6 +40,6 @@ if __name__ == "__main__":
             "< 1.15",
         )
         speeds = interleaved(
-            {count: lambda count=count: run(count, *VOLUMES)["samples_per_second"] for count in (2, 1)}, 3, 0
+            {count: lambda count=count: run(count, *VOLUMES)["samples_per_second"] for count in (2, 1)}, 7, 0
         )
         report("ranks/speed of 2 one-thread ranks over 1, on volumes", ratios(*speeds.values()), ">= 1.7")
