@@ -19,7 +19,7 @@ from trainkit.cli import main
 from trainkit.config.schema import Config, FieldConfig
 
 # Each may import only from those before it, and packages in one group not from each other.
-LAYERS = """errors,callback config sim base plan placement,tables,data,checkpoint,report
+LAYERS = """errors,callback,imports config sim base plan placement,tables,data,checkpoint,report
 parallel trainer build commands job sweep cli api __init__,__main__"""
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import functools
-import gc
 import importlib
 import logging
 import os
@@ -23,6 +22,7 @@ from trainkit.config.compose import resolve
 from trainkit.config.parse import parse
 from trainkit.config.schema import Config
 from trainkit.errors import Interrupted, TrainkitError
+from trainkit.imports import import_torch
 from trainkit.parallel.launch import launch
 from trainkit.report.console import logging_to, shown
 
@@ -78,26 +78,14 @@ def execute(job: Job, isolated: bool = False) -> dict[str, Any]:
     processes = 1 if job.config.command in _IN_ONE_PROCESS else parallel.processes
     if processes > 1 or isolated:
         return launch(functools.partial(_carry_out, job), processes, parallel.timeout)
-    _import_torch(job.config.command)
+    import_torch(for_a_model=job.config.command not in ("export", "convert"))
     from trainkit.base.world import World
 
     return _carry_out(job, World())
 
 
-def _import_torch(command: str) -> None:
-    """Its objects last for ever, and Python would spend a sixth of the start-up searching them for garbage."""
-    if "torch" in sys.modules or not gc.isenabled():
-        return
-    gc.disable()
-    try:
-        # Optimizers and dispatch modes import _dynamo, so every command that runs a model does.
-        importlib.import_module("torch" if command in ("export", "convert") else "torch._dynamo")
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
 def _join_torchrun(job: Job) -> dict[str, Any]:
+    import_torch()
     from trainkit.parallel.group import joined
 
     parallel, size = job.config.parallel, int(os.environ["WORLD_SIZE"])

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.errors import Interrupted, TrainkitError
+from trainkit.imports import import_torch
 
 
 def _die_with_launcher() -> None:
@@ -34,6 +35,7 @@ def _run(folder: Path) -> tuple[str, Any]:
 
 def main(folder: Path) -> None:
     threading.Thread(target=_die_with_launcher, daemon=True).start()
+    import_torch()
     kind, detail = _run(folder)
     aside = folder / f"aside{os.environ['RANK']}"
     aside.write_bytes(pickle.dumps((kind, detail)))

@@ -1,0 +1,17 @@
+"""Importing torch quickly."""
+
+import gc
+import importlib
+import sys
+
+
+def import_torch(for_a_model: bool = True) -> None:
+    """Its objects last for ever, and Python would spend a sixth of the start-up searching them for garbage."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        importlib.import_module("torch._dynamo" if for_a_model else "torch")  # as optimizers and dispatch modes do
+    finally:
+        gc.freeze()
+        gc.enable()
