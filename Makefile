@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-# The release that CI tests. For another: make test TORCH=torch==2.14.1
+# The release that CI tests. For another: make test TORCH=torch==2.16.0
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 

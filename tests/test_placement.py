@@ -110,9 +110,13 @@ class Packs(nn.Module):
         return found[0] + h
 
 
-@torch.jit.script
 def scripted(x: torch.Tensor, y: torch.Tensor):
     return x * y
+
+
+if has_script := hasattr(torch.jit, "script"):
+    scripted = torch.jit.script(scripted)
+needs_script = pytest.mark.skipif(not has_script, reason="this torch has no torch.jit.script")
 
 
 class Scaler:
@@ -172,7 +176,7 @@ class Scripted(nn.Module):
         return scripted(self.second(self.first(x)), x)
 
 
-@pytest.mark.parametrize("make", [Packs, ReliesOnMutation, Recurrent, Scripted])
+@pytest.mark.parametrize("make", [Packs, ReliesOnMutation, Recurrent, pytest.param(Scripted, marks=needs_script)])
 @pytest.mark.parametrize("order", [(0, 1), (1, 2), (2, 0), (1, 1)])
 def test_awkward_calls(cards, make, order):
     first, second = (["cpu", *cards][index] for index in order)
@@ -204,6 +208,10 @@ def test_ties_survive_or_are_refused(cards):
     assert model[2].weight is model[0].weight and str(model[2].weight.device) == cards[0]
     with pytest.raises(trainkit.TrainkitError, match=rf"placement.0=cpu and placement.2={cards[0]}"):
         trainkit.place(tied(), {"0": "cpu", "2": cards[0]})
+
+
+@needs_script
+def test_a_cut_through_torchscript_is_refused(cards):
     with pytest.raises(trainkit.TrainkitError, match="TorchScript"):
         trainkit.place(Scripted(), {"second": "cpu", "second.0": cards[0]})
 

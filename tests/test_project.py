@@ -70,7 +70,8 @@ def test_the_wheel_holds_everything_and_runs_from_any_folder():
         assert {name for name in wheel.namelist() if ".dist-info" not in name} == expected
         wheel.extractall("site")
     command = [sys.executable, "-m", "trainkit", "recipe=recsys", "trainer.max_steps=2", "hydra.run.dir=run"]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": os.path.abspath("site")}, check=True)
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": os.path.abspath("site")}, capture_output=True)
+    assert done.returncode == 0 and b"leaked" not in done.stderr, done.stderr
     assert os.path.abspath("site") in Path("run/checkpoints/last/state.json").read_text()
 
 

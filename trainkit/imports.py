@@ -1,5 +1,6 @@
 """Importing torch quickly."""
 
+import atexit
 import gc
 import importlib
 import sys
@@ -15,3 +16,4 @@ def import_torch(for_a_model: bool = True) -> None:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or extensions, such as Triton, report their objects as leaked

@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+script = getattr(torch.jit, "script", lambda function: function)  # torch 2.16 has none
 
-@torch.jit.script
+
+@script
 def weighted_mse(output: Tensor, target: Tensor, weights: Tensor) -> Tensor:
     return ((output - target) ** 2 * weights).mean()
 
