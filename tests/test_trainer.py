@@ -16,6 +16,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 from zoo import CLICKS, TABLES, Clicks, click_loss, clicks, coupled, mlp, seeded, vectors
 
 import trainkit
+from trainkit.report.text import rate
 
 MSE = "task.loss=torch.nn.MSELoss", "data.batch_size=8", "data.shuffle=false", "trainer.log_every=1"
 LAYOUTS = {
@@ -293,6 +294,11 @@ def test_the_run_folder():
         set(wanted.split()) <= set(events.Tags()["scalars"])
         and b"tower" in events.Tensors("plan")[0].tensor_proto.string_val[0]
     )
+
+
+@pytest.mark.parametrize(("speed", "text"), [(0.043, "0.043"), (1.44, "1.4"), (9.99, "10"), (169031.4, "169,031")])
+def test_a_slow_models_speed_is_not_rounded_away(speed, text):
+    assert rate(speed) == text
 
 
 def test_a_terminal_gets_a_bar():

@@ -23,7 +23,7 @@ from trainkit.errors import TrainkitError, size
 from trainkit.job import Job, execute, under_torchrun
 from trainkit.report.console import logging_to, shown
 from trainkit.report.records import Events
-from trainkit.report.text import columns
+from trainkit.report.text import columns, rate
 
 log = logging.getLogger(__name__)
 _TRIAL = "trial.json"
@@ -115,7 +115,7 @@ def _report(folder: Path) -> list[dict[str, Any]]:
     for place, trial in enumerate(trials, 1):
         own = [each for each in trial["overrides"] if each not in common]
         value = "failed" if trial["error"] else "" if trial["value"] is None else f"{trial['value']:.4g}"
-        speed = f"{trial['samples_per_second']:,.0f}" if trial["samples_per_second"] else ""
+        speed = rate(trial["samples_per_second"]) if trial["samples_per_second"] else ""
         peaks = ", ".join(f"{device} {size(count)}" for device, count in (trial["peak_bytes"] or {}).items())
         rows.append([str(place), " ".join(own), value, speed, peaks, os.path.relpath(trial["folder"])])
         if trial["value"] is not None:

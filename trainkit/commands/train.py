@@ -11,6 +11,7 @@ from trainkit.build.session import Session
 from trainkit.callback import Callback
 from trainkit.errors import TrainkitError
 from trainkit.report.console import shown
+from trainkit.report.text import rate
 from trainkit.trainer.loop import Trainer
 from trainkit.trainer.scoring import Best, make_metrics, monitor_mode
 
@@ -43,7 +44,7 @@ def run(session: Session) -> dict[str, Any]:
         trainer = Trainer(step, splits, metrics, best, callbacks | profiler, config, session.folder, gauges)
         summary = trainer.fit(session.checkpoint, session.total_steps(), session.plan_text)
     summary |= gauges.summary(session.world) | session.skipped()
-    log.info(f"\nTrained {summary['steps']:,} steps, at {summary['samples_per_second']:,.0f} samples/s.")
+    log.info(f"\nTrained {summary['steps']:,} steps, at {rate(summary['samples_per_second'])} samples/s.")
     if summary["best"]:
         log.info("Best {metric}: {value:.4g}, at step {step}.".format(**summary["best"]))
     log.info(f"To see the curves: tensorboard --logdir {shown(session.folder)}")

@@ -11,6 +11,7 @@ import torch
 from trainkit.base import devices, memory
 from trainkit.base.world import World
 from trainkit.errors import size
+from trainkit.report.text import rate
 
 
 class Gauges:
@@ -53,7 +54,7 @@ class Gauges:
         values |= {f"memory/{device}": devices.peak_bytes(device) for device in self.accelerators}
         return (
             values,
-            f"{speed:,.0f} samples/s  data wait {wait:.0%}  private memory {size(private)}  file cache {size(cache)}",
+            f"{rate(speed)} samples/s  data wait {wait:.0%}  private memory {size(private)}  file cache {size(cache)}",
         )
 
     def summary(self, world: World) -> dict[str, Any]:
