@@ -79,19 +79,20 @@ def quietly(*words: str, **objects: Any) -> dict[str, Any]:
         return trainkit.run(*words, **objects)
 
 
-def in_new_process(*words: str, folder: str, threads: int | None = None) -> dict[str, Any]:
+def _output_of(*words: str, threads: int | None) -> bytes:
     environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-    command = [sys.executable, "-m", "trainkit", *words, f"hydra.run.dir={folder}"]
-    subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
+    return subprocess.check_output([sys.executable, "-m", "trainkit", *words], env=environment)
+
+
+def in_new_process(*words: str, folder: str, threads: int | None = None) -> dict[str, Any]:
+    _output_of(*words, f"hydra.run.dir={folder}", threads=threads)
     return json.loads(Path(folder, "summary.json").read_text())
 
 
 def step_ends(steps: int, *words: str, threads: int | None = None) -> list[float]:
     """Seconds from starting a process to the end of each of its first steps."""
-    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-    command = [sys.executable, "-m", "trainkit", *words, f"callbacks.clock={{_target_:common.Clock,steps:{steps}}}"]
     start = time.time()
-    printed = subprocess.check_output(command, env=environment)
+    printed = _output_of(*words, f"callbacks.clock={{_target_:common.Clock,steps:{steps}}}", threads=threads)
     return [end - start for end in json.loads(printed.splitlines()[-1])]
 
 
