@@ -67,6 +67,12 @@ def test_optuna_follows_the_monitored_metric():
     assert f"best_value: {best['value']}" in Path("sweep/optimization_results.yaml").read_text()
 
 
+def test_an_optuna_grid_may_end_in_a_failure():
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    done = cli(*SWEEP, "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "optimizer.lr=choice(-1)", fails=True)
+    assert "1 of 1 trials failed" in done.stderr and "Traceback" not in done.stderr
+
+
 def test_submitit():
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     cli(*SWEEP, "hydra/launcher=submitit_local", "placement.to*=cpu,sim:0")

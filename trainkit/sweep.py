@@ -41,7 +41,8 @@ def sweep(hydra: Any, overrides: list[str], flags: list[str]) -> None:
     with logging_to(None):
         overrides = [*overrides, f"hydra.sweep.dir='{folder}'", *_direction(config, overrides)]
     try:
-        hydra.multirun(PRIMARY, functools.partial(_trial, flags, is_new), overrides, with_log_configuration=False)
+        with _grid_that_never_stops(config):
+            hydra.multirun(PRIMARY, functools.partial(_trial, flags, is_new), overrides, with_log_configuration=False)
     except ValueError:  # Optuna's, when no trial is left to be the best
         if not _trials(folder):
             raise
@@ -52,6 +53,18 @@ def sweep(hydra: Any, overrides: list[str], flags: list[str]) -> None:
             trials = _report(folder)
     if failed := [trial for trial in trials if trial["error"]]:
         raise TrainkitError(f"{len(failed)} of {len(trials)} trials failed. The others' results are in {folder}.")
+
+
+def _grid_that_never_stops(config: DictConfig) -> contextlib.AbstractContextManager[Any]:
+    """Optuna's grid stops its study after the last point, which raises under Hydra if that trial failed.
+
+    Hydra's sweeper counts the points itself, so the stop is not needed.
+    """
+    if OmegaConf.select(config, "hydra.sweeper.sampler._target_") != "optuna.samplers.GridSampler":
+        return contextlib.nullcontext()
+    from unittest import mock
+
+    return mock.patch("optuna.samplers.GridSampler.after_trial", lambda *_: None)
 
 
 def _direction(config: DictConfig, overrides: list[str]) -> list[str]:
