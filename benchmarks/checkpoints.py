@@ -20,13 +20,13 @@ from trainkit.checkpoint.writer import Writer
 from trainkit.config.schema import TablesConfig
 from trainkit.recipes.recsys.zipf import zipf_ids
 from trainkit.tables import setup
-from trainkit.tables.group import Tables
+from trainkit.tables.optimizer import RowOptimizer
 
 STEPS = itertools.count(1)
 
 
 @contextlib.contextmanager
-def table_of(rows: int) -> Iterator[tuple[nn.Module, Tables]]:
+def table_of(rows: int) -> Iterator[tuple[nn.Module, RowOptimizer]]:
     model = nn.ModuleDict({"table": nn.Embedding(rows, 128, _weight=torch.empty(rows, 128))})
     setup.make_rows(model, 0.01, 0, World())
     with setup.attached(model, TablesConfig(), World(), overlap=False) as tables:
@@ -89,9 +89,9 @@ def incremental_saves(rows: int = 24_000_000) -> None:
         writer, generator = Writer(Path("changes"), [table], World()), np.random.default_rng(0)
         save(writer, model)
         for _ in range(200):
-            model["table"](torch.from_numpy(zipf_ids(generator, rows, 8192))).sum().backward()
-            tables.after_backward()
-            tables.step(0.01)
+            tables.backward(model["table"](torch.from_numpy(zipf_ids(generator, rows, 8192))).sum())
+            tables.end_backward()
+            tables.step()
         contents = {"weight": table.weight.data, **table.state}
         sides = {
             "torch": lambda: synced(lambda file: torch.save(contents, file)),

@@ -96,7 +96,13 @@ def kill(folder: str, size: int, in_a_save: bool, moments: random.Random) -> tup
 
 if __name__ == "__main__":
     CONTEXT.set_forkserver_preload(
-        ["torch._dynamo", "trainkit.cli", "trainkit.commands.train", "trainkit.data.spool", "trainkit.tables.kernels"]
+        [
+            "torch._dynamo",
+            "trainkit.cli",
+            "trainkit.commands.train",
+            "trainkit.data.readers.parse_cache",
+            "trainkit.tables.kernels",
+        ]
     )
     wanted, moments = int(sys.argv[1]) if sys.argv[1:] else 200, random.Random(0)
     with scratch():

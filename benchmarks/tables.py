@@ -32,14 +32,14 @@ def ours(rule: str, rows: int = ROWS) -> Iterator[tuple[Step, Tensor]]:
     """A stock module, driven by the calls that the trainer makes."""
     bag = nn.EmbeddingBag(rows, WIDTH, mode="sum", _weight=torch.empty(rows, WIDTH))
     setup.make_rows({"bag": bag}, 0.01, 0, World())
-    with setup.attached({"bag": bag}, TablesConfig(optimizer=rule), World(), overlap=False) as tables:
+    with setup.attached({"bag": bag}, TablesConfig(optimizer=rule, lr=LR), World(), overlap=False) as tables:
 
         def step(ids: Tensor, grad: Tensor) -> None:
             output = bag(ids)
-            tables.after_forward()
-            output.backward(grad)
-            tables.after_backward()
-            tables.step(LR)
+            tables.end_forward()
+            tables.backward(output, grad)
+            tables.end_backward()
+            tables.step()
 
         yield step, bag.weight.data
 

@@ -1,3 +1,5 @@
+import functools
+import gc
 import os
 import sys
 
@@ -10,10 +12,16 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import trainkit
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each start of the simulator would search all of torch for garbage
 
 
 def pytest_runtest_setup(item):
@@ -27,19 +35,39 @@ def in_own_folder(tmp_path, monkeypatch):
     torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True)
+def strict_simulation(monkeypatch):
+    """A test that compares dropout across devices turns this off again, with simulate.strict=false."""
+    monkeypatch.setattr(trainkit, "run", functools.partial(trainkit.run, "simulate.strict=true"))
+
+
 @pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
 def cards(request):
     """The names of two accelerators. With one real card, both are that card."""
     if request.param == "cuda":
         torch.backends.cudnn.allow_tf32 = False
         return "cuda:0", f"cuda:{min(1, torch.cuda.device_count() - 1)}"
-    request.getfixturevalue("ledger")
+    request.getfixturevalue("counters")
     return "sim:0", "sim:1"
 
 
 @pytest.fixture
-def ledger():
+def counters():
     from trainkit import sim
 
-    sim.start(2)
-    return sim.ledger
+    sim.start(2, strict=True)
+    return sim.counters
+
+
+@pytest.fixture(scope="session")
+def _pair():
+    from ranks import Pair
+
+    with Pair() as pair:
+        yield pair
+
+
+@pytest.fixture
+def two_ranks(_pair):
+    """Call it with a function, to run that in both of two processes that stay up between tests."""
+    return _pair.run

@@ -97,3 +97,27 @@ def plain_loop(model, dataset, optimizers, loss, batch_size, epochs=1, clip=None
                 each.step()
             losses.append(value.item())
     return losses
+
+
+SGD = "optimizer={_target_:torch.optim.SGD,lr:0.1}", "data.batch_size=8", "data.shuffle=false"
+DDP = "parallel.mode=ddp", "parallel.processes=2", "parallel.timeout=60"
+
+
+def like_plain(make, data, *words, own_loss=False, tolerance=1e-5):
+    """Train one model with trainkit and one in a plain loop, by SGD on the squared error, and compare them."""
+    torch.manual_seed(0)
+    model = make()
+    trainkit.run(*SGD, *["task.loss=torch.nn.MSELoss"] * (not own_loss), *words, model=model, train=data)
+    torch.manual_seed(0)
+    plain = make()
+
+    def loss(model, batch):
+        return model(*batch) if own_loss else torch.nn.functional.mse_loss(model(batch[0]), batch[1])
+
+    plain_loop(plain, data, [torch.optim.SGD(plain.parameters(), 0.1)], loss, 8)
+    close(on_cpu(model), on_cpu(plain), tolerance)
+    return model
+
+
+def warnings_of(run):
+    return "\n".join(line for line in Path(run["folder"], "trainkit.log").read_text().splitlines() if "WARNING" in line)

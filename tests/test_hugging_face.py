@@ -80,13 +80,13 @@ def test_micro_batches_are_weighted_by_tokens(name):
 
 
 @pytest.mark.parametrize("name", ["opt", "gpt2", "llama"])
-def test_a_split_decoder_crosses_once_each_way(ledger, name):
+def test_a_split_decoder_crosses_once_each_way(counters, name):
     traffic = []
     for depth in (4, 12):
         model = MODELS[name](depth)
         second = {f"{path}.{i}": "sim:1" for path in stacks(model, depth) for i in range(depth // 2, depth)}
         trainkit.place(model, {"default": "sim:0", **second})(**data(name)[:4])
-        traffic.append((ledger.copies["sim:0", "sim:1"], ledger.copies["sim:1", "sim:0"]))
+        traffic.append((counters.copies["sim:0", "sim:1"], counters.copies["sim:1", "sim:0"]))
     assert traffic[0] == traffic[1] and traffic[0][0] <= 5 and traffic[0][1] <= 1  # the state, its mask and positions
 
 

@@ -216,11 +216,23 @@ def test_a_cut_through_torchscript_is_refused(cards):
         trainkit.place(Scripted(), {"second": "cpu", "second.0": cards[0]})
 
 
-def test_deepest_then_literal_wins(ledger):
+def test_deepest_then_literal_wins(counters):
     model = trainkit.place(Residual(), {"layers": "sim:0", "layers.*": "sim:1", "layers.1": "cpu", "last": None})
     assert [str(layer.weight.device) for layer in model.layers] == ["sim:1", "cpu", "sim:1", "sim:1"]
     with pytest.raises(trainkit.TrainkitError, match="disagree"):
         trainkit.place(Residual(), {"layers.*": "sim:0", "*.1": "sim:1"})
+
+
+def test_patterns_span_segments_and_name_classes(counters):
+    model = nn.Sequential(Clicks(), nn.ModuleDict({"Linear": nn.LayerNorm(2), "other": nn.Linear(2, 2)}))
+    trainkit.place(model, {"default": "sim:0", "**.Embedding": "cpu", "**.Linear": "sim:1", "0.tower.5": "sim:0"})
+    found = {
+        name.removesuffix(".weight"): str(each.device) for name, each in model.named_parameters() if "weight" in name
+    }
+    assert found == {
+        **{"0.users": "cpu", "0.tags": "sim:0", "0.tower.0": "sim:1", "0.tower.3": "sim:1", "0.tower.5": "sim:0"},
+        **{"1.Linear": "sim:1", "1.other": "sim:0"},
+    }
 
 
 def test_placing_again_and_copying(cards):
@@ -228,21 +240,21 @@ def test_placing_again_and_copying(cards):
     expected = seeded(Residual)(x)
     close(copy.deepcopy(model)(x).cpu(), expected)
     close(trainkit.place(model, "cpu")(x), expected)
-    assert not any(each._forward_pre_hooks for each in model.modules())
+    assert [vars(each).keys() for each in model.modules()] == [vars(each).keys() for each in Residual().modules()]
 
 
 @pytest.mark.parametrize("devices", [("sim:0", "sim:1"), ("cpu", "sim:0"), ("sim:0", "cpu")])
-def test_copies_do_not_grow_with_depth(ledger, devices):
+def test_copies_do_not_grow_with_depth(counters, devices):
     counts = []
     for depth in (4, 16):
         second = {f"layers.{index}": devices[1] for index in range(depth // 2, depth)}
         model = trainkit.place(Residual(depth), {"default": devices[0], "last": devices[1], **second})
         model(torch.randn(3, 4)).sum().backward()
-        counts.append(ledger.copies.total() - sum(each.device.type == "sim" for each in model.parameters()))
+        counts.append(counters.copies.total() - sum(each.device.type == "sim" for each in model.parameters()))
     assert counts[0] == counts[1] <= 3
 
 
-def test_a_host_weight_never_travels(ledger):
+def test_a_host_weight_never_travels(counters):
     class Reads(nn.Module):
         def __init__(self):
             super().__init__()
@@ -252,7 +264,7 @@ def test_a_host_weight_never_travels(ledger):
             return self.layer(self.table(ids)) @ self.table.weight.T
 
     assert_like_plain(lambda: nn.Sequential(Reads()), {"default": "sim:0", "0.table": "cpu"}, torch.arange(2))
-    assert ledger.peak[0] < 1000
+    assert counters.peak[0] < 1000
 
 
 def test_ids_stay_on_the_host_and_table_size_costs_the_card_nothing():
@@ -267,8 +279,9 @@ def test_ids_stay_on_the_host_and_table_size_costs_the_card_nothing():
     )
     small, large = (trainkit.run(*words, f"model.rows={rows}") for rows in (40, 100_000))
     assert small["peak_bytes"]["sim:0"] == large["peak_bytes"]["sim:0"]
-    # Features there, their gradient back, the target there, the loss back. Only the gradient is waited for.
-    assert large["transfers"] == {"copies": 4 * 4, "bytes": 4 * 4 * (2 * 8 * 19 + 8 + 1), "syncs": 4}
+    # Features there, their gradient back, the target there, the loss and the six gradients' largest values back.
+    # Only the features' gradient is waited for.
+    assert large["transfers"] == {"copies": 4 * 5, "bytes": 4 * 4 * (2 * 8 * 19 + 8 + 1 + 6), "syncs": 4}
 
 
 def test_training_is_that_of_a_plain_loop(cards):
@@ -283,6 +296,7 @@ def test_training_is_that_of_a_plain_loop(cards):
 
 def test_simulated_placement_changes_no_bit():
     words = *CLICKS, *TABLES, "model.dropout=0.3", "optimizer=torch.optim.AdamW", "trainer.clip_norm=0.5"
+    words += ("simulate.strict=false",)
     close(
         weights(trainkit.run(*words, "placement.tower=sim:0", "placement.tower.3=sim:1")),
         weights(trainkit.run(*words)),

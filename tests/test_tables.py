@@ -5,11 +5,12 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ENVIRONMENT, close, logged, on_cpu, plain_loop, refusal, weights
+from support import DDP, ENVIRONMENT, SGD, close, like_plain, logged, on_cpu, plain_loop, refusal, weights
 from torch import nn
-from zoo import CLICKS, TABLES, Clicks, click_loss, clicks, seeded
+from zoo import CLICKS, TABLES, Clicks, click_loss, clicks, ids, seeded
 
 import trainkit
 from trainkit.base.world import World
@@ -97,14 +98,14 @@ def test_outputs_and_gradients_are_the_stock_modules(cards, case, on_card):
     kind, options, calls = case
     plain = seeded(kind, 21, 8, **options)
     ours = copy.deepcopy(plain).to(cards[0] if on_card else "cpu")
-    with setup.attached({"table": ours}, TablesConfig(optimizer="sgd"), World(), overlap=True) as tables:
+    with setup.attached({"table": ours}, TablesConfig(optimizer="sgd", lr=1.0), World(), overlap=True) as tables:
         outputs = [[module(*call).cpu() for call in calls] for module in (plain, ours)]
         close(outputs[1], outputs[0])
-        tables.after_forward()
+        tables.end_forward()
         for each in outputs:
-            sum(output.sin().sum() for output in each).backward()
-        tables.after_backward()
-        tables.step(1.0)
+            tables.backward(sum(output.sin().sum() for output in each))
+        tables.end_backward()
+        tables.step()
     close(ours.weight.cpu(), plain.weight - plain.weight.grad)
 
 
@@ -116,11 +117,11 @@ def test_results_do_not_depend_on_threads_or_on_measuring_the_norm(rule):
         bag, grad = seeded(nn.EmbeddingBag, 5000, 8, mode="sum"), torch.randn(2000, 8)
         with setup.attached({"bag": bag}, TablesConfig(optimizer=rule), World(), overlap=False) as tables:
             for _ in range(2):
-                bag(ids).backward(grad)
-                tables.after_backward()
+                tables.backward(bag(ids), grad)
+                tables.end_backward()
                 if merged:
                     tables.merged()
-                tables.step(0.1)
+                tables.step()
         results.append(bag.weight)
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
@@ -182,3 +183,98 @@ def test_kernels_run_where_no_cache_can_be_written():
     code += "x = torch.zeros(9, 9); fused.fill(x, 0, 'a', 0, 1.0); assert x.all()"
     nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserWideCacheLocator", "XDG_CACHE_HOME": f"{os.devnull}/cache"}
     subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT | nowhere, check=True)
+
+
+TABLE = "tables={modules:[items],optimizer:sgd,lr:0.1}"
+
+
+class Items(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.items, self.head, self.how = nn.Embedding(10, 4), nn.Linear(4, 1), how
+        if how == "hook":
+            self.items.weight.register_hook(lambda grad: grad * (torch.arange(10, device=grad.device) > 4)[:, None])
+
+    def forward(self, ids, y):
+        ids = ids.clone()
+        vectors = self.items.forward(ids) if self.how == "forward" else self.items(ids)
+        loss = F.mse_loss(self.head(vectors), y)
+        if self.how == "penalty":
+            return loss + torch.autograd.grad(loss, self.items.weight, create_graph=True)[0].square().sum()
+        if self.how == "backward":  # as adversarial training does
+            loss.backward(retain_graph=True)
+            size = self.items.weight.grad.norm()
+            self.zero_grad()
+            return loss * size
+        return loss
+
+
+@pytest.mark.parametrize("how", ["penalty", "backward", "hook", "forward"])
+@pytest.mark.parametrize("on_card", [False, True])
+def test_a_table_answers_gradient_queries_as_a_stock_module(cards, how, on_card):
+    like_plain(lambda: Items(how), ids(), TABLE, f"placement={cards[0] if on_card else 'cpu'}", own_loss=True)
+
+
+class Scratch(nn.Module):
+    """Stock modules refuse this, so the reference makes new tensors."""
+
+    def __init__(self, reuses):
+        super().__init__()
+        self.items, self.reuses = nn.EmbeddingBag(10, 1, mode="sum"), reuses
+
+    def forward(self, ids):
+        ids, offsets = ids.repeat_interleave(2) % 5, torch.arange(len(ids)) * 2
+        first = self.items(ids, offsets)
+        ids, offsets = (ids.add_(5), offsets.floor_divide_(2)) if self.reuses else (ids + 5, offsets // 2)
+        return first - self.items(ids, offsets) / 9
+
+
+def test_ids_and_offsets_may_be_reused():
+    kinds = iter([True, False])
+    like_plain(lambda: Scratch(next(kinds)), ids(), TABLE)
+
+
+class Catalogue(nn.Module):
+    def __init__(self, in_training=False):
+        super().__init__()
+        self.items, self.head, self.in_training = nn.Embedding(10, 4), nn.Linear(4, 1), in_training
+
+    def forward(self, ids):
+        vectors = self.items(ids).to(self.items.weight) / len(self.items.weight)
+        if self.training and not self.in_training:
+            return self.head(vectors)
+        penalty = sum(each.square().sum() for each in self.parameters())
+        return (vectors @ self.items.weight.detach().T).max(1, keepdim=True).values + penalty.detach()
+
+
+def test_a_sharded_weight_is_whole_outside_training_and_refused_in_it(two_ranks):
+    def work():
+        model, (x, y) = like_plain(Catalogue, ids(), TABLE, *DDP), ids(9).tensors
+        words = *SGD, *DDP, TABLE, "task.loss=torch.nn.MSELoss", "command=evaluate"
+        return trainkit.run(*words, model=model, val=ids(9))["metrics"]["val/loss"], F.mse_loss(
+            model.eval()(x), y
+        ).item()
+
+    found, expected = two_ranks(work)
+    assert found == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(trainkit.TrainkitError, match=r"reads items\.weight directly in training"):
+        two_ranks(lambda: like_plain(lambda: Catalogue(True), ids(), TABLE, *DDP))
+
+
+class Thaws:
+    def on_step(self, run):
+        run.model.requires_grad_(True)
+
+
+def test_unfreezing_works_for_a_table_and_is_refused_for_the_rest():
+    words = *CLICKS, *TABLES, "callbacks.thaw=test_tables.Thaws"
+    assert not weights(trainkit.run(*words, "trainer.freeze=[users]"))["users.weight"].equal(
+        seeded(Clicks).users.weight
+    )
+    assert "tower.0.weight was frozen when the run began" in refusal(*words, "trainer.freeze=[tower.0]")
+
+
+def test_a_parametrized_table_is_refused():
+    model = Clicks()
+    nn.utils.parametrizations.weight_norm(model.users)
+    assert "users computes its weight" in refusal(*CLICKS, *TABLES, model=model)

@@ -159,3 +159,10 @@ class Average:
 
     def load_state_dict(self, state):
         self.mean = state
+
+
+def ids(count=24, rows=10):
+    generator = torch.Generator().manual_seed(1)
+    return torch.utils.data.TensorDataset(
+        torch.randint(rows, (count,), generator=generator), torch.randn(count, 1, generator=generator)
+    )

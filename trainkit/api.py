@@ -42,7 +42,7 @@ def run(*overrides: str, model: nn.Module | None = None, train: Any = None, val:
         weights.load(
             model, folder.open_path(summary["folder"], "run"), {}, strict=True
         )  # other processes trained copies
-    return summary
+    return dict(summary)
 
 
 def place(model: Model, placement: Mapping[str, str] | str) -> Model:
@@ -53,17 +53,17 @@ def place(model: Model, placement: Mapping[str, str] | str) -> Model:
 
     Raises TrainkitError, before anything moves, for a map that is wrong.
     """
+    from trainkit.assemble.model import audited
+    from trainkit.assemble.placing import apply_plan
+    from trainkit.assemble.planning import plan_without_data
     from trainkit.base.devices import survey
     from trainkit.base.world import World
-    from trainkit.build.model import audited
-    from trainkit.build.planning import plan_without_data
     from trainkit.config.edits import flat_placement
-    from trainkit.config.schema import ParallelConfig, SimulateConfig
-    from trainkit.placement.move import apply_plan
+    from trainkit.config.schema import ParallelConfig
 
     entries = flat_placement(dict(placement) if isinstance(placement, Mapping) else placement)
     names = {path: str(device) for path, device in entries.items() if device is not None}
-    machine = survey(names.values(), SimulateConfig(), ParallelConfig(), World())
+    machine = survey(names, None, ParallelConfig(), World())
     inventory = audited(model)
     apply_plan(inventory, plan_without_data(inventory, names, machine))
     return model

@@ -21,6 +21,7 @@ from trainkit.config.edits import unescape
 from trainkit.config.schema import Config
 from trainkit.errors import Interrupted, TrainkitError, one_line
 from trainkit.job import Job, execute, under_torchrun
+from trainkit.report.summary import Summary
 
 _EXAMPLES = """examples:
   python -m trainkit recipe=recsys
@@ -79,12 +80,12 @@ def _hydra(config_dir: str | None) -> Iterator[Any]:
         raise TrainkitError(f"The config cannot be composed: {unescape(reason)}.") from None
 
 
-def run_one(words: list[str], given: dict[str, Any]) -> tuple[dict[str, Any], Config]:
+def run_one(words: list[str], given: dict[str, Any]) -> tuple[Summary, Config]:
     arguments, _ = _parse(words)
     if arguments.multirun:
         raise TrainkitError("trainkit.run runs one job. For a sweep, call it in a loop, or use python -m trainkit -m.")
 
-    outcome: Future[tuple[dict[str, Any], Config]] = Future()  # Hydra would add its own words to an error
+    outcome: Future[tuple[Summary, Config]] = Future()  # Hydra would add its own words to an error
 
     def task(composed: DictConfig) -> None:
         try:

@@ -25,6 +25,7 @@ from trainkit.errors import Interrupted, TrainkitError
 from trainkit.imports import import_torch
 from trainkit.parallel.launch import launch
 from trainkit.report.console import logging_to, shown
+from trainkit.report.summary import Summary
 
 if TYPE_CHECKING:
     from trainkit.base.world import World
@@ -70,7 +71,7 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 
 
-def execute(job: Job, isolated: bool = False) -> dict[str, Any]:
+def execute(job: Job, isolated: bool = False) -> Summary:
     """`isolated` uses a new process even for a job that needs only one."""
     parallel = job.config.parallel
     if under_torchrun() and int(os.environ["WORLD_SIZE"]) > 1:
@@ -84,7 +85,7 @@ def execute(job: Job, isolated: bool = False) -> dict[str, Any]:
     return _carry_out(job, World())
 
 
-def _join_torchrun(job: Job) -> dict[str, Any]:
+def _join_torchrun(job: Job) -> Summary:
     import_torch()
     from trainkit.parallel.group import joined
 
@@ -103,12 +104,12 @@ def _join_torchrun(job: Job) -> dict[str, Any]:
         if folder != job.folder:
             with contextlib.suppress(OSError):
                 job.folder.rmdir()  # Hydra made it, for this rank's idea of the time
-        return _carry_out(replace(job, folder=folder), world)
+        return _carry_out(replace(job, folder=folder), world, in_caller=True)
 
 
-def _carry_out(job: Job, world: "World") -> dict[str, Any]:
+def _carry_out(job: Job, world: "World", in_caller: bool = False) -> Summary:
+    from trainkit.assemble.context import opened
     from trainkit.base import memory
-    from trainkit.build.session import Session
 
     memory.release()  # of a run that failed
     if os.getcwd() not in sys.path:
@@ -119,15 +120,18 @@ def _carry_out(job: Job, world: "World") -> dict[str, Any]:
         first = world.rank == 0
         stack.enter_context(logging_to(folder / "trainkit.log" if first else None, terminal=first))
         try:
-            with Session(job.config, folder, job.folder, world, job.given) as session:
-                session.open()
-                summary = command.run(session) | {"folder": str(folder)}
+            with opened(job.config, folder, job.folder, world, job.given) as context:
+                summary: Summary = command.run(context) | {"folder": str(folder)}
+            if in_caller and "model" in job.given:
+                from trainkit.tables.setup import join_shards
+
+                join_shards(job.given["model"], world)
         except Interrupted:
             log.info(f"To resume: {job.resume} {shlex.quote(f'hydra.run.dir={folder}')}")
             raise
         world.first(lambda: write_json(folder / "summary.json", summary))
         log.info(f"Results are in {shown(folder)}")
-    del session
+    del context
     memory.release()
     return summary
 

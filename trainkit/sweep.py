@@ -20,6 +20,7 @@ from trainkit.config.edits import unescape
 from trainkit.config.parse import parse
 from trainkit.config.targets import Targets
 from trainkit.errors import TrainkitError, size
+from trainkit.internals.optuna import grid_that_never_stops
 from trainkit.job import Job, execute, under_torchrun
 from trainkit.report.console import logging_to, shown
 from trainkit.report.records import Events
@@ -37,11 +38,12 @@ def sweep(hydra: Any, overrides: list[str], flags: list[str]) -> None:
     config = hydra.compose_config(PRIMARY, overrides, RunMode.MULTIRUN)
     HydraConfig.instance().set_config(config)
     folder = Path(config.hydra.sweep.dir).absolute()
-    is_new = "${now:" in str(config.hydra.sweep._get_node("dir")._value())
+    is_new = "${now:" in OmegaConf.to_yaml(OmegaConf.masked_copy(config.hydra.sweep, "dir"))
+    is_grid = OmegaConf.select(config, "hydra.sweeper.sampler._target_") == "optuna.samplers.GridSampler"
     with logging_to(None):
         overrides = [*overrides, f"hydra.sweep.dir='{folder}'", *_direction(config, overrides)]
     try:
-        with _grid_that_never_stops(config):
+        with grid_that_never_stops() if is_grid else contextlib.nullcontext():
             hydra.multirun(PRIMARY, functools.partial(_trial, flags, is_new), overrides, with_log_configuration=False)
     except ValueError:  # Optuna's, when no trial is left to be the best
         if not _trials(folder):
@@ -53,18 +55,6 @@ def sweep(hydra: Any, overrides: list[str], flags: list[str]) -> None:
             trials = _report(folder)
     if failed := [trial for trial in trials if trial["error"]]:
         raise TrainkitError(f"{len(failed)} of {len(trials)} trials failed. The others' results are in {folder}.")
-
-
-def _grid_that_never_stops(config: DictConfig) -> contextlib.AbstractContextManager[Any]:
-    """Optuna's grid stops its study after the last point, which raises under Hydra if that trial failed.
-
-    Hydra's sweeper counts the points itself, so the stop is not needed.
-    """
-    if OmegaConf.select(config, "hydra.sweeper.sampler._target_") != "optuna.samplers.GridSampler":
-        return contextlib.nullcontext()
-    from unittest import mock
-
-    return mock.patch("optuna.samplers.GridSampler.after_trial", lambda *_: None)
 
 
 def _direction(config: DictConfig, overrides: list[str]) -> list[str]:
@@ -96,8 +86,8 @@ def _trial(flags: list[str], folder_is_new: bool, composed: DictConfig) -> float
         print(f"Error: {error}", file=sys.stderr, flush=True)
         summary, trial["error"] = {}, str(error)
     metrics = summary.get("metrics", {})
-    last = next((name for name in (composed.trainer.monitor, "train/loss") if name in metrics), None)
-    best = summary.get("best") or {
+    last: Any = next((name for name in (composed.trainer.monitor, "train/loss") if name in metrics), None)
+    best: Any = summary.get("best") or {
         "metric": last,
         "value": metrics.get(last),
         "mode": "max" if composed.trainer.monitor_mode == "max" else "min",

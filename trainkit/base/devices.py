@@ -1,9 +1,10 @@
 """What the device names of a placement mean in this process."""
 
+import contextlib
 import logging
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,12 +26,13 @@ class Machine:
     own: tuple[torch.device, ...]  # the accelerators dealt to this process
     simulate: SimulateConfig
     shared_host: bool = False
+    was_dealt: bool = False  # so its first accelerator stands in for the current one
 
     def resolve(self, name: str, key: str) -> torch.device:
-        match = re.fullmatch(r"([a-z]+)(?::(\d+))?", name.strip().lower())
-        kind, index = (match[1], int(match[2] or 0)) if match else ("", 0)
+        kind, number = _parts(name)
         if kind == "cpu":
             return CPU
+        index = self._current(kind) if number is None else number
         if kind == "gpu":
             if index < len(self.own):
                 return self.own[index]
@@ -40,7 +42,7 @@ class Machine:
                 return torch.device("sim", index)
             cause = f"only {self.count} devices are simulated"
         elif kind == self.kind and index < self.count:
-            if self.shared_host:
+            if self.shared_host and number is not None:
                 raise TrainkitError(
                     f"{key}={name} would put every process of this machine on one card. "
                     "Write gpu:0, which is each process's own first card."
@@ -52,6 +54,18 @@ class Machine:
             raise TrainkitError(f"{key}={name} is not a device. Use cpu, auto, gpu:N, cuda:N, mps or sim:N.")
         raise TrainkitError(f"{key}={name}, but {cause}. {_REHEARSE.format(max(index, self.count) + 1)}")
 
+    def _current(self, kind: str) -> int:
+        """What a name without a number means, as in torch."""
+        if kind == "sim" or (kind == "cuda" and self.simulate.devices):
+            return torch.get_device_module("sim").current_device()
+        return torch.get_device_module(kind).current_device() if kind == self.kind and kind != "mps" else 0
+
+    def on_own_card(self) -> contextlib.AbstractContextManager[Any]:
+        """A process that was dealt its cards makes the first one current for a while, as NCCL and `.cuda()` expect."""
+        if not (self.was_dealt and self.own) or self.own[0].type == "mps":
+            return contextlib.nullcontext()
+        return torch.get_device_module(self.own[0]).device(self.own[0])
+
     def capacity(self, device: torch.device) -> int | None:
         """An accelerator's memory in bytes, if it has a known limit."""
         if device.type == "cuda" and not self.simulate.memory:
@@ -59,13 +73,31 @@ class Machine:
         return self.simulate.memory
 
 
-def survey(names: Iterable[str], simulate: SimulateConfig, parallel: ParallelConfig, world: World) -> Machine:
-    """Find the accelerators, start simulated ones if they are asked for, and take this process's share."""
-    named = [int(m[1] or 0) + 1 for name in names if (m := re.fullmatch(r"sim(?::(\d+))?", name.strip().lower()))]
-    if simulate.devices or named:
+def _parts(name: str) -> tuple[str, int | None]:
+    match = re.fullmatch(r"([a-z]+)(?::(\d+))?", name.strip().lower())
+    return (match[1], None if match[2] is None else int(match[2])) if match else ("", None)
+
+
+def _count_named(placement: Mapping[str, str], *kinds: str) -> int:
+    return max(((index or 0) + 1 for kind, index in map(_parts, placement.values()) if kind in kinds), default=0)
+
+
+def survey(
+    placement: Mapping[str, str], simulate: SimulateConfig | None, parallel: ParallelConfig, world: World
+) -> Machine:
+    """Find the accelerators, start simulated ones if they are asked for, and take this process's share.
+
+    Real accelerators are not even looked for unless the placement could use them.
+    """
+    strict = simulate.strict if simulate else None
+    simulate = simulate or SimulateConfig()
+    if simulated := simulate.devices or _count_named(placement, "sim"):
         from trainkit import sim
 
-        sim.start(simulate.devices or max(named), simulate.memory)
+        sim.start(simulated, simulate.memory, strict)
+    kinds = {_parts(name)[0] for name in {"default": "auto", **placement}.values()}
+    if not simulate.devices and kinds <= {"cpu", "sim"} and parallel.mode != "dp":
+        return Machine("cpu", 0, (), simulate)
     kind, count = ("sim", simulate.devices) if simulate.devices else _real_accelerators()
     pool = tuple(torch.device(kind, index) for index in range(count))
     if parallel.devices != "auto":
@@ -73,16 +105,14 @@ def survey(names: Iterable[str], simulate: SimulateConfig, parallel: ParallelCon
         listed = (f"gpu:{each}" if isinstance(each, int) else each for each in parallel.devices)
         pool = tuple(dict.fromkeys(whole.resolve(name, "parallel.devices") for name in listed))
     own = _deal(tuple(device for device in pool if device != CPU), world)
-    if own and own[0].type == "cuda":
-        torch.cuda.set_device(own[0])
-    return Machine(kind, count, own, simulate, shared_host=world.local_size > 1)
+    was_dealt = world.size > 1 or parallel.devices != "auto"
+    return Machine(kind, count, own, simulate, world.local_size > 1, was_dealt)
 
 
-def for_planning(names: Iterable[str], simulate: SimulateConfig) -> SimulateConfig:
+def for_planning(placement: Mapping[str, str], simulate: SimulateConfig) -> SimulateConfig:
     """A plan may be for cards that this machine lacks."""
-    named = [int(m[1] or 0) + 1 for name in names if (m := re.fullmatch(r"(?:cuda|gpu)(?::(\d+))?", name))]
-    wanted = max(named, default=int(bool(simulate.memory)))
-    if simulate.devices or wanted <= _real_accelerators()[1]:
+    wanted = _count_named(placement, "cuda", "gpu") or int(bool(simulate.memory))
+    if simulate.devices or not wanted or wanted <= _real_accelerators()[1]:
         return simulate
     log.info(f"Planning for simulated cards, as with simulate.devices={wanted}.")
     return replace(simulate, devices=wanted)

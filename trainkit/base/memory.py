@@ -14,6 +14,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from trainkit.base.nested import nbytes
+
 _HUGE_PAGE = 2 << 20
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
@@ -88,7 +90,7 @@ def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, huge_pages: bool = True
 
 def resident(tensor: Tensor) -> int:
     """The bytes of a host tensor that are in private memory, judged by a sample of its pages."""
-    length = tensor.numel() * tensor.element_size()
+    length = nbytes(tensor)
     if not tensor.is_cpu or tensor.layout != torch.strided or length < _HUGE_PAGE:
         return length * tensor.is_cpu
     try:

@@ -5,7 +5,10 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from trainkit.internals import pytorch
 
 
 def is_record(value: Any) -> bool:
@@ -63,4 +66,8 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def nbytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
+    """For a sparse tensor, its values and about an index for each of their dimensions."""
+    if tensor.layout == torch.strided:
+        return tensor.numel() * tensor.element_size()
+    values = pytorch.stored_values(tensor)
+    return nbytes(values) + 8 * len(values) * tensor.sparse_dim()

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,18 @@ def seed_all(seed: int, *more: int) -> None:
     torch.manual_seed(seed)
 
 
-def _with_own_generator(devices: Iterable[torch.device]) -> list[torch.device]:
-    return [device for device in devices if device.type not in ("cpu", "sim")]
+def has_own_generator(device: torch.device) -> bool:
+    return torch.get_device_module(device).has_own_generator() if device.type == "sim" else device.type != "cpu"
+
+
+def card_states(devices: Iterable[torch.device]) -> dict[str, torch.Tensor]:
+    return {str(each): torch.get_device_module(each).get_rng_state(each) for each in filter(has_own_generator, devices)}
+
+
+def restore_cards(saved: Mapping[str, torch.Tensor], devices: Iterable[torch.device]) -> None:
+    for device in filter(has_own_generator, devices):
+        if str(device) in saved:
+            torch.get_device_module(device).set_rng_state(saved[str(device)], device)
 
 
 def state(devices: Iterable[torch.device] = ()) -> dict[str, Any]:
@@ -30,7 +40,7 @@ def state(devices: Iterable[torch.device] = ()) -> dict[str, Any]:
         "python": random.getstate(),
         "numpy": np.random.get_state(),
         "torch": torch.get_rng_state(),
-        "devices": {str(d): torch.get_device_module(d).get_rng_state(d) for d in _with_own_generator(devices)},
+        "devices": card_states(devices),
     }
 
 
@@ -38,9 +48,7 @@ def restore(saved: dict[str, Any], devices: Iterable[torch.device] = ()) -> None
     random.setstate(saved["python"])
     np.random.set_state(saved["numpy"])
     torch.set_rng_state(saved["torch"])
-    for device in _with_own_generator(devices):
-        if str(device) in saved["devices"]:
-            torch.get_device_module(device).set_rng_state(saved["devices"][str(device)], device)
+    restore_cards(saved["devices"], devices)
 
 
 @contextlib.contextmanager

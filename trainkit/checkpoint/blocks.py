@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import xxhash
@@ -17,7 +17,11 @@ from trainkit.errors import TrainkitError
 
 BLOCK = 8 << 20
 PAGE = 4096
-Record = dict[str, Any]  # a file's length, and the checksum of each of its blocks
+
+
+class Record(TypedDict):
+    bytes: int  # of the file
+    xxh3: list[str]  # of each of its blocks
 
 
 class Damaged(TrainkitError):

@@ -15,11 +15,14 @@ from trainkit.errors import TrainkitError
 
 def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     """What JSON lacks becomes a mapping with one key that starts with `$`. Tensors are added to `tensors`."""
+    if isinstance(value, Tensor) and value.layout != torch.strided:
+        listed = value.detach().cpu().to_sparse_coo().coalesce()
+        parts = {"indices": listed.indices(), "values": listed.values(), "shape": list(value.shape)}
+        return {"$coo": encode(parts, name, tensors)}
     if isinstance(value, Tensor | np.ndarray):
         tensors[name] = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
         check_storable(name, tensors[name].dtype)
-        tag = "$array" if isinstance(value, np.ndarray) else "$sparse" if value.is_sparse else "$tensor"
-        return {tag: name}
+        return {"$array" if isinstance(value, np.ndarray) else "$tensor": name}
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -49,6 +52,8 @@ def decode(value: Any, read: Callable[[str], Tensor]) -> Any:
             return read(name)
         case {"$sparse": name}:
             return read(name).to_sparse(1)
+        case {"$coo": parts}:
+            return torch.sparse_coo_tensor(*decode(parts, read).values(), is_coalesced=True, check_invariants=True)
         case {"$array": name}:
             return read(name).numpy()
         case {"$float": text}:

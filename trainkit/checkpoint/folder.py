@@ -1,17 +1,16 @@
 """A run's checkpoints/ folder: finding, naming and removing checkpoints."""
 
-import contextlib
 import logging
 import os
 import re
 import shutil
 import time
-from collections.abc import Collection
 from pathlib import Path
 
 from trainkit.base.world import World
 from trainkit.checkpoint.blocks import Damaged
-from trainkit.checkpoint.reader import MANIFEST, STATE, Checkpoint
+from trainkit.checkpoint.manifest import MANIFEST, STATE
+from trainkit.checkpoint.reader import Checkpoint
 from trainkit.errors import TrainkitError
 
 log = logging.getLogger(__name__)
@@ -86,18 +85,6 @@ def point(link: Path, step: int | None) -> None:
         log.warning(f"This file system has no links, so {link} is missing. It would be {name_of(step)}.")
     else:
         os.replace(aside, link)
-
-
-def tidy(folder: Path, keep: int, also: Collection[int]) -> None:
-    """Keep the last few, those of the steps in `also`, and whichever hold rows that any of them needs."""
-    present = saved(folder)
-    kept = {path.name for path in present[-keep:]} | set(map(name_of, also))
-    for path in [path for path in present if path.name in kept]:
-        with contextlib.suppress(Damaged):
-            kept |= {Path(name).parent.name for name in Checkpoint(path).manifest["files"]}
-    for path in reversed(present):  # those that need others go first
-        if path.name not in kept:
-            shutil.rmtree(path.rename(path.with_name(f".{path.name}.removed")), ignore_errors=True)
 
 
 def clear_leftovers(folder: Path) -> None:

@@ -9,33 +9,20 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
-from trainkit.checkpoint import codec
-from trainkit.checkpoint.blocks import Damaged, Reader
+from trainkit.checkpoint import codec, manifest
+from trainkit.checkpoint.blocks import Reader
+from trainkit.checkpoint.manifest import MANIFEST, STATE, TENSORS, WEIGHTS
 from trainkit.checkpoint.tensorfile import Stream, TensorFile, rows_at_once
-from trainkit.errors import TrainkitError
-
-FORMAT = 1
-MANIFEST = "manifest.json"
-WEIGHTS = "model.safetensors"
-TENSORS = "state.safetensors"
-STATE = "state.json"
-ENCODING = "encoding.json"
-
-
-def checksum(manifest: dict[str, Any]) -> str:
-    contents = {key: value for key, value in manifest.items() if key != "checksum"}
-    return xxhash.xxh3_64_hexdigest(json.dumps(contents, sort_keys=True).encode())
 
 
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
-        self.manifest = _read_manifest(self.path / MANIFEST)
-        self.step: int = self.manifest["step"]
-        self.tables: dict[str, Any] = self.manifest["tables"]
+        self.manifest = manifest.read(self.path / MANIFEST)
+        self.step = self.manifest["step"]
+        self.tables = self.manifest["tables"]
         for name in self.manifest["files"]:
             self._reader(name)
 
@@ -48,12 +35,21 @@ class Checkpoint:
     def json(self, name: str) -> Any:
         return json.loads(self._reader(name).read())
 
+    @functools.cached_property
     def state(self) -> dict[str, Any]:
         """Everything but the weights and tables, with tensors still as `codec` references."""
         return self.json(STATE)
 
+    def config(self) -> dict[str, Any]:
+        """The run's resolved settings, as plain values."""
+        return self.decode(self.state["config"])
+
     def decode(self, value: Any) -> Any:
-        return codec.decode(value, self.file(TENSORS).read)
+        return codec.decode(value, lambda name: self._tensors.read(name))
+
+    @functools.cached_property
+    def _tensors(self) -> TensorFile:
+        return self.file(TENSORS)
 
     def verify(self, rank: int = 0, world: int = 1) -> None:
         """Read a share of all blocks. Loading checks those that it reads, so this is only for choosing."""
@@ -74,8 +70,8 @@ class Checkpoint:
         return stored | {alias: stored[name] for alias, name in self.manifest["ties"].items()}
 
     def extra_state(self) -> dict[str, Any]:
-        """Entries of the state dict that are not tensors."""
-        return self.decode(self.state()["extra"])
+        """Entries of the state dict that are not dense tensors."""
+        return self.decode(self.state["extra"])
 
     def read_into(self, name: str, out: Tensor, first_row: int = 0) -> None:
         name = self.manifest["ties"].get(name, name)
@@ -124,21 +120,3 @@ class Checkpoint:
                         yield file, start + low, ids[low:high]
                     if high < len(ids):
                         break
-
-
-def _read_manifest(path: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads(path.read_bytes())
-        version = int(manifest["format"])
-    except OSError:
-        raise Damaged(path, "is missing") from None
-    except (ValueError, KeyError, TypeError):
-        raise Damaged(path, "is truncated or damaged") from None
-    if version > FORMAT:
-        raise TrainkitError(
-            f"{path} is of checkpoint format {version}, newer than format {FORMAT}, which this trainkit reads. "
-            "Upgrade it."
-        )
-    if manifest.get("checksum") != checksum(manifest):
-        raise Damaged(path, "is damaged: its checksum does not match")
-    return manifest

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.checkpoint import folder
-from trainkit.checkpoint.reader import ENCODING, Checkpoint
+from trainkit.checkpoint.manifest import ENCODING
+from trainkit.checkpoint.reader import Checkpoint
 from trainkit.errors import TrainkitError, listing, one_line
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class Foreign:
 
     def read_into(self, name: str, out: Tensor, first_row: int = 0) -> None:
         values = self.tensors[name]
+        values = values.to_dense()
         out.detach().copy_(values[first_row : first_row + len(out)] if values.dim() else values)
 
     def extra_state(self) -> dict[str, Any]:
@@ -84,6 +86,9 @@ def saved_encoding(weights: Weights) -> dict[str, Any] | None:
 def load(model: nn.Module, source: Weights, shards: Shards, strict: bool) -> None:
     """Copy into the model's own tensors. Without `strict`, names are matched loosely and misfits are listed."""
     targets = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+    made = source.extra_state()
+    for name in targets.keys() & made.keys():
+        _fill_sparse(targets.pop(name), made.pop(name), f"{source.path} holds another model ({name} has another shape)")
     names = {name: name for name in targets if name in source.shapes} if strict else _match(targets, source.shapes)
     shapes = {
         name: (shards[id(t)][0], *t.shape[1:]) if id(t) in shards else tuple(t.shape) for name, t in targets.items()
@@ -98,23 +103,32 @@ def load(model: nn.Module, source: Weights, shards: Shards, strict: bool) -> Non
         ],
     }
     report = "; ".join(f"{kind}: {listing(found)}" for kind, found in problems.items() if found)
-    if (strict and report) or len(reshaped) == len(names):
+    if (strict and report) or (targets and len(reshaped) == len(names)):
         fix = "take the weights that fit with checkpoint.weights" if strict else "give another file"
         raise TrainkitError(f"{source.path} holds another model ({report}). Use the config that made it, or {fix}.")
     if report:
         log.warning(f"checkpoint.weights: {source.path} fits in part ({report}). Those keep their initial values.")
 
     held = {id(each) for each in (*model.parameters(), *model.buffers())}
-    made = source.extra_state()
     for name in {id(targets[name]): name for name in names if name not in reshaped}.values():
         target = targets[name]
-        if id(target) not in held or target.is_sparse:  # a hook made it for the state dict, and will take it back
+        if target.layout != torch.strided:
+            source.read_into(names[name], dense := torch.empty(target.shape, dtype=target.dtype))
+            _fill_sparse(target, dense.to_sparse(target.sparse_dim()), name)
+            continue
+        if id(target) not in held:  # a hook made it for the state dict, and will take it back
             target = made[name] = torch.empty(target.shape, dtype=target.dtype)
         source.read_into(names[name], target, shards[id(target)][1].start if id(target) in shards else 0)
-        if targets[name].is_sparse:
-            made[name] = target.to_sparse(targets[name].sparse_dim())
     if made:
         model.load_state_dict(made, strict=False)
+
+
+def _fill_sparse(target: Tensor, listed: Tensor, misfit: str) -> None:
+    if target.shape != listed.shape:
+        raise TrainkitError(f"{misfit}. Use the config that made it.")
+    blocks = tuple(target.values().shape[1:3]) if target.layout in (torch.sparse_bsr, torch.sparse_bsc) else None
+    with torch.no_grad():
+        target.copy_(listed.to_sparse(layout=target.layout, blocksize=blocks).to(target.device))
 
 
 def _match(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, str]:

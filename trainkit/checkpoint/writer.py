@@ -1,6 +1,7 @@
 """Saving. Each process writes its own rows aside; when all are on the disk, one rename makes the checkpoint."""
 
 import json
+import math
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,11 +14,34 @@ from torch import Tensor
 
 from trainkit.base.files import explaining, sync
 from trainkit.base.world import World
-from trainkit.checkpoint import blocks, codec, folder, reader, tensorfile
+from trainkit.checkpoint import blocks, codec, folder, manifest, reader, tensorfile
+from trainkit.checkpoint.manifest import (
+    ENCODING,
+    FORMAT,
+    MANIFEST,
+    STATE,
+    TENSORS,
+    WEIGHTS,
+    Manifest,
+    Shard,
+    TableEntry,
+)
 from trainkit.checkpoint.tensorfile import Stream
 from trainkit.errors import TrainkitError
+from trainkit.internals import pytorch
 
 _MOST_CHANGED = 0.5  # beyond this share, saving whole pays: of one table's rows, or of all tables' numbers
+
+
+class NotFinite(TrainkitError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"{name} is no longer finite, so training stopped and this step was not saved. Earlier checkpoints are "
+            "unharmed. Lower the learning rate, or keep 16-bit weights in float32 and set trainer.precision."
+        )
+
+    def __reduce__(self) -> Any:
+        return TrainkitError, self.args
 
 
 class Rows(Protocol):
@@ -42,7 +66,7 @@ class _Base:
     """A table's last whole save."""
 
     folder: str
-    shards: list[dict[str, Any]]
+    shards: list[Shard]
     files: dict[str, blocks.Record]
     version: int  # of the weight; only writes that are not the table's own updates raise it
 
@@ -60,7 +84,7 @@ class Writer:
             files = {Path(shard["file"]).name: checkpoint.manifest["files"][shard["file"]] for shard in shards}
             home = Path(shards[0]["file"]).parent.name or checkpoint.path.name
             shards = [shard | {"file": Path(shard["file"]).name} for shard in shards]
-            self._bases[table.name] = _Base(home, shards, files, table.weight._version)
+            self._bases[table.name] = _Base(home, shards, files, pytorch.version(table.weight))
             for _, _, ids in checkpoint.changed_rows(table.name, table.own):
                 table.touch(ids - table.own.start)
 
@@ -84,8 +108,8 @@ class Writer:
             fresh = {
                 table.name: self._whole_save(table, final.name, files) for table in self.tables if table.name in whole
             }
-            manifest = self._manifest(step, final.name, ties, self._bases | fresh, files)
-            self.world.first(lambda: self._commit(aside, final, manifest))
+            contents = self._manifest(step, final.name, ties, self._bases | fresh, files)
+            self.world.first(lambda: self._commit(aside, final, contents))
         except TrainkitError:
             shutil.rmtree(aside, ignore_errors=True)
             raise
@@ -107,7 +131,7 @@ class Writer:
 
     def _changed(self, table: Rows) -> int:
         base = self._bases.get(table.name)
-        if base is None or base.version != table.weight._version or not (self.path / base.folder).is_dir():
+        if base is None or base.version != pytorch.version(table.weight) or not (self.path / base.folder).is_dir():
             return table.rows
         return int(np.bitwise_count(table.touched.numpy()).sum())
 
@@ -121,22 +145,27 @@ class Writer:
                 parts["ids"] = Stream(
                     torch.int64, (count,), (ids + table.own.start for ids in _touched(table, 1 << 17))
                 )
+            if table.weight.requires_grad:
+                parts["weight"] = _checked(parts["weight"], table.name)
             file = _file_name(table.name in whole, self.world.rank)
             contents.setdefault(file, {}).update({f"{table.name}/{part}": values for part, values in parts.items()})
         return {file: tensorfile.write(aside / file, tensors) for file, tensors in contents.items()}
 
-    def _shards(self, table: Rows, whole: bool) -> list[dict[str, Any]]:
+    def _shards(self, table: Rows, whole: bool) -> list[Shard]:
         owned = (self.world.share(table.rows, rank) for rank in range(self.world.size))
         return [{"file": _file_name(whole, rank), "rows": [own.start, own.stop]} for rank, own in enumerate(owned)]
 
     def _whole_save(self, table: Rows, home: str, files: dict[str, blocks.Record]) -> _Base:
         shards = self._shards(table, True)
-        return _Base(home, shards, {shard["file"]: files[shard["file"]] for shard in shards}, table.weight._version)
+        return _Base(
+            home, shards, {shard["file"]: files[shard["file"]] for shard in shards}, pytorch.version(table.weight)
+        )
 
     def _manifest(
-        self, step: int, home: str, ties: dict[str, str], bases: dict[str, _Base], files: dict[str, Any]
-    ) -> dict[str, Any]:
-        tables, files = {}, dict(files)
+        self, step: int, home: str, ties: dict[str, str], bases: dict[str, _Base], files: dict[str, blocks.Record]
+    ) -> Manifest:
+        tables: dict[str, TableEntry] = {}
+        files = dict(files)
         for table in self.tables:
             base = bases[table.name]
             prefix = "" if base.folder == home else f"../{base.folder}/"
@@ -149,17 +178,16 @@ class Writer:
                 "whole": [shard | {"file": prefix + shard["file"]} for shard in base.shards],
                 "changed": self._shards(table, False) if prefix else [],
             }
-        manifest = {"format": reader.FORMAT, "step": step, "ties": ties, "tables": tables, "files": files}
-        return manifest | {"checksum": reader.checksum(manifest)}
+        return {"format": FORMAT, "step": step, "ties": ties, "tables": tables, "files": files}
 
-    def _commit(self, aside: Path, final: Path, manifest: dict[str, Any]) -> None:
-        if absent := [name for name in manifest["files"] if not (aside / name).exists()]:
+    def _commit(self, aside: Path, final: Path, contents: Manifest) -> None:
+        if absent := [name for name in contents["files"] if not (aside / name).exists()]:
             raise TrainkitError(
                 f"{aside / absent[0]} cannot be seen from the first machine. "
                 "Put the run folder (hydra.run.dir) on a file system that all machines share."
             )
         with explaining(final):
-            blocks.write(aside / reader.MANIFEST, [json.dumps(manifest, indent=1).encode()])
+            blocks.write(aside / MANIFEST, [manifest.as_bytes(contents)])
             sync(aside)
             aside.rename(final)
             sync(self.path)
@@ -184,16 +212,26 @@ def _gathered(values: Tensor, table: Rows, count: int) -> Stream:
     )
 
 
+def _checked(values: Tensor | Stream, name: str) -> Stream:
+    def finite(rows: Tensor) -> Tensor:
+        if not math.isfinite(rows.sum()) and not rows.isfinite().all():
+            raise NotFinite(name)
+        return rows
+
+    stream = values if isinstance(values, Stream) else Stream.of(values)
+    return Stream(stream.dtype, stream.shape, map(finite, stream.slices))
+
+
 def _split_ties(
     weights: Mapping[str, Any], known: dict[int, str]
 ) -> tuple[dict[str, str], dict[str, Tensor], dict[str, Any]]:
-    """A state dict as: names that repeat another, tensors to store, and what is not a tensor."""
+    """A state dict as: names that repeat another, tensors to store, and what is no dense tensor."""
     ties = {}
     unique = {}
     extra = {}
     tables = set(known.values())
     for name, value in weights.items():
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
             extra[name] = value
         elif known.setdefault(id(value), name) != name:
             ties[name] = known[id(value)]
@@ -208,8 +246,8 @@ def _write_shared(
     tensors: dict[str, Tensor] = {}
     plain = {key: codec.encode(value, key, tensors) for key, value in state.items()}
     return {
-        reader.WEIGHTS: tensorfile.write(aside / reader.WEIGHTS, weights),
-        reader.TENSORS: tensorfile.write(aside / reader.TENSORS, tensors),
-        reader.STATE: blocks.write(aside / reader.STATE, [json.dumps(plain).encode()]),
-        reader.ENCODING: blocks.write(aside / reader.ENCODING, [json.dumps(encoding).encode()]),
+        WEIGHTS: tensorfile.write(aside / WEIGHTS, weights),
+        TENSORS: tensorfile.write(aside / TENSORS, tensors),
+        STATE: blocks.write(aside / STATE, [json.dumps(plain).encode()]),
+        ENCODING: blocks.write(aside / ENCODING, [json.dumps(encoding).encode()]),
     }

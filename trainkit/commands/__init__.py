@@ -1,1 +1,1 @@
-"""One module for each value of `command`. Its `run(session)` returns the summary."""
+"""One module for each value of `command`. Its `run(context)` returns the summary."""

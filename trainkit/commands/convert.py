@@ -4,34 +4,35 @@ import dataclasses
 import json
 import logging
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import h5py
 import numpy as np
 from torch import Tensor
 
+from trainkit.assemble.context import Context
 from trainkit.base.files import replacing
-from trainkit.build.session import Session
+from trainkit.commands.accounts import skipped
 from trainkit.commands.outputs import check_output
 from trainkit.data.arrays import ArraySource
 from trainkit.data.columns import keys_of, objects
-from trainkit.data.hdf5 import SOURCE_KEYS, VOCABULARIES
+from trainkit.data.readers.hdf5 import SOURCE_KEYS, VOCABULARIES
 from trainkit.data.source import Source
 from trainkit.data.splits import Splits
 from trainkit.data.stores import Rows
 from trainkit.errors import TrainkitError
 from trainkit.report.console import Progress
+from trainkit.report.summary import Summary
 
 log = logging.getLogger(__name__)
 
 
-def run(session: Session) -> dict[str, Any]:
+def run(context: Context) -> Summary:
     """All of data.train, in order. Holding out, standardising and transforming are left to whoever reads the file."""
-    config = session.config.data
-    output = check_output(session.config)
+    config = context.config.data
+    output = check_output(context.config)
     fields = {name: dataclasses.replace(field, standardize=False) for name, field in config.fields.items()}
     plain = dataclasses.replace(config, fields=fields, val=None, test=None, shuffle=False, transform=None)
-    splits = session.splits = Splits(plain, session.config.seed, None, session.given)
+    splits = Splits(plain, context.config.seed, None, context.given)
     source = splits.get("train")
     # Contiguous datasets need their length first, and bad samples or a stream leave it open.
     known = source.samples is not None and not splits.skipped.allowed and isinstance(source, ArraySource)
@@ -51,15 +52,15 @@ def run(session: Session) -> dict[str, Any]:
                 f"{VOCABULARIES}/{name}", data=objects(list(vocabulary.rows)), dtype=h5py.string_dtype()
             )
     log.info(f"Wrote {output}: {done:,} samples. Train on it with data.train={output} data.layout=rows.")
-    return {"samples": done, "output": str(output)} | session.skipped()
+    return {"samples": done, "output": str(output)} | skipped(splits, context.world)
 
 
 def _rows(source: Source) -> Iterator[Rows]:
     if isinstance(source, ArraySource):
         yield from source.scan()
         return
-    for (piece,) in source.batches(0, 0, 0, 1):
-        fields = [piece.fields] if isinstance(piece.fields, Tensor) else piece.fields
+    for (micro_batch,) in source.batches(0, 0, 0, 1):
+        fields = [micro_batch.fields] if isinstance(micro_batch.fields, Tensor) else micro_batch.fields
         items = fields.items() if isinstance(fields, Mapping) else enumerate(fields)
         yield {str(name): values.numpy() if isinstance(values, Tensor) else objects(values) for name, values in items}
 

@@ -1,22 +1,23 @@
 """`command=plan`: show the layout and its cost, without allocating the model."""
 
-from typing import Any
-
-from trainkit.build.session import Session
+from trainkit.assemble.context import Context
+from trainkit.assemble.model import build_model
+from trainkit.assemble.planning import plan_model
+from trainkit.report.summary import Summary
 from trainkit.trainer.scoring import make_metrics
 
 
-def run(session: Session) -> dict[str, Any]:
+def run(context: Context) -> Summary:
     # Making what training would make checks the config, and counts the libraries' memory.
-    if session.splits.has("val"):
-        make_metrics(session.config.task.metrics, session.targets)
-    if session.config.tables.modules:
+    if context.splits.has("val"):
+        make_metrics(context.config.task.metrics, context.targets)
+    if context.config.tables.modules:
         from trainkit.tables import kernels
 
         kernels.sort()
-    session.decide(session.splits.get("train") if session.splits.has("train") else None)
-    estimate = session.plan.estimate
+    source = context.splits.get("train") if context.splits.has("train") else None
+    plan = plan_model(context, build_model(context, context.given.get("model")), source).plan
     return {
-        "fits": all(each.fits for each in estimate.memory.values()),
-        "peak_bytes": session.plan.to_json()["peak_bytes"],
+        "fits": all(each.fits for each in plan.estimate.memory.values()),
+        "peak_bytes": plan.to_json()["peak_bytes"],
     }

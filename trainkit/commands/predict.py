@@ -10,41 +10,44 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.build.session import Session
+from trainkit.assemble.context import Context
+from trainkit.assemble.model import build_model
+from trainkit.assemble.placing import place_model
+from trainkit.assemble.planning import plan_model
 from trainkit.commands.outputs import appending, check_output
 from trainkit.data.columns import objects
 from trainkit.data.splits import Splits
 from trainkit.data.stores import Rows
 from trainkit.errors import TrainkitError
 from trainkit.report.console import Progress
+from trainkit.report.gauges import Gauges
+from trainkit.report.summary import Summary
 
 log = logging.getLogger(__name__)
 
 
-def run(session: Session) -> dict[str, Any]:
-    config, world = session.config, session.world
+def run(context: Context) -> Summary:
+    config, world = context.config, context.world
     output = check_output(config)
-    if not session.weights:
+    if not context.weights:
         log.warning(
             "Predicting with the model as it is built. For trained weights, set checkpoint.load to a run folder."
         )
-    source = _inputs(session).get("test")
-    session.decide(source)
-    placed, gauges = session.place(), session.gauges()
-    vocabulary = session.splits.encoding.vocabularies.get(str(config.task.target))
+    source = _inputs(context).get("test")
+    engine = place_model(context, plan_model(context, build_model(context, context.given.get("model")), source))
+    gauges = Gauges(engine.devices, context.watch)
+    vocabulary = context.splits.encoding.vocabularies.get(str(config.task.target))
     labels = objects([*vocabulary.rows, ""]) if vocabulary else None
     shapes: dict[str, tuple[int, ...]] = {}
     with contextlib.ExitStack() as stack:
         append = stack.enter_context(appending(output)) if world.rank == 0 else None
         progress = stack.enter_context(Progress("predicting", source.samples, visible=world.rank == 0))
-        stack.enter_context(placed.evaluating())
+        stack.enter_context(engine.evaluating())
         for batch in stack.enter_context(
             contextlib.closing(source.batches(0, 0, world.rank, world.size, config.trainer.micro_batches))
         ):
-            with placed.running():
-                outputs = [placed.task.predict(piece.fields) for piece in batch]
-            placed.tables.after_forward()
-            own = [_columns(each, piece.rows, labels) for each, piece in zip(outputs, batch, strict=True)]
+            outputs = engine.predict_batch(batch)
+            own = [_columns(each, part.rows, labels) for each, part in zip(outputs, batch, strict=True)]
             for rows in (rows for share in world.gather(own) for rows in share):
                 _check_shapes(rows, shapes)
                 gauges.samples += len(next(iter(rows.values())))
@@ -55,18 +58,19 @@ def run(session: Session) -> dict[str, Any]:
     return {"samples": gauges.samples, "output": str(output)} | gauges.summary(world)
 
 
-def _inputs(session: Session) -> Splits:
+def _inputs(context: Context) -> Splits:
     """New data has no target. Nor may any of it be skipped, since rows are matched to the input by their order."""
-    data, task = session.config.data, session.config.task
+    data, task = context.config.data, context.config.task
     inputs = list(task.inputs.values()) if isinstance(task.inputs, dict) else task.inputs or []
     if isinstance(data.test, float):
-        return session.splits
+        return context.splits
     fields = {name: field for name, field in data.fields.items() if name != task.target or name in inputs}
     return Splits(
         dataclasses.replace(data, fields=fields, on_error="fail"),
-        session.config.seed,
-        session.splits.fitted(),
-        session.given,
+        context.config.seed,
+        context.splits.fitted(),
+        context.given,
+        context.splits.draw,
     )
 
 

@@ -7,10 +7,17 @@ from typing import Any
 
 import torch
 
-from trainkit.build.session import Session
+from trainkit.assemble.context import Context
+from trainkit.assemble.model import build_model
+from trainkit.assemble.placing import place_model
+from trainkit.assemble.planning import plan_model
+from trainkit.assemble.training import prepare_training
 from trainkit.callback import Callback
+from trainkit.commands.accounts import skipped
 from trainkit.errors import TrainkitError
 from trainkit.report.console import shown
+from trainkit.report.gauges import Gauges
+from trainkit.report.summary import Summary
 from trainkit.report.text import rate
 from trainkit.trainer.loop import Trainer
 from trainkit.trainer.scoring import Best, make_metrics, monitor_mode
@@ -19,35 +26,35 @@ log = logging.getLogger(__name__)
 _PROFILED_STEPS = 5
 
 
-def run(session: Session) -> dict[str, Any]:
-    config, splits = session.config, session.splits
+def run(context: Context) -> Summary:
+    config, splits = context.config, context.splits
     source = splits.get("train")
     has_val = splits.has("val") and bool(splits.get("val"))
-    metrics = make_metrics(config.task.metrics, session.targets) if has_val else {}
+    metrics = make_metrics(config.task.metrics, context.targets) if has_val else {}
     best = Best(config.trainer.monitor, monitor_mode(config, metrics) if has_val else "min")
-    session.decide(source)
-    session.place()
-    step = session.make_step(best.mode)
+    planned = plan_model(context, build_model(context, context.given.get("model")), source)
+    engine = place_model(context, planned)
+    prepare_training(context, planned, engine, best.mode)
     if not has_val:
-        if config.trainer.patience or config.trainer.val_every or step.optimization.on_plateau:
+        if config.trainer.patience or config.trainer.val_every or engine.training.dense.schedule.on_plateau:
             raise TrainkitError(
                 "trainer.patience, trainer.val_every and plateau schedules need validation. "
                 "Set data.val, as in data.val=0.1."
             )
         log.info("There is no data.val, so no validation and no best checkpoint. data.val=0.1 holds out a tenth.")
-    callbacks = {name: session.targets.create(spec, f"callbacks.{name}") for name, spec in config.callbacks.items()}
+    callbacks = {name: context.targets.create(spec, f"callbacks.{name}") for name, spec in config.callbacks.items()}
     for name, callback in callbacks.items():
         _check_hooks(name, callback)
 
-    gauges = session.gauges()
-    with _profiling(session) as profiler:
-        trainer = Trainer(step, splits, metrics, best, callbacks | profiler, config, session.folder, gauges)
-        summary = trainer.fit(session.checkpoint, session.total_steps(), session.plan_text)
-    summary |= gauges.summary(session.world) | session.skipped()
+    gauges = Gauges(engine.devices, context.watch)
+    with _profiling(context, engine.devices) as profiler:
+        trainer = Trainer(engine, splits, metrics, best, callbacks | profiler, config, context.folder, gauges)
+        summary = trainer.fit(context.checkpoint, planned.text)
+    summary |= gauges.summary(context.world) | skipped(splits, context.world)
     log.info(f"\nTrained {summary['steps']:,} steps, at {rate(summary['samples_per_second'])} samples/s.")
     if summary["best"]:
         log.info("Best {metric}: {value:.4g}, at step {step}.".format(**summary["best"]))
-    log.info(f"To see the curves: tensorboard --logdir {shown(session.folder)}")
+    log.info(f"To see the curves: tensorboard --logdir {shown(context.folder)}")
     return summary
 
 
@@ -70,17 +77,17 @@ class _Profile:
 
 
 @contextlib.contextmanager
-def _profiling(session: Session) -> Iterator[dict[str, Any]]:
+def _profiling(context: Context, devices: list[torch.device]) -> Iterator[dict[str, Any]]:
     """Trace a few steps after the first."""
-    if not session.config.trainer.profile:
+    if not context.config.trainer.profile:
         yield {}
         return
-    path = session.folder / f"profile-{session.world.rank}.trace.json"
+    path = context.folder / f"profile-{context.world.rank}.trace.json"
     kinds = torch.profiler.ProfilerActivity
     with torch.profiler.profile(
         activities=[
             kinds.CPU,
-            *([kinds.CUDA] if any(device.type == "cuda" for device in session.plan.devices) else []),
+            *([kinds.CUDA] if any(device.type == "cuda" for device in devices) else []),
         ],
         schedule=torch.profiler.schedule(wait=0, warmup=1, active=_PROFILED_STEPS, repeat=1),
         on_trace_ready=lambda profiler: profiler.export_chrome_trace(str(path)),

@@ -1,5 +1,6 @@
 """Hydra, taught trainkit's rules for recipes and overrides."""
 
+import copy
 import dataclasses
 import os
 import re
@@ -8,11 +9,6 @@ from typing import Any
 
 import yaml
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.hydra import Hydra
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra._internal.utils import create_config_search_path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import ConfigCompositionException, HydraException
@@ -25,6 +21,7 @@ from trainkit.config import edits
 from trainkit.config.schema import Config
 from trainkit.config.targets import LATE, placeholder
 from trainkit.errors import TrainkitError, one_line, suggest
+from trainkit.internals.hydra import FileSource, Hydra, Loader, SourcesRegistry, create_config_search_path
 
 PRIMARY = "trainkit"
 _PACKAGE = Path(__file__).parents[1]
@@ -78,7 +75,7 @@ def register_resolvers() -> None:
     OmegaConf.register_new_resolver("recipes", lambda: str(BUILT_IN.parent / "recipes"), replace=True)
 
 
-class _YamlSource(FileConfigSource):
+class _YamlSource(FileSource):
     """Reads YAML however an editor saved it. A recipe is always at the top level of the config."""
 
     @staticmethod
@@ -86,7 +83,7 @@ class _YamlSource(FileConfigSource):
         return "yaml"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path))
+        path = self.file_of(config_path)
         raw = path.read_bytes()
         try:
             text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
@@ -100,13 +97,13 @@ class _YamlSource(FileConfigSource):
                 f"{path} is not valid YAML: {reason}. "
                 "Indent with spaces, and put single quotes around globs and paths with backslashes."
             ) from None
-        header = self._get_header_dict(text)
+        header = self.header_of(text)
         if config_path.startswith("recipe/"):
             header["package"] = "_global_"
         return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
 
 
-class _Loader(ConfigLoaderImpl):
+class _Loader(Loader):
     """Leaves config groups and `hydra.*` to Hydra, and applies all other overrides by our rules."""
 
     def load_configuration(
@@ -132,7 +129,7 @@ class _Loader(ConfigLoaderImpl):
                     raise
                 theirs[theirs.index(wanted[1])] = f"+{wanted[1]}"
 
-        settings, sample = self._settings, self._sample_data
+        settings, sample = self._merged_layers()
         ours = [each for each in parsed if not self._is_hydras(each) and not each.is_sweep_override()]
         changes = [
             (edits.unescape(each.key_or_group), edits.REMOVE if each.is_delete() else each.value()) for each in ours
@@ -156,20 +153,19 @@ class _Loader(ConfigLoaderImpl):
         ordered = sorted(sweep_overrides, key=lambda line: places.get(line.partition("=")[0], len(places)))
         return super().load_sweep_config(master_config, ordered)
 
-    def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
-        self._settings: edits.Settings = dataclasses.asdict(Config())
-        self._sample_data: edits.Settings = {}
-        for default in defaults:
-            if not default.config_path.startswith("hydra/"):
-                loaded = self._load_single_config(default, repo)
-                layer: Any = OmegaConf.to_container(loaded.config)
-                layer.pop("hydra", None)
-                if "placement" in layer:
-                    layer["placement"] = edits.flat_placement(layer["placement"])
-                edits.merge(self._settings, layer)
-                if loaded.provider == "main":
-                    self._sample_data |= OmegaConf.to_container(loaded.config).get("data", {})  # type: ignore
-        return super()._compose_config_from_defaults_list(defaults, repo)
+    def _merged_layers(self) -> tuple[edits.Settings, edits.Settings]:
+        """The settings before any override, and the `data` section of the built-in recipes among their files."""
+        settings = dataclasses.asdict(Config())
+        sample: edits.Settings = {}
+        for loaded in self.layers:
+            layer: Any = OmegaConf.to_container(loaded.config)
+            layer.pop("hydra", None)
+            if loaded.provider == "main":
+                sample |= copy.deepcopy(layer.get("data", {}))
+            if "placement" in layer:
+                layer["placement"] = edits.flat_placement(layer["placement"])
+            edits.merge(settings, layer)
+        return settings, sample
 
     def _is_hydras(self, override: Override) -> bool:
         is_group = self.repository.group_exists(override.key_or_group) and not isinstance(override.value(), dict)

@@ -115,6 +115,7 @@ class ParallelConfig:
 class SimulateConfig:
     devices: Natural = 0
     memory: Bytes | None = None
+    strict: bool = False
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,7 @@ class TrainerConfig:
     clip_norm: Positive | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     freeze: list[str] = field(default_factory=list)
+    eval: list[str] = field(default_factory=list)
     log_every: Count = 50
     val_every: Count | None = None
     monitor: str = "val/loss"
@@ -133,6 +135,14 @@ class TrainerConfig:
     compile: list[str] = field(default_factory=list)
     recompute: list[str] = field(default_factory=list)
     profile: bool = False
+
+    @property
+    def last_epoch(self) -> int | None:
+        return self.epochs or (1 if self.max_steps is None else None)
+
+    def total_steps(self, steps_in_epoch: int | None) -> int | None:
+        by_epochs = self.last_epoch and steps_in_epoch and self.last_epoch * steps_in_epoch
+        return min((each for each in (self.max_steps, by_epochs) if each is not None), default=None)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from trainkit.data.fields import Field
 from trainkit.data.order import Cursor, Exact, Streams
 from trainkit.data.prefetch import ahead
 from trainkit.data.resident import Resident
-from trainkit.data.source import Batch, Piece, Reading, Source
+from trainkit.data.source import Batch, MicroBatch, Reading, Source
 from trainkit.data.stores import GOOD, Rows, RowStore, Store
 
 _SLAB = 4 << 20  # bytes gathered at once, so that threads rarely take turns
@@ -40,6 +40,10 @@ class ArraySource(Source):
     def subset(self, mask: np.ndarray, reading: Reading) -> "ArraySource":
         chosen = np.flatnonzero(mask) if self.chosen is None else self.chosen[mask]
         return ArraySource(self.store, reading, self.buffer, chosen)
+
+    @property
+    def varies(self) -> bool:
+        return super().varies or any(field.kind != "number" for field in self.store.fields.values())
 
     def read(self, samples: np.ndarray, names: list[str] | None = None) -> Rows:
         return self.store.read(samples if self.chosen is None else self.chosen[samples], names)
@@ -87,12 +91,10 @@ class ArraySource(Source):
             with ThreadPoolExecutor(1) as loader:  # reads the data while this thread draws the order
                 resident = loader.submit(self._load)
                 batches = plan.loads(at, max(1, rows // at.batch_size))
-                yield from ahead(lambda places: _pinned(resident.result().take(places)), batches, min(self.threads, 2))
+                yield from ahead(lambda places: resident.result().take(places), batches, min(self.threads, 2))
         else:
             rows = max(rows, self.store.chunk_rows) if isinstance(self.store, RowStore) else 1
-            yield from ahead(
-                lambda load: _pinned(self.read(load)), plan.loads(at, max(1, rows // at.batch_size)), self.threads
-            )
+            yield from ahead(self.read, plan.loads(at, max(1, rows // at.batch_size)), self.threads)
 
     def _read_sorted(self, load: np.ndarray) -> tuple[Rows, np.ndarray]:
         ranks = load.argsort()
@@ -109,19 +111,19 @@ class ArraySource(Source):
                 if not count:
                     yield []
                 elif simple:
-                    yield [Piece({name: torch.from_numpy(values) for name, values in rows.items()}, count)]
+                    yield [MicroBatch({name: torch.from_numpy(values) for name, values in rows.items()}, count)]
                 else:
                     with (
                         reading.seeded(at, index) if reading.collate or reading.transform else contextlib.nullcontext()
                     ):
-                        batch = self._pieces(_good(rows), parts)
+                        batch = self._micro_batches(_good(rows), parts)
                     yield batch
 
-    def _pieces(self, rows: Rows, parts: int) -> Batch:
+    def _micro_batches(self, rows: Rows, parts: int) -> Batch:
         count = len(next(iter(rows.values())))
         if self.reading.collate:
             samples = [{name: _item(values[i]) for name, values in rows.items()} for i in range(count)]
-            return self.reading.pieces(samples, parts, default_collate)
+            return self.reading.micro_batches(samples, parts, default_collate)
         fields: dict[str, Any] = {}
         for name, values in rows.items() if count else ():
             field = self.store.fields[name]
@@ -131,7 +133,8 @@ class ArraySource(Source):
                 fields[name] = values.tolist() if field.kind == "text" else torch.from_numpy(values)
         runs = filter(None, (share(count, index, parts) for index in range(parts)))
         return [
-            self.reading.piece({name: v[run.start : run.stop] for name, v in fields.items()}, len(run)) for run in runs
+            self.reading.micro_batch({name: v[run.start : run.stop] for name, v in fields.items()}, len(run))
+            for run in runs
         ]
 
     def _padded(self, field: Field, lists: np.ndarray) -> dict[str, torch.Tensor]:
@@ -154,13 +157,7 @@ def _good(rows: Rows) -> Rows:
 
 
 def _take(rows: Rows, places: np.ndarray) -> Rows:
-    return _pinned({name: values.take(places, axis=0) for name, values in rows.items()})
-
-
-def _pinned(rows: Rows) -> Rows:
-    if not torch.cuda.is_initialized():
-        return rows
-    return {name: v if v.dtype == object else torch.from_numpy(v).pin_memory().numpy() for name, v in rows.items()}
+    return {name: values.take(places, axis=0) for name, values in rows.items()}
 
 
 def _cut(slabs: Iterator[Rows], counts: Iterator[int]) -> Iterator[tuple[Rows, int]]:

@@ -15,8 +15,9 @@ from trainkit.base.nested import tensors
 from trainkit.base.world import share
 from trainkit.data.order import Cursor, Exact
 from trainkit.data.prefetch import ahead
-from trainkit.data.source import Batch, Piece, Reading, Source
+from trainkit.data.source import Batch, MicroBatch, Reading, Source
 from trainkit.errors import TrainkitError, one_line
+from trainkit.internals import pytorch
 
 _GATHERED = 2 << 20  # bytes
 
@@ -74,7 +75,7 @@ def _gathered(columns: Sequence[np.ndarray], order: Exact, at: Cursor) -> Iterat
         # Each batch gets a version of its own, so a model may change one in place.
         runs = (torch.from_numpy(each).unsafe_split_with_sizes(sizes) for each in slabs)
         for size, *fields in zip(sizes, *runs, strict=True):
-            yield [Piece(fields, size)] if size else []
+            yield [MicroBatch(fields, size)] if size else []
 
 
 def _arrays_of(dataset: Any) -> list[np.ndarray]:
@@ -91,14 +92,10 @@ def _in_workers(dataset: Dataset[Batch], workers: int, sampler: Any) -> Iterator
         num_workers=workers,
         collate_fn=_as_it_is,
         worker_init_fn=_outlast_signals,
-        pin_memory=torch.cuda.is_initialized(),
         generator=torch.Generator(),  # or it would draw its seed from dropout's
     )
-    batches: Any = iter(loader)
-    try:
+    with pytorch.iterating(loader) as batches:
         yield from batches
-    finally:
-        batches._shutdown_workers()
 
 
 def _as_it_is(batch: Batch) -> Batch:
@@ -133,7 +130,9 @@ class _Indexed(_Reader, Dataset[Batch]):
         index, samples = item
         reading = self.reading
         with reading.seeded(self.at, index):
-            return reading.pieces([self.dataset[sample] for sample in samples.tolist()], self.parts, self.collate)
+            return reading.micro_batches(
+                [self.dataset[sample] for sample in samples.tolist()], self.parts, self.collate
+            )
 
 
 class _Streamed(_Reader, IterableDataset[Batch]):
@@ -150,5 +149,5 @@ class _Streamed(_Reader, IterableDataset[Batch]):
             if index >= at.start:
                 own = share(len(samples), at.rank, at.world)
                 with self.reading.seeded(at, index):
-                    batch = self.reading.pieces(samples[own.start : own.stop], self.parts, self.collate)
+                    batch = self.reading.micro_batches(samples[own.start : own.stop], self.parts, self.collate)
                 yield batch

@@ -10,8 +10,8 @@ import numpy as np
 
 from trainkit.config.schema import FieldConfig
 from trainkit.data.columns import BadData, Column, Kind, Part, objects
-from trainkit.data.encoding import Encoding
 from trainkit.data.recycling import Recycler
+from trainkit.data.vocabularies import Encoding
 from trainkit.errors import TrainkitError
 
 log = logging.getLogger(__name__)

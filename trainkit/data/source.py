@@ -10,14 +10,14 @@ from trainkit.base.world import share
 from trainkit.data.order import Cursor
 
 
-class Piece(NamedTuple):
-    """What one forward pass takes: a micro-batch of this process's share of a batch."""
+class MicroBatch(NamedTuple):
+    """What one forward pass takes: a part of this process's share of a batch."""
 
     fields: Any
     rows: int
 
 
-Batch = list[Piece]  # empty for a process that has no rows in this step
+Batch = list[MicroBatch]  # empty for a process that has no rows in this step
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,14 @@ class Reading:
         """Random augmentation repeats after a resume, and leaves dropout's generator alone."""
         return randomness.seeded(self.seed, at.epoch, index, at.rank)
 
-    def pieces(self, samples: Sequence[Any], parts: int, collate: Callable[[list[Any]], Any]) -> Batch:
+    def micro_batches(self, samples: Sequence[Any], parts: int, collate: Callable[[list[Any]], Any]) -> Batch:
         runs = filter(None, (share(len(samples), index, parts) for index in range(parts)))
-        return [self.piece((self.collate or collate)(list(samples[run.start : run.stop])), len(run)) for run in runs]
+        return [
+            self.micro_batch((self.collate or collate)(list(samples[run.start : run.stop])), len(run)) for run in runs
+        ]
 
-    def piece(self, fields: Any, rows: int) -> Piece:
-        return Piece(self.transform(fields) if self.transform else fields, rows)
+    def micro_batch(self, fields: Any, rows: int) -> MicroBatch:
+        return MicroBatch(self.transform(fields) if self.transform else fields, rows)
 
 
 class Source(abc.ABC):
@@ -49,11 +51,11 @@ class Source(abc.ABC):
     samples: int | None  # unknown for a stream
 
     def batches(self, epoch: int, start: int, rank: int, world: int, parts: int = 1) -> Generator[Batch, None, None]:
-        """A process's share of each batch from number `start` on, in at most `parts` pieces."""
+        """A process's share of each batch from number `start` on, in at most `parts` micro-batches."""
         return self._batches(Cursor(self.reading.batch_size, epoch, start, rank, world), parts)
 
     def peek(self, rows: int, parts: int = 1, count: int = 1) -> list[Batch]:
-        """The first batches of another size, for trial runs. They are the same in every process."""
+        """The first batches of another size, for probes. They are the same in every process."""
         batches = self._batches(Cursor(rows), parts)
         try:
             return [batch for _, batch in zip(range(count), filter(None, batches), strict=False)]
@@ -63,6 +65,11 @@ class Source(abc.ABC):
     @property
     def steps(self) -> int | None:
         return None if self.samples is None else -(-self.samples // self.reading.batch_size)
+
+    @property
+    def varies(self) -> bool:
+        """Whether batches may differ in size, as padded ones do."""
+        return bool(self.reading.collate)
 
     @abc.abstractmethod
     def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]: ...

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Generator, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,22 +16,46 @@ from trainkit.config.targets import Targets, call
 from trainkit.data.arrays import ArraySource
 from trainkit.data.columns import Skipped, list_files
 from trainkit.data.datasets import DatasetSource, is_indexed
-from trainkit.data.encoding import Encoding, Vocabulary
 from trainkit.data.order import choose
 from trainkit.data.source import Reading, Source
 from trainkit.data.stores import open_store
+from trainkit.data.vocabularies import Encoding, Vocabulary
 from trainkit.errors import TrainkitError
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """How data.train is divided. A split that is no fraction of it has 0."""
+
+    seed: int
+    fraction: float
+    val: float
+    test: float
+
+    @classmethod
+    def of(cls, data: Mapping[str, Any], seed: int) -> "Draw":
+        val, test = (data[name] if isinstance(data[name], float) else 0.0 for name in ("val", "test"))
+        return cls(seed, data["fraction"], val, test)
+
+    def describe(self) -> str:
+        return " ".join(f"data.{name}={getattr(self, name) or 'null'}" for name in ("fraction", "val", "test"))
 
 
 class Splits:
     """Opens each split when it is first asked for."""
 
     def __init__(
-        self, config: DataConfig, seed: int, saved: Encoding | None = None, given: Mapping[str, Any] | None = None
+        self,
+        config: DataConfig,
+        seed: int,
+        saved: Encoding | None = None,
+        given: Mapping[str, Any] | None = None,
+        draw: Draw | None = None,
     ) -> None:
         self.config, self.seed, self.given = config, seed, given or {}
+        self.draw = draw or Draw.of(vars(config), seed)
         self.encoding, self._fitted = saved or Encoding(), saved is not None
         self.skipped = Skipped(config.on_error == "skip")
         self._sources: dict[str, Source] = {}
@@ -68,20 +93,18 @@ class Splits:
 
     def _open_training(self) -> None:
         source = self._open("train")
-        if self.config.fraction < 1:
-            source = source.subset(
-                choose(_count(source, "data.fraction"), self.config.fraction, self.seed, 1), source.reading
-            )
+        draw = self.draw
+        if draw.fraction < 1:
+            source = source.subset(choose(_count(source, "data.fraction"), draw.fraction, draw.seed, 1), source.reading)
         whole = source.samples or 0
-        for purpose, name in enumerate(("test", "val"), 2):
-            if self._fraction(name):
+        for purpose, (name, fraction) in enumerate((("test", draw.test), ("val", draw.val)), 2):
+            if fraction and name not in self.given:
                 left = _count(source, f"data.{name}")
-                held_out = choose(left, self._fraction(name) * whole / left, self.seed, purpose)
+                held_out = choose(left, fraction * whole / left, draw.seed, purpose)
                 if held_out.all():
-                    raise TrainkitError(
-                        f"data.{name}={self._fraction(name)} leaves none of {whole} samples to train on. Lower it."
-                    )
-                self._sources[name] = source.subset(held_out, self._reading(name))
+                    raise TrainkitError(f"data.{name}={fraction} leaves none of {whole} samples to train on. Lower it.")
+                if self._fraction(name):
+                    self._sources[name] = source.subset(held_out, self._reading(name))
                 source = source.subset(~held_out, source.reading)
         if isinstance(source, ArraySource):
             _fit(source, self.encoding)
@@ -92,7 +115,7 @@ class Splits:
         if not self.has(name):
             raise TrainkitError(f"{key} is not set. Give a file, folder, glob or Dataset, as in {key}=table.csv.")
         value = self.given.get(name, getattr(self.config, name))
-        with randomness.seeded(self.seed, ("train", "val", "test").index(name)):
+        with randomness.seeded(self.draw.seed, ("train", "val", "test").index(name)):
             if name not in self.given and isinstance(value, dict):
                 value = Targets().create(value, key)
             if isinstance(value, str | os.PathLike) or (

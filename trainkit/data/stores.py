@@ -13,8 +13,8 @@ import numpy as np
 from trainkit.base.world import share
 from trainkit.config.schema import DataConfig, FieldConfig
 from trainkit.data.columns import HDF5_SUFFIXES, TABLE_SUFFIXES, BadData, Handles, Part, Skipped, is_hdf5, suffix
-from trainkit.data.encoding import Encoding
 from trainkit.data.fields import Field, describe
+from trainkit.data.vocabularies import Encoding
 from trainkit.errors import TrainkitError, listing, one_line
 
 log = logging.getLogger(__name__)
@@ -169,7 +169,7 @@ class FileStore(Store):
             self._describe(first)
 
     def _open(self, file: str, configs: Mapping[str, FieldConfig]) -> Part | None:
-        from trainkit.data import hdf5
+        from trainkit.data.readers import hdf5
 
         return self._checked(lambda: hdf5.open_part(file, configs, True, self.locking))
 
@@ -220,7 +220,7 @@ def _data_files(files: list[str], key: str) -> tuple[list[str], bool]:
 
 
 def _hdf5_parts(files: list[str], config: DataConfig, skipped: Skipped) -> Iterator[Part]:
-    from trainkit.data import hdf5
+    from trainkit.data.readers import hdf5
 
     fields = config.fields
     for file in files:
@@ -235,10 +235,10 @@ def _hdf5_parts(files: list[str], config: DataConfig, skipped: Skipped) -> Itera
 
 
 def _table_parts(files: list[str], config: DataConfig, skipped: Skipped) -> Iterator[Part]:
-    from trainkit.data.spool import Spool
+    from trainkit.data.readers.parse_cache import ParseCache
 
-    spool = Spool(config.fields, config.csv, skipped)
+    cache = ParseCache(config.fields, config.csv, skipped)
     for file in files:
-        for part in spool.parts(file):
-            spool.fields = spool.fields or dict.fromkeys(part.columns, FieldConfig())
+        for part in cache.parts(file):
+            cache.fields = cache.fields or dict.fromkeys(part.columns, FieldConfig())
             yield part

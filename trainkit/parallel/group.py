@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from trainkit.base.world import World
+from trainkit.internals import pytorch
 
 _JOBS = itertools.count()
 
@@ -60,5 +61,5 @@ def first_to_report(error: BaseException) -> bool:
     if not dist.is_initialized():
         return os.environ.get("LOCAL_RANK", "0") == "0"
     with contextlib.suppress(RuntimeError):  # the store's host has gone
-        return dist.distributed_c10d._get_default_store().add(hashlib.sha256(str(error).encode()).hexdigest(), 1) == 1
+        return pytorch.default_store().add(hashlib.sha256(str(error).encode()).hexdigest(), 1) == 1
     return True

@@ -1,50 +1,78 @@
-"""Activation checkpointing and compilation of single modules, in a way that routing survives."""
+"""`trainer.recompute`: activation checkpointing of single modules."""
 
 import contextlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from trainkit.base.intercept import intercept
-from trainkit.placement.router import Frame, router
+from trainkit.base.nested import nbytes
+from trainkit.base.snapshot import Snapshot
+from trainkit.base.wrappers import Call, Level, Wrapper
+
+_SMALL = 1 << 20  # bytes
 
 
-def recompute(module: nn.Module) -> Callable[[], None]:
-    def around(forward: Any, self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+class Recompute(Wrapper):
+    """The second run starts from the state that the first one did, and its changes to that state are dropped.
+
+    Small buffers are always copied for this. Parameters and large buffers are only if the first call changed them.
+    """
+
+    level = Level.RECOMPUTE
+
+    def __init__(self, changing: set[str] | None = None) -> None:
+        self._changing = changing
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[misc]
+    def __call__(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
-            return forward(self, *args, **kwargs)
-        frames, latest = router().frames[-1:], router().latest
+            return call(*args, **kwargs)
+        state = _state(module)
+        copied = {name for name, each in state.items() if _is_small_state(each)}
+        kept = state.keys() if self._changing is None else copied | self._changing
+        snapshot = Snapshot(module, [state[name] for name in kept if name in state], [*args, *kwargs.values()])
 
-        @contextlib.contextmanager
-        def again() -> Iterator[None]:
-            """The second run is routed like the first, and leaves running statistics alone."""
-            saved = [(buffer, buffer.clone()) for buffer in self.buffers()]
-            with contextlib.ExitStack() as stack:
-                for frame in frames:
-                    stack.enter_context(router().running(Frame(frame.device, frame.sealed)))
-                    router().latest = latest
-                stack.callback(lambda: [buffer.data.copy_(value) for buffer, value in saved])
-                yield
+        def run(*args: Any) -> Any:
+            return call(*args, **kwargs)
 
-        if frames and not frames[0].sealed:
-            router().copies.clear()  # the second run will start without them
-        contexts = contextlib.nullcontext(), again()
-        return checkpoint(
-            lambda *a: forward(self, *a, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts
-        )
+        def contexts() -> tuple[Any, Any]:
+            return contextlib.nullcontext(), _Again(snapshot)
 
-    return intercept(module, around)
+        output = checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
+        if self._changing is None:
+            large = state.keys() - copied
+            self._changing = {name for name in large if not torch.equal(state[name], snapshot.values[state[name]])}
+            for name in large - self._changing:
+                del snapshot.values[state[name]]
+        return output
 
 
-def compile_forward(module: nn.Module, device: torch.device) -> Callable[[], None]:
-    # Simulated devices have no code generator: their graphs are captured, then run operator by operator.
-    compiled = torch.compile(type(module).forward, backend="eager" if device.type == "sim" else "inductor")
+class _Again:
+    """Unlike a generator's context, this can be entered for each backward pass."""
 
-    def around(_: Any, self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with router().paused():
-            return compiled(self, *args, **kwargs)
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, self._stack = snapshot, contextlib.ExitStack()
 
-    return intercept(module, around)
+    def __enter__(self) -> None:
+        self._stack.enter_context(self._snapshot.rewound())
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+
+def _state(module: nn.Module) -> dict[str, Tensor]:
+    """The tensors that its forward could change in place, each once."""
+    plain = (
+        (f"{path}.{name}", value)
+        for path, each in module.named_modules()
+        for name, value in vars(each).items()
+        if isinstance(value, Tensor)
+    )
+    names = {each: name for name, each in (*plain, *module.named_buffers(), *module.named_parameters())}
+    return {name: each for each, name in names.items() if each.is_leaf and each.layout == torch.strided}
+
+
+def _is_small_state(tensor: Tensor) -> bool:
+    return not isinstance(tensor, nn.Parameter) and nbytes(tensor) < _SMALL

@@ -1,4 +1,4 @@
-"""Mending operators whose arguments are on different devices."""
+"""The router runs an operator whose arguments are on different devices, by moving them to one."""
 
 import contextlib
 import functools
@@ -9,21 +9,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
+from torch.overrides import TorchFunctionMode
 
 from trainkit.base.devices import CPU
 from trainkit.base.nested import map_tensors, nbytes, tensors
+from trainkit.internals import pytorch
 from trainkit.placement.copies import Copies
+from trainkit.placement.move import PLACED
 
-_CROSS_BY_THEMSELVES = {"to", "copy_", "type_as", "expand_as", "view_as", "reshape_as", "__set__", "backward", "grad"}
+_CROSS_BY_THEMSELVES = {"to", "copy_", "type_as", "expand_as", "view_as", "reshape_as", "__set__"}
 _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "pow", "where", "masked_fill", "cat", "concat", "stack", "lerp"),
     *(f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "div", "pow") for side in ("", "r")),
 }
 _HEAVY = {"matmul", "__matmul__", "mm", "bmm", "baddbmm", "einsum", "scaled_dot_product_attention"}
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "and", "or", "pow"))}
-# Functions that want one argument, if it holds integers, on the host whatever the device of the others.
-_ON_HOST = {"_pack_padded_sequence": 1, "_pad_packed_sequence": 1, "lstm": 1, "gru": 1, "rnn_tanh": 1, "rnn_relu": 1}
+_READ_ON_HOST = {"numpy", "__array__"}
+# Functions that want some arguments, if they hold integers, on the host: their places, and their names as keywords.
+_ON_HOST: dict[str, tuple[int | str, ...]] = {
+    **dict.fromkeys(("_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"), (1,)),
+    "tensor_split": (1, "tensor_indices_or_sections", "indices", "sections"),
+    "ctc_loss": (2, 3, "input_lengths", "target_lengths"),
+}
 
 
 @dataclass
@@ -31,13 +38,25 @@ class Frame:
     """A module that is running."""
 
     device: torch.device
-    sealed: bool  # all of it lives on this device
-    watched: bool = True  # its operators go through the router
-    mended: bool = False
+    is_single: bool  # all of it lives on this device
+    devices: tuple[torch.device, ...]  # on which its code may run
+    checked: bool = True  # its operators go through the router
+    mixed: bool = False  # one of them needed it
+
+    @classmethod
+    def on(cls, device: torch.device) -> "Frame":
+        return cls(device, True, (device,))
+
+    @classmethod
+    def across(cls, device: torch.device, devices: tuple[torch.device, ...]) -> "Frame":
+        return cls(device, False, devices)
+
+    def again(self) -> "Frame":
+        return Frame(self.device, self.is_single, self.devices)
 
 
 class Router(TorchFunctionMode):
-    """One for each thread. It is on torch's mode stack only while the innermost frame is watched."""
+    """One for each thread. It is on torch's mode stack only while the innermost frame is checked."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -46,84 +65,105 @@ class Router(TorchFunctionMode):
         self.latest = CPU  # where the data was last worked on
         self._active = False
 
-    def enter(self, frame: Frame) -> None:
-        self.frames.append(frame)
-        self.refresh()
-
-    def leave(self, frame: Frame) -> None:
-        while self.frames and self.frames.pop() is not frame:
-            pass  # left behind by an interrupt
-        self.refresh()
-        if not self.frames:
-            self.copies.clear()
-            self.latest = CPU
-
-    def refresh(self) -> None:
-        on = bool(self.frames) and self.frames[-1].watched
-        if on and not self._active:
-            _push_mode(self)
-            self._active = True
-        elif self._active and not on and _get_current_function_mode() is self:
-            _pop_mode()
-            self._active = False
-
     @contextlib.contextmanager
-    def running(self, frame: Frame) -> Iterator[None]:
-        self.enter(frame)
+    def running(self, frame: Frame, checked: bool = True) -> Iterator[None]:
+        self.frames.append(frame)
         try:
+            self.check(checked)
             yield
         finally:
-            self.leave(frame)
+            self.frames.pop()
+            self._refresh()
+            if not self.frames:
+                self.copies.clear()
+                self.latest = CPU
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        with self.running(Frame(self.latest, sealed=True, watched=False)):
-            yield
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return self.running(Frame.on(self.latest), checked=False)
+
+    def check(self, checked: bool) -> None:
+        self.frames[-1].checked = checked
+        self._refresh()
+
+    def _refresh(self) -> None:
+        wanted = bool(self.frames) and self.frames[-1].checked
+        if wanted and not self._active:
+            pytorch.push_mode(self)
+            self._active = True
+        elif self._active and not wanted:
+            self._active = not pytorch.pop_mode(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        if name in ("backward", "grad"):
+            return self._differentiate(func, args, kwargs or {})
         if name == "__get__" or name in _CROSS_BY_THEMSELVES or not self.frames:
             return func(*args, **kwargs or {})
-        return self.call(func, name, args, kwargs or {})
+        return self.call(self.frames[-1], func, name, args, kwargs or {})
 
-    def call(self, func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        frame, args = self.frames[-1], list(args)
-        in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-        slot = 0 if name in ("numpy", "__array__") else _ON_HOST.get(name)
-        on_host = None
-        if slot is not None and isinstance(args[slot], Tensor) and (not slot or not args[slot].is_floating_point()):
-            frame.mended |= not args[slot].is_cpu
-            on_host, args[slot] = self.copies.on(args[slot], CPU), None
-        operands = tensors((args, kwargs))
+    def _differentiate(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Torch has taken the mode off for this call, in which checkpointed modules may run and need it."""
+        self._active = False
+        self.frames.append(Frame(self.latest, True, (), checked=False))
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self.frames.pop()
+            self._active = True
+
+    def call(self, frame: Frame, func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name == "binary_cross_entropy":
+            func = functools.partial(_outside_autocast, frame, func)
+        if isinstance(generator := kwargs.get("generator"), torch.Generator) and generator.device == CPU:
+            return self._draw_on_host(frame, func, name, args, kwargs)
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        for_host = self._for_host(frame, name, given)
+        operands = tensors([value for key, value in given.items() if key not in for_host])
         if name in _ELEMENTWISE and name not in ("cat", "concat", "stack"):  # these take a host scalar as it is
             operands = [each for each in operands if each.dim() or not each.is_cpu or each.requires_grad]
         places = {each.device for each in operands}
         if len(places) > 1 or (name in _HEAVY and places == {CPU} and frame.device != CPU):
-            written = tensors(kwargs.get("out")) or (operands if in_place else [])
+            written = tensors(kwargs.get("out")) or (operands if _is_in_place(name) else [])
             device = written[0].device if written else self._meeting_place(name, operands, frame)
             moved = {id(each): self.copies.on(each, device) for each in operands}
-            args, kwargs = map_tensors(lambda each: moved.get(id(each), each), (args, kwargs))
-            frame.mended = True
-        if on_host is not None:
-            args[slot] = on_host
-        result = func(*args, **kwargs)
-        if in_place and not frame.sealed:
+            given = map_tensors(lambda each: moved.get(id(each), each), given)
+            frame.mixed = True
+        given |= for_host
+        result = func(*[given.pop(index) for index in range(len(args))], **given)
+        if _is_in_place(name) and not frame.is_single:
             self.copies.write_back()
         return result
 
+    def _for_host(self, frame: Frame, name: str, given: dict[Any, Any]) -> dict[Any, Tensor]:
+        keys = (0,) if name in _READ_ON_HOST else _ON_HOST.get(name, ())
+        found = {key: given[key] for key in keys if isinstance(given.get(key), Tensor)}
+        found = {key: each for key, each in found.items() if key == 0 or not each.is_floating_point()}
+        frame.mixed |= not all(each.is_cpu for each in found.values())
+        return {key: self.copies.on(each, CPU) for key, each in found.items()}
+
+    def _draw_on_host(self, frame: Frame, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A card cannot use a CPU generator, so the numbers are drawn on the host and sent over."""
+        places = [kwargs.get("device") or CPU, *(each.device for each in tensors((args, kwargs)))]
+        device = next((each for each in map(torch.device, places) if each != CPU), None)
+        if device is None:
+            return func(*args, **kwargs)
+        frame.mixed = True
+        host_args, host_kwargs = map_tensors(Tensor.cpu, (args, kwargs))
+        drawn = func(*host_args, **host_kwargs | ({"device": CPU} if "device" in kwargs else {}))
+        return args[0].copy_(drawn) if _is_in_place(name) else drawn.to(device)
+
     def _meeting_place(self, name: str, operands: list[Tensor], frame: Frame) -> torch.device:
         def cost(device: torch.device) -> tuple[int, bool]:
-            return sum(
-                nbytes(each) for each in operands if self.copies.find(each, device) is None
-            ), device != self.latest
+            travelling = sum(nbytes(each) for each in operands if self.copies.find(each, device) is None)
+            return travelling, device != self.latest
 
         largest = max(map(nbytes, operands))
-        weights = [each for each in operands if _is_weight(each) and (each.is_cpu or not frame.sealed)]
+        weights = [each for each in operands if _is_weight(each) and (each.is_cpu or not frame.is_single)]
         if name in _ELEMENTWISE:  # a small weight, such as a scale, comes to the data
             weights = [each for each in weights if nbytes(each) == largest and each.dim() > 1]
         if weights:
             return max(weights, key=nbytes).device
-        if frame.sealed or all(each.is_cpu for each in operands):
+        if frame.is_single or all(each.is_cpu for each in operands):
             return frame.device
         if name == "__getitem__":
             return operands[0].device
@@ -132,9 +172,24 @@ class Router(TorchFunctionMode):
         return min(places, key=cost)
 
 
+def _is_in_place(name: str) -> bool:
+    return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+
+
 def _is_weight(tensor: Tensor) -> bool:
-    base = tensor if tensor._base is None else tensor._base
-    return isinstance(base, nn.Parameter) or hasattr(base, "_is_placed")
+    base = pytorch.base(tensor)
+    return isinstance(base, nn.Parameter) or hasattr(base, PLACED)
+
+
+def _outside_autocast(frame: Frame, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """A card's autocast refuses this function. The CPU's runs it in float32, and so do we."""
+    kind = tensors((args, kwargs))[0].device.type
+    if kind == "cpu" or not torch.is_autocast_enabled(kind):
+        return func(*args, **kwargs)
+    frame.mixed = True
+    args, kwargs = map_tensors(lambda each: each.to(torch.promote_types(each.dtype, torch.float32)), (args, kwargs))
+    with torch.autocast(kind, enabled=False):
+        return func(*args, **kwargs)
 
 
 _local = threading.local()
@@ -150,14 +205,11 @@ def router() -> Router:
 def see_torchscript() -> None:
     """TorchScript runs out of any mode's sight, so treat each call into it as one operator."""
 
-    def routed(original: Any) -> Any:
-        def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-            if not router().frames or not router().frames[-1].watched:
-                return original(function, *args, **kwargs)
-            with torch._C.DisableTorchFunction():
-                return router().call(functools.partial(original, function), "script", args, kwargs)
+    def routed(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        frames = router().frames
+        if not frames or not frames[-1].checked:
+            return call(function, *args, **kwargs)
+        with pytorch.without_modes():
+            return router().call(frames[-1], functools.partial(call, function), "script", args, kwargs)
 
-        return call
-
-    script: Any = torch.jit.ScriptFunction
-    script.__call__ = routed(script.__call__)
+    pytorch.on_script_call(routed)

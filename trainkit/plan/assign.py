@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
 from trainkit.base.devices import Machine
-from trainkit.config.paths import label, matches, nearest_match, select
+from trainkit.config.paths import label
 from trainkit.errors import TrainkitError
 from trainkit.plan.inventory import Inventory
 
@@ -15,7 +16,8 @@ from trainkit.plan.inventory import Inventory
 class Choice:
     device: torch.device | None  # None leaves it to auto
     reason: str
-    named: bool = False
+    named: bool = False  # a placement key matches this very module
+    by: Literal["map", "auto", "lack of accelerators", "lack of room"] = "map"
 
 
 def assign(inventory: Inventory, placement: Mapping[str, str], machine: Machine) -> dict[str, Choice]:
@@ -23,20 +25,18 @@ def assign(inventory: Inventory, placement: Mapping[str, str], machine: Machine)
     devices = {
         key: None if name == "auto" else machine.resolve(name, f"placement.{key}") for key, name in names.items()
     }
-    patterns = [key for key in names if key != "default"]
-    for pattern in patterns:
-        select(pattern, inventory.modules, f"placement.{pattern}")
+    deciding = inventory.tree.deciding([key for key in names if key != "default"], "placement")
 
     choices = {}
     for path in inventory.modules:
-        key, *rivals = nearest_match(path, patterns) or ["default"]
+        match, (key, *rivals) = deciding.get(path, (None, ["default"]))
         for rival in rivals:
             if devices[rival] != devices[key]:
                 raise TrainkitError(
                     f"placement.{key}={names[key]} and placement.{rival}={names[rival]} both match {path}, "
                     f"and disagree. Narrow one of them, or settle it with placement.{path}."
                 )
-        choices[path] = Choice(devices[key], f"placement.{key}={names[key]}", key != "default" and matches(key, path))
+        choices[path] = Choice(devices[key], f"placement.{key}={names[key]}", named=match == path)
 
     for paths, why in inventory.bonds:
         decided = [path for path in paths if choices[path].device is not None]

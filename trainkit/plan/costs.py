@@ -1,8 +1,10 @@
 """The memory and traffic of a training step under a given layout."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,18 +13,28 @@ from torch import nn
 from trainkit.base.devices import CPU
 from trainkit.base.nested import nbytes
 from trainkit.config.paths import lineage
+from trainkit.plan.activity import Activity, Devices, Timeline
 from trainkit.plan.inventory import Inventory
 from trainkit.plan.plan import DeviceMemory, Estimate
 from trainkit.plan.trace import HOST, Site, Trace
 
 Layout = Mapping[str, torch.device]  # modules that it leaves out cost nothing
-Replicas = Mapping[str, tuple[torch.device, ...]]
+Replicas = Mapping[str, Devices]
 
 
 @dataclass(frozen=True)
 class OptimizerCost:
     state: float = 2.0  # copies of each parameter
     takes_roots: bool = True  # Adam and its kin make temporary square roots of their state
+
+
+class _Held(NamedTuple):
+    """The bytes of one module's own tensors, in one process."""
+
+    weights: float
+    state: float
+    trained: int  # of parameters with dense gradients
+    largest: int  # of those
 
 
 @dataclass(frozen=True)
@@ -36,85 +48,77 @@ class Costs:
     overhead: int = 0  # host memory that is not the model's
 
     def estimate(self, layout: Layout, replicas: Replicas | None = None) -> Estimate:
-        replicas = replicas or {}
-        spread = {
-            path: next((replicas[ancestor] for ancestor in lineage(path) if ancestor in replicas), (device,))
-            for path, device in layout.items()
-        }
-        spread[HOST[1]] = (CPU,)
-        activity, crossings = self._activity(spread)
-        memory = {}
-        for device in dict.fromkeys([CPU, *(each for group in spread.values() for each in group)]):
-            own = [path for path, place in layout.items() if place == device]
-            copied = [path for path in layout if device in spread[path][1:]]
-            memory[device] = self._memory(device, own, copied, activity[device])
-        return Estimate(memory, len(crossings), sum(crossings))
+        spread: dict[str, Devices] = {path: (device,) for path, device in layout.items()}
+        own: dict[torch.device, list[str]] = defaultdict(list, {CPU: []})
+        copied: dict[torch.device, list[str]] = defaultdict(list)
+        for path, device in layout.items():
+            own[device].append(path)
+        for path, devices in (replicas or {}).items():
+            subtree = self.inventory.tree.subtree(path)
+            spread |= dict.fromkeys(subtree, devices)
+            for device in devices[1:]:
+                copied[device] += subtree
+        timelines, copies = self._activity.under(self._where(spread | {HOST[1]: (CPU,)}))
+        memory = {each: self._memory(each, own[each], copied[each], timelines[each]) for each in [*(own | copied)]}
+        return Estimate(memory, len(copies), sum(copies))
 
     def training_bytes(self, paths: Collection[str]) -> int:
         """What these modules hold throughout training."""
         held = self._memory(CPU, paths, [], np.zeros((2, 1)))
         return held.parameters + held.gradients + held.optimizer
 
-    def _memory(
-        self, device: torch.device, own: Collection[str], copied: list[str], activity: np.ndarray
-    ) -> DeviceMemory:
-        weights = state = 0.0
-        trained = []
-        for path in own:
-            held = self.inventory.tensors[path]
-            weights += sum(map(nbytes, held)) / (self.processes if path in self.tables else 1)
+    def lasting_bytes(self, paths: Collection[str]) -> float:
+        """Their weights and optimizer state: the least that they need."""
+        return sum(self._held[path].weights + self._held[path].state for path in paths)
+
+    @functools.cached_property
+    def _held(self) -> dict[str, _Held]:
+        held = {}
+        for path, own in self.inventory.tensors.items():
+            weights = sum(map(nbytes, own))
             if path in self.tables:
-                state += sum(map(nbytes, held)) * self.tables[path] / self.processes
+                held[path] = _Held(weights / self.processes, weights * self.tables[path] / self.processes, 0, 0)
             else:
-                trained += [nbytes(each) for each in held if isinstance(each, nn.Parameter) and each.requires_grad]
-        state += self.optimizer.state * sum(trained)
+                trained = [nbytes(each) for each in own if isinstance(each, nn.Parameter) and each.requires_grad]
+                held[path] = _Held(weights, self.optimizer.state * sum(trained), sum(trained), max(trained, default=0))
+        return held
+
+    def _memory(self, device: torch.device, own: Collection[str], copied: list[str], time: Timeline) -> DeviceMemory:
+        held = [self._held[path] for path in own]
+        weights, state = sum(each.weights for each in held), sum(each.state for each in held)
+        trained, largest = sum(each.trained for each in held), max((each.largest for each in held), default=0)
         # The CPU updates one parameter at a time, and accelerators all at once.
-        scratch = self.optimizer.takes_roots * (2 * max(trained, default=0) if device == CPU else sum(trained))
-        replica = sum(nbytes(each) for path in copied for each in self.inventory.tensors[path])
-        buckets = sum(trained) * (self.processes > 1)
-        gradients = int(activity[1].max()) if self.trace else sum(trained)
-        passing = max(replica + activity.sum(0).max() + buckets, gradients + scratch)
+        scratch = self.optimizer.takes_roots * (2 * largest if device == CPU else trained)
+        replica = sum(self._held[path].weights for path in copied)
+        buckets = trained * (self.processes > 1)
+        gradients = int(time[1].max()) if self.trace else trained
+        passing = max(replica + time.sum(0).max() + buckets, gradients + scratch)
         return DeviceMemory(
             parameters=int(weights + replica),
             gradients=gradients,
             optimizer=int(state + scratch),
-            activations=int(activity[0].max()),
+            activations=int(time[0].max()),
             peak=int(weights + state + passing + (self.overhead if device == CPU else 0)),
             capacity=self.capacity(device),
         )
 
-    def _activity(self, spread: Replicas) -> tuple[dict[torch.device, np.ndarray], list[int]]:
-        """Bytes of activations and of gradients over time on each device, and the size of each copy."""
-        trace = self.trace or Trace()
-        changes: dict[torch.device, np.ndarray] = defaultdict(lambda: np.zeros((2, trace.end + 2)))
-        crossings = []
+    @functools.cached_property
+    def _activity(self) -> Activity:
+        return Activity(self.trace or Trace())
 
-        def live(devices: tuple[torch.device, ...], gradient: bool, count: float, start: int, stop: int) -> None:
-            for device in devices:
-                each = count if gradient else count / len(devices)
-                changes[device][int(gradient), start] += each
-                changes[device][int(gradient), stop] -= each
-
-        below: dict[str, set[tuple[torch.device, ...]]] = defaultdict(set)
+    @functools.cached_property
+    def _holders_below(self) -> dict[str, list[str]]:
+        below = defaultdict(list)
         for path in self.inventory.holders:
             for ancestor in lineage(path):
-                below[ancestor].add(spread.get(path, ()))
+                below[ancestor].append(path)
+        return below
 
-        def where(site: Site) -> tuple[torch.device, ...]:
-            """Code in a module that is all on one device runs there. Other code follows the data."""
-            return next(iter(below[site[0]])) if len(below[site[0]]) == 1 else spread.get(site[1], ())
+    def _where(self, spread: Replicas) -> Callable[[Site], Devices]:
+        """Code in a module that is all on one device runs there. Other code follows the data."""
 
-        for block in trace.blocks:
-            home, stop = where(block.owner), block.died or trace.end + 1
-            live(home, block.is_gradient, block.bytes, block.born, stop)
-            reads: dict[tuple[torch.device, ...], tuple[int, int]] = {}
-            for reader, (time, count) in block.readers.items():
-                first, total = reads.get(where(reader), (time, 0))
-                reads[where(reader)] = first, min(total + count, block.bytes)
-            for there, (time, count) in reads.items():
-                if there and there != home:
-                    live(there, False, count, time, stop)
-                    crossings.append(count)
-        for change in changes.values():
-            np.cumsum(change, axis=1, out=change)
-        return changes, crossings
+        @functools.cache
+        def places(path: str) -> set[Devices]:
+            return {spread.get(each, ()) for each in self._holders_below[path]}
+
+        return lambda site: next(iter(places(site[0]))) if len(places(site[0])) == 1 else spread.get(site[1], ())

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.base.nested import is_record, nbytes
-from trainkit.config.paths import label, lineage
+from trainkit.config.paths import Tree, label, lineage
 from trainkit.errors import TrainkitError
+from trainkit.internals.pytorch import MODULE_BOOKKEEPING, storage_key
 
 _DEPTH = 4  # of containers and closures within an attribute
-_TORCH_INTERNALS = frozenset(vars(nn.Module()))
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,21 @@ class Inventory:
     bonds: list[tuple[list[str], str]]  # paths that need one device, and why
     hidden: list[str]  # attributes holding modules that torch does not know of
 
+    @property
+    def model(self) -> nn.Module:
+        return self.modules[""]
+
+    @functools.cached_property
+    def tree(self) -> Tree:
+        return Tree(self.modules)
+
     @functools.cached_property
     def holders(self) -> set[str]:
         """Modules with tensors of their own."""
         return {path for path, own in self.tensors.items() if own} | {p for paths, _ in self.bonds for p in paths}
+
+    def holders_within(self, path: str) -> list[str]:
+        return [each for each in self.tree.subtree(path) if each in self.holders]
 
     @functools.cached_property
     def sizes(self) -> dict[str, tuple[int, int]]:
@@ -37,14 +48,10 @@ class Inventory:
         totals = dict.fromkeys(self.modules, (0, 0))
         for path, own in self.tensors.items():
             count = sum(tensor.numel() for tensor in own if isinstance(tensor, nn.Parameter))
+            length = sum(map(nbytes, own))
             for ancestor in lineage(path):
-                totals[ancestor] = totals[ancestor][0] + count, totals[ancestor][1] + sum(map(nbytes, own))
+                totals[ancestor] = totals[ancestor][0] + count, totals[ancestor][1] + length
         return totals
-
-
-def storage_key(tensor: Tensor) -> int:
-    """Equal for tensors that share memory."""
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
 def take_inventory(model: nn.Module) -> Inventory:
@@ -66,7 +73,7 @@ def take_inventory(model: nn.Module) -> Inventory:
 
     hidden = []
     for path, module in modules.items():
-        for name in sorted(vars(module).keys() - _TORCH_INTERNALS):
+        for name in sorted(vars(module).keys() - MODULE_BOOKKEEPING):
             for found in _reachable(vars(module)[name], seen, _DEPTH):
                 if isinstance(found, Tensor):
                     tensors[path].append(found)

@@ -9,9 +9,8 @@ from trainkit.base.devices import CPU
 from trainkit.config.paths import label, parent
 from trainkit.errors import size
 from trainkit.plan.assign import Choice
-from trainkit.plan.auto import NO_ACCELERATOR
-from trainkit.plan.costs import Costs, Replicas
-from trainkit.plan.plan import Estimate, ModulePlan, Parallel, Plan
+from trainkit.plan.costs import Costs
+from trainkit.plan.plan import Estimate, ModulePlan, Parallelism, Plan
 
 _LARGE_TABLE = 100_000_000  # bytes
 
@@ -20,47 +19,40 @@ def layout_of(choices: Mapping[str, Choice]) -> dict[str, torch.device]:
     return {path: choice.device or CPU for path, choice in choices.items()}
 
 
-def make_plan(
-    choices: Mapping[str, Choice],
-    costs: Costs,
-    parallel: Mapping[str, tuple[Parallel, str]] | None = None,
-    replicas: Replicas | None = None,
-) -> Plan:
+def make_plan(choices: Mapping[str, Choice], costs: Costs, parallel: Mapping[str, Parallelism]) -> Plan:
     layout = layout_of(choices)
     modules = {
         path: ModulePlan(
             layout[path],
+            layout[path],
             choice.reason,
             *costs.inventory.sizes[path],
             choice.named,
-            *(parallel or {}).get(path, ("none", "")),
+            parallel.get(path, Parallelism()),
         )
         for path, choice in choices.items()
     }
-    estimate = costs.estimate(layout, replicas)
-    reasons = (choices[path].reason for path in costs.inventory.holders)
-    had_a_choice = any(each.startswith("auto") and each != NO_ACCELERATOR for each in reasons)
+    estimate = costs.estimate(layout, {path: each.replicas for path, each in parallel.items() if each.replicas})
+    had_a_choice = any(choices[path].by in ("auto", "lack of room") for path in costs.inventory.holders)
     chosen = {
         path or "default": str(device) for path, device in layout.items() if not path or device != layout[parent(path)]
     }
-    return Plan(
-        modules, estimate, chosen if had_a_choice else {}, dict(replicas or {}), _advice(choices, costs, estimate)
-    )
+    return Plan(modules, estimate, chosen if had_a_choice else {}, _advice(choices, costs, estimate))
 
 
 def _advice(choices: Mapping[str, Choice], costs: Costs, estimate: Estimate) -> tuple[str, ...]:
     advice = []
+    tied = {path for bonded, _ in costs.inventory.bonds for path in bonded}
     for path, module in costs.inventory.modules.items():
         is_dense = isinstance(module, nn.Embedding | nn.EmbeddingBag) and path not in costs.tables
         weight = costs.inventory.sizes[path][1]
-        is_tied = any(path in bonded for bonded, _ in costs.inventory.bonds)
-        if is_dense and weight > _LARGE_TABLE and not is_tied and costs.training_bytes([path]) > weight:
+        if is_dense and weight > _LARGE_TABLE and path not in tied and costs.training_bytes([path]) > weight:
             advice.append(
                 f"{label(path)} is a {size(weight)} table, and training it with a dense optimizer needs about "
                 f"{size(costs.training_bytes([path]))}. With tables.modules=[{path}] it trains row by row, "
                 "in little more than its own size."
             )
-    if any(choice.reason.endswith("no room on any accelerator") for choice in choices.values()):
+    if any(choice.by == "lack of room" for choice in choices.values()):
         advice.append("Part of the model is on the CPU for want of room. More trainer.micro_batches may make it fit.")
     advice += [what_to_move(device, choices, costs) for device, memory in estimate.memory.items() if not memory.fits]
     return tuple(advice)

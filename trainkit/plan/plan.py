@@ -1,5 +1,6 @@
 """The plan: every decision about a model's layout, frozen before anything acts on it."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -7,18 +8,33 @@ import torch
 
 from trainkit.base.devices import CPU
 
-Parallel = Literal["none", "dp", "ddp", "sharded"]
+# How the gradients of a module's copies become one: by DataParallel; between processes during or after the
+# backward pass; or not at all, because each process holds rows of its own.
+Reduction = Literal["none", "replicas", "overlapped", "after backward", "sharded"]
+_PARALLEL_MODES = {"replicas": "dp", "overlapped": "ddp", "after backward": "ddp"}
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    reduction: Reduction = "none"
+    reason: str = ""
+    replicas: tuple[torch.device, ...] = ()  # DataParallel's devices, the module's own first
+
+    @property
+    def mode(self) -> str:
+        """As the plan shows it."""
+        return _PARALLEL_MODES.get(self.reduction, self.reduction)
 
 
 @dataclass(frozen=True)
 class ModulePlan:
-    device: torch.device
+    compute: torch.device
+    storage: torch.device  # of its weights
     reason: str
     parameters: int  # of the whole subtree, ties counted once
     bytes: int
     named: bool = False  # a placement key matches this very module
-    parallel: Parallel = "none"
-    parallel_reason: str = ""
+    parallel: Parallelism = Parallelism()
 
 
 @dataclass(frozen=True)
@@ -47,22 +63,22 @@ class Plan:
     modules: dict[str, ModulePlan]
     estimate: Estimate
     chosen: dict[str, str] = field(default_factory=dict)  # the whole map, if `auto` had a choice to make
-    replicas: dict[str, tuple[torch.device, ...]] = field(default_factory=dict)  # DataParallel's devices
     advice: tuple[str, ...] = ()
 
-    @property
+    @functools.cached_property
     def devices(self) -> list[torch.device]:
-        used = [CPU, *(module.device for module in self.modules.values())]
-        return list(dict.fromkeys([*used, *(each for group in self.replicas.values() for each in group)]))
+        computing = (module.compute for module in self.modules.values())
+        replicating = (each for module in self.modules.values() for each in module.parallel.replicas)
+        return list(dict.fromkeys([CPU, *computing, *replicating]))
 
     def to_json(self) -> dict[str, Any]:
         memory = {str(device): each for device, each in self.estimate.memory.items()}
         return {
             "modules": {
                 path: {
-                    "device": str(module.device),
-                    "parallel": module.parallel,
-                    "reason": "; ".join(filter(None, [module.reason, module.parallel_reason])),
+                    "device": str(module.compute),
+                    "parallel": module.parallel.mode,
+                    "reason": "; ".join(filter(None, [module.reason, module.parallel.reason])),
                     "parameters": module.parameters,
                     "bytes": module.bytes,
                 }

@@ -1,4 +1,4 @@
-"""One hollow training step on the CPU, recorded so that it can be costed under any placement."""
+"""One shape-only training step on the CPU, recorded so that it can be costed under any placement."""
 
 import contextlib
 import weakref
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from trainkit.base.nested import tensors
 from trainkit.config.paths import lineage
-from trainkit.plan.hollow import Hollow
-from trainkit.plan.inventory import Inventory, storage_key
+from trainkit.internals import pytorch
+from trainkit.internals.pytorch import storage_key
+from trainkit.plan.inventory import Inventory
+from trainkit.plan.shape_only import ShapeOnly
 
 Site = tuple[str, str]  # the innermost running module that has tensors below it, and the last whose tensors were used
 HOST: Site = "<host>", "<host>"  # where the batch is
@@ -38,27 +40,23 @@ class Trace:
 
 
 def record(inventory: Inventory, losses: Sequence[Callable[[], Tensor]], kept: Any) -> Trace:
-    """Run each loss forward and backward. `kept` holds the batch, which is on the host throughout."""
+    """Run each loss forward and backward. `kept` holds the batch, which is on the host throughout.
+
+    This fills the model with made-up values, so call it only in a probe.
+    """
     recorder = _Recorder(inventory, tensors(kept))
-    parameters = list(inventory.modules[""].parameters())
-    before = [parameter.grad for parameter in parameters]
-    try:
-        for parameter in parameters:
-            parameter.grad = None
-        with recorder.following(), recorder:
-            for loss in losses:
-                value = loss()
-                if value.requires_grad:
-                    value.backward()
-                del value
-        recorder.finish([parameter.grad for parameter in parameters if parameter.grad is not None])
-    finally:
-        for parameter, grad in zip(parameters, before, strict=True):
-            parameter.grad = grad
+    inventory.model.zero_grad()
+    with recorder.following(), recorder:
+        for loss in losses:
+            value = loss()
+            if value.requires_grad:
+                value.backward()
+            del value
+    recorder.finish([parameter.grad for parameter in inventory.model.parameters() if parameter.grad is not None])
     return recorder.trace
 
 
-class _Recorder(Hollow):
+class _Recorder(ShapeOnly):
     def __init__(self, inventory: Inventory, batch: list[Tensor]) -> None:
         super().__init__()
         self.inventory, self.trace, self.time = inventory, Trace(), 0
@@ -94,15 +92,15 @@ class _Recorder(Hollow):
         result = super().__torch_dispatch__(func, types, args, kwargs)
         self.time += 1
         inputs = [] if func.is_view else tensors((args, kwargs))
-        node = torch._C._current_autograd_node()
+        node = pytorch.running_node()
         if node is None or len(self.scopes) > 1:  # the forward pass, or a recomputation
             is_leaf = self.scopes[-1] in self.inventory.holders
             used = (self.weights[key] for key in map(storage_key, inputs) if key in self.weights)
             self.latest = next(used, self.scopes[-1] if is_leaf else self.latest)
             self.site = self.scopes[-1], self.latest
-            self.by_node.setdefault(torch.autograd._get_sequence_nr() - 1, self.site)
+            self.by_node.setdefault(pytorch.latest_node(), self.site)
         else:
-            self.site = self.by_node.get(node._sequence_nr(), self.site)
+            self.site = self.by_node.get(node, self.site)
         for tensor in inputs:
             if (block := self.live.get(storage_key(tensor))) and block.owner != self.site:
                 first, count = block.readers.get(self.site, (self.time, 0))

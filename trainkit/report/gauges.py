@@ -4,13 +4,13 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from time import perf_counter
-from typing import Any
 
 import torch
 
 from trainkit.base import devices, memory
 from trainkit.base.world import World
 from trainkit.errors import size
+from trainkit.report.summary import Summary
 from trainkit.report.text import rate
 
 
@@ -18,7 +18,7 @@ class Gauges:
     def __init__(self, used: Sequence[torch.device], watch: memory.PeakWatch) -> None:
         self.accelerators = [device for device in used if device != devices.CPU]
         self.watch = watch
-        self._ledger = devices.simulator().ledger if any(device.type == "sim" for device in used) else None
+        self._counters = devices.simulator().counters if any(device.type == "sim" for device in used) else None
         self._outside = Counter(self._transfers())
         self.restart()
 
@@ -28,7 +28,7 @@ class Gauges:
         self._last = 0.0, 0, 0.0
 
     def _transfers(self) -> dict[str, int]:
-        return self._ledger.transfers() if self._ledger else {}
+        return self._counters.transfers() if self._counters else {}
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -57,7 +57,7 @@ class Gauges:
             f"{rate(speed)} samples/s  data wait {wait:.0%}  private memory {size(private)}  file cache {size(cache)}",
         )
 
-    def summary(self, world: World) -> dict[str, Any]:
+    def summary(self, world: World) -> Summary:
         speed = self.samples / (perf_counter() - self._origin)
         peaks: dict[str, int] = {}
         for own in world.gather(
@@ -65,6 +65,5 @@ class Gauges:
         ):
             peaks |= {name: max(count, peaks.get(name, 0)) for name, count in own.items()}
         transfers = {name: count - self._outside[name] for name, count in self._transfers().items()}
-        return {"samples_per_second": speed, "processes": world.size, "peak_bytes": peaks} | (
-            {"transfers": transfers} if transfers else {}
-        )
+        summary: Summary = {"samples_per_second": speed, "processes": world.size, "peak_bytes": peaks}
+        return summary | {"transfers": transfers} if transfers else summary

@@ -1,5 +1,6 @@
 """The plan, as people read it."""
 
+import functools
 from collections.abc import Iterator
 
 import yaml
@@ -19,22 +20,23 @@ def tree(plan: Plan) -> str:
         if path and (module.bytes or module.named):
             children[parent(path)].append(path)
 
+    @functools.cache
     def layouts(path: str) -> set[tuple[str, str]]:
         module = plan.modules[path]
         has_own = not children[path] or module.bytes > sum(plan.modules[child].bytes for child in children[path])
         own: set[tuple[str, str]] = (
-            {(str(module.device), module.parallel)} if has_own or module.parallel == "dp" else set()
+            {(str(module.compute), module.parallel.mode)} if has_own or module.parallel.replicas else set()
         )
-        return own if module.parallel == "dp" else own.union(*map(layouts, children[path]))
+        return own if module.parallel.replicas else own.union(*map(layouts, children[path]))
 
     def rows(run: list[str], depth: int) -> Iterator[list[str]]:
         path, found, modules = run[0], layouts(run[0]), [plan.modules[each] for each in run]
         name = " .. ".join(dict.fromkeys(each.rpartition(".")[2] for each in (path, run[-1]))) or "model"
         device, parallel = next(iter(found)) if len(found) == 1 else ("", "none")
         leaf = path
-        while children[leaf] and str(plan.modules[leaf].device) != device:
+        while children[leaf] and str(plan.modules[leaf].compute) != device:
             leaf = children[leaf][0]
-        why = [plan.modules[leaf].reason * bool(device), modules[0].parallel_reason]
+        why = [plan.modules[leaf].reason * bool(device), modules[0].parallel.reason]
         counts = f"{sum(each.parameters for each in modules):,}", size(sum(each.bytes for each in modules))
         yield [
             "  " * depth + name,

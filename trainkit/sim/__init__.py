@@ -10,20 +10,23 @@ import gc
 import torch
 
 from trainkit.errors import TrainkitError
-from trainkit.sim import backend
-from trainkit.sim.ledger import ledger
+from trainkit.sim import backend, streams
+from trainkit.sim.counters import counters
 
-__all__ = ["ledger", "start"]
+__all__ = ["counters", "start"]
 
 
-def start(count: int, memory: int | None = None) -> None:
-    """Offer `count` devices of `memory` bytes each, with all counters at zero."""
+def start(count: int, memory: int | None = None, strict: bool | None = None) -> None:
+    """Offer `count` devices of `memory` bytes each, with all counters at zero. `strict=None` leaves that as it is."""
     if torch.cuda.is_initialized():
         raise TrainkitError(
             "Simulated devices cannot share a process with CUDA, which is already in use. "
             "Start a new process, or drop simulate.devices and sim:N."
         )
     backend.install()
-    if any(ledger.used.values()):
+    if any(counters.used.values()):
         gc.collect()  # an earlier run's tensors
-    ledger.reset(count, memory)
+    streams.reset()
+    counters.reset(count, memory)
+    if strict is not None:
+        counters.strict = strict

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn.parallel import comm
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from trainkit.sim import composites, runtime
+from trainkit.sim import composites, runtime, streams
+from trainkit.sim.counters import counters
 from trainkit.sim.kernel import Kernel, each_tensor
-from trainkit.sim.storage import CPU, DENSE_CPU, SPARSE_CPU, adopt
+from trainkit.sim.storage import COMPRESSED_CPU, CPU, DENSE_CPU, SPARSE_CPU, adopt
 
 _C: Any = torch._C
 _libraries: list[torch.library.Library] = []  # kernels stay registered while these live
@@ -24,6 +25,7 @@ _VIEWS = {"view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "vie
 _ALSO_COMPUTED = {"copy_", "_to_copy", "convolution", "convolution_backward", "arange"}
 _SPARSE_BOOKKEEPING = {
     *("_indices", "_values", "indices", "values", "_nnz", "sparse_dim", "dense_dim", "_dimI", "_dimV"),
+    *("crow_indices", "col_indices", "ccol_indices", "row_indices"),
     *("is_coalesced", "_coalesced_", "copy_sparse_to_sparse_"),
     *("_sparse_coo_tensor_with_dims", "_sparse_coo_tensor_with_dims_and_tensors"),
 }
@@ -40,11 +42,16 @@ _AUTOCAST_UP = {
 
 @functools.cache
 def install() -> None:
+    # Autograd starts a thread for each accelerator at its first pass, and then refuses to work in forked children.
+    # Simulated devices need no threads, so let it start before they exist.
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.zeros((), device=CPU, requires_grad=True).backward()
     _setup_privateuseone_for_python_backend("sim", backend_module=runtime, device_guard=_Guard())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about replacing kernels
         _register_operators()
         _register_autocast()
+        _register_pinning()
     _patch_single_device_assumptions()
     _patch_data_parallel()
     torch.serialization.register_package(15, lambda _: None, _unpickle)
@@ -82,10 +89,10 @@ def _view(operator: Any) -> Callable[..., Any]:
     return functools.partial(operator.redispatch, DENSE_CPU)
 
 
-def _sparse_bookkeeping(operator: Any) -> Callable[..., Any]:
+def _sparse_bookkeeping(keys: Any, operator: Any) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         with runtime.device(kwargs.get("device") or args[0].device):
-            return operator.redispatch(SPARSE_CPU, *args, **kwargs)
+            return operator.redispatch(keys, *args, **kwargs)
 
     return kernel
 
@@ -99,9 +106,10 @@ def _register_operators() -> None:
             aten.impl(full, _lazily(_view, full), "PrivateUse1")
         elif has("CPU") or (name in _ALSO_COMPUTED and not full.endswith("out")):
             aten.impl(full, _lazily(Kernel, full), "PrivateUse1")
-        if has("SparseCPU") or full == "_to_copy":
-            make = _sparse_bookkeeping if name in _SPARSE_BOOKKEEPING else Kernel
-            aten.impl(full, _lazily(make, full), "SparsePrivateUse1")
+        for layout, keys in (("Sparse", SPARSE_CPU), ("SparseCsr", COMPRESSED_CPU)):
+            if has(f"{layout}CPU") or full == "_to_copy":
+                make = functools.partial(_sparse_bookkeeping, keys) if name in _SPARSE_BOOKKEEPING else Kernel
+                aten.impl(full, _lazily(make, full), f"{layout}PrivateUse1")
     aten.impl("_copy_from", lambda source, target, non_blocking=False: target.copy_(source), "PrivateUse1")
     aten.impl("record_stream", lambda tensor, stream: None, "PrivateUse1")
     for name, composite in composites.BY_NAME.items():
@@ -118,6 +126,23 @@ def _can_swap_data(one: Tensor, other: Tensor) -> bool:
     return one.layout == other.layout and not one.is_meta and not other.is_meta
 
 
+def _register_pinning() -> None:
+    aten = _library("aten")
+    aten.impl("is_pinned", lambda tensor, device=None: streams.is_pinned(tensor), "CPU")
+    aten.impl("_pin_memory", lambda tensor, device=None: streams.pinned_like(tensor).copy_(tensor), "CPU")
+
+
+def _without_autocast() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1))
+
+
+def _binary_cross_entropy(*args: Any, **kwargs: Any) -> Tensor:
+    if counters.strict:
+        raise RuntimeError("torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.")
+    with _without_autocast():
+        return torch.ops.aten.binary_cross_entropy.default(*args, **kwargs)
+
+
 def _register_autocast() -> None:
     def casting(operator: Any) -> Callable[..., Any]:
         def cast(tensor: Tensor) -> Tensor:
@@ -126,7 +151,7 @@ def _register_autocast() -> None:
             return tensor.to(torch.get_autocast_dtype("sim") if operator._opname in _AUTOCAST_DOWN else torch.float32)
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)):
+            with _without_autocast():
                 return operator(*each_tensor(cast, args), **{k: each_tensor(cast, v) for k, v in kwargs.items()})
 
         return kernel
@@ -136,6 +161,7 @@ def _register_autocast() -> None:
     for name, full, has in _operators("aten"):
         if name in _AUTOCAST_DOWN | _AUTOCAST_UP and has("AutocastCUDA"):
             aten.impl(full, _lazily(casting, full), "AutocastPrivateUse1")
+    aten.impl("binary_cross_entropy", _binary_cross_entropy, "AutocastPrivateUse1")
 
 
 class _Guard(_C._acc.DeviceGuard):

@@ -1,12 +1,14 @@
 """One kernel for every operator: check the devices as CUDA does, then let the CPU compute."""
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainkit.sim import runtime
-from trainkit.sim.ledger import ledger
+from trainkit.internals.pytorch import stored_values
+from trainkit.sim import generators, runtime, streams
+from trainkit.sim.counters import counters
 from trainkit.sim.storage import CPU, follow, on_device, on_host
 
 _COPIES = {"copy_", "_to_copy", "_foreach_copy_", "copy_sparse_to_sparse_"}
@@ -40,6 +42,10 @@ def each_tensor(function: Any, value: Any) -> Any:
     return value
 
 
+def _is_non_blocking(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get("non_blocking") or any(args[2:]))
+
+
 class Kernel:
     def __init__(self, operator: Any) -> None:
         self.operator, self.name = operator, operator._opname
@@ -47,10 +53,13 @@ class Kernel:
         self.written = [(i, each.name) for i, each in arguments if each.alias_info and each.alias_info.is_write]
         self.takes_scalars = torch.Tag.pointwise in operator.tags or self.name.rstrip("_") in _TAKE_HOST_SCALARS
         self.tensor_slots = [i for i, each in arguments if str(each.type) == "Tensor" and not each.kwarg_only]
+        self.is_random = torch.Tag.nondeterministic_seeded in operator.tags
         if torch._C._should_allow_numbers_as_tensors(self.name):
             self.tensor_slots = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if counters.strict and self.name in ("copy_", "_to_copy") and (queued := self._queue(args, kwargs)) is not None:
+            return queued
         aliases: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the host alias: it, and its original
         devices: dict[torch.device, None] = {}
 
@@ -60,6 +69,7 @@ class Kernel:
                     devices[CPU] = None
                 return tensor
             devices[tensor.device] = None
+            streams.deliver(tensor)
             alias = on_host(tensor)
             aliases[id(alias)] = alias, tensor
             return alias
@@ -84,13 +94,15 @@ class Kernel:
             if "device" in kwargs:
                 host_kwargs["device"] = CPU
         self._count(args, kwargs, device)
+        if self.name in _WAIT_FOR_DEVICE or (self.name in _COPIES and len({*devices, device}) > 1):
+            self._wait(args, kwargs, {*devices, device})
 
         # A number that C++ wrapped as a tensor arrives as a number, and needs another overload.
         exact = all(isinstance(args[i], Tensor) for i in self.tensor_slots)
         if self.name == "_to_copy":
             host_kwargs.pop("non_blocking", None)
             host_kwargs.pop("pin_memory", None)
-        with torch._C._DisableAutocast():
+        with torch._C._DisableAutocast(), self._generator(device, kwargs):
             result = (self.operator if exact else self.operator.overloadpacket)(*host_args, **host_kwargs)
 
         for alias, tensor in aliases.values() if written else ():
@@ -104,13 +116,45 @@ class Kernel:
 
         return each_tensor(wrap, result)
 
+    def _queue(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        """Queue a non-blocking copy between pinned memory and a card. Returns None for any other copy."""
+        source = args[1] if self.name == "copy_" else args[0]
+        if not _is_non_blocking(args, kwargs) or not isinstance(source, Tensor) or source.layout != torch.strided:
+            return None
+        place = args[0].device if self.name == "copy_" else kwargs.get("device") or source.device
+        if source.is_cpu == (place.type == "cpu") or (source.is_cpu and not streams.is_pinned(source)):
+            return None
+        if self.name == "copy_":
+            target = args[0]
+        else:
+            options = {name: kwargs[name] for name in ("dtype", "memory_format") if name in kwargs}
+            like = torch.empty_like(source, device="meta", **options)
+            target = torch.empty_like(like, device=place) if source.is_cpu else streams.pinned_like(like)
+        if target.is_cpu and not streams.is_pinned(target):
+            return None
+        self._count(args, kwargs, target.device)
+        streams.queue(source, target)
+        return target
+
+    def _wait(self, args: tuple[Any, ...], kwargs: dict[str, Any], devices: set[torch.device]) -> None:
+        if self.name in _WAIT_FOR_DEVICE or (CPU in devices and not _is_non_blocking(args, kwargs)):
+            for device in devices - {CPU}:
+                streams.wait(device.index)
+
+    def _generator(self, device: torch.device, kwargs: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+        if not (self.is_random and counters.strict and device.type == "sim"):
+            return contextlib.nullcontext()
+        if kwargs.get("generator") is not None:
+            raise RuntimeError("Expected a 'sim' device type for generator but found 'cpu'")
+        return generators.drawing_on(device.index)
+
     def _count(self, args: tuple[Any, ...], kwargs: dict[str, Any], destination: torch.device) -> None:
         if self.name in _WAIT_FOR_DEVICE:
-            ledger.syncs += 1
+            counters.syncs += 1
         elif self.name in ("copy_", "_to_copy"):
             source = args[1] if self.name == "copy_" else args[0]
             if isinstance(source, Tensor) and source.device != destination:
-                parts = (source._indices(), source._values()) if source.is_sparse else (source,)
-                ledger.copied(source.device, destination, sum(part.nbytes for part in parts))
-                if destination == CPU and not (kwargs.get("non_blocking") or any(args[2:])):
-                    ledger.syncs += 1
+                parts = (source._indices(), source._values()) if source.is_sparse else (stored_values(source),)
+                counters.copied(source.device, destination, sum(part.nbytes for part in parts))
+                if destination == CPU and not _is_non_blocking(args, kwargs):
+                    counters.syncs += 1

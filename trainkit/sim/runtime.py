@@ -1,4 +1,4 @@
-"""`torch.sim`: the counterpart of `torch.cuda`. Simulated devices draw from the CPU's random generator."""
+"""`torch.sim`: the counterpart of `torch.cuda`."""
 
 import contextlib
 import threading
@@ -7,21 +7,27 @@ from typing import Any
 
 import torch
 
-from trainkit.sim.ledger import ledger
+from trainkit.sim import generators, streams
+from trainkit.sim.counters import counters
 
 _thread = threading.local()
+_initialized = True  # torch.utils.checkpoint asks, before it saves a card's random state
 
 
 def indexed(where: Any) -> torch.device:
     index = where if isinstance(where, int) else torch.device(where).index
     index = current_device() if index is None else index
-    if index >= ledger.count:
+    if index >= counters.count:
         raise RuntimeError(f"sim error: invalid device ordinal {index}")
     return torch.device("sim", index)
 
 
 def current_device() -> int:
     return getattr(_thread, "index", 0)
+
+
+def set_device(where: Any) -> None:
+    _thread.index = indexed(where).index
 
 
 @contextlib.contextmanager
@@ -34,7 +40,7 @@ def device(where: Any) -> Iterator[None]:
 
 
 def device_count() -> int:
-    return ledger.count
+    return counters.count
 
 
 def is_available() -> bool:
@@ -49,24 +55,54 @@ def _is_in_bad_fork() -> bool:
 
 
 def synchronize(where: Any = None) -> None:
-    ledger.syncs += 1
+    counters.syncs += 1
+    streams.wait(indexed("sim" if where is None else where).index)
+
+
+class Event:
+    def __init__(self, card: int) -> None:
+        self._card, self._moment = card, streams.now()
+
+    def synchronize(self) -> None:
+        streams.wait(self._card, self._moment)
+
+
+class Stream:
+    """Each card has one."""
+
+    def __init__(self, card: int) -> None:
+        self._card = card
+
+    def record_event(self) -> Event:
+        return Event(self._card)
+
+    def synchronize(self) -> None:
+        synchronize(self._card)
+
+
+def current_stream(where: Any = None) -> Stream:
+    return Stream(indexed("sim" if where is None else where).index)
 
 
 def max_memory_allocated(where: Any = "sim") -> int:
-    return ledger.peak[indexed(where).index]
+    return counters.peak[indexed(where).index]
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
 
+def has_own_generator() -> bool:
+    return counters.strict
+
+
 def manual_seed_all(seed: int) -> None:
-    """`torch.manual_seed` has seeded the shared generator already."""
+    generators.seed_all(seed)
 
 
-def get_rng_state(where: Any = None) -> torch.Tensor:
-    return torch.get_rng_state()
+def get_rng_state(where: Any = "sim") -> torch.Tensor:
+    return generators.of(indexed(where).index).get_state()
 
 
-def set_rng_state(state: torch.Tensor, where: Any = None) -> None:
-    torch.set_rng_state(state)
+def set_rng_state(state: torch.Tensor, where: Any = "sim") -> None:
+    generators.of(indexed(where).index).set_state(state)

@@ -7,19 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkit.sim.ledger import Allocation
+from trainkit.sim.counters import Allocation
 
 aten: Any = torch.ops.aten
 CPU = torch.device("cpu")
 DENSE_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 SPARSE_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCPU)
+COMPRESSED_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCsrCPU)
 _DLPACK_EXTENSION_DEVICE = 12
-_storage_at: Any = torch._C._construct_storage_from_data_pointer
+storage_at: Any = torch._C._construct_storage_from_data_pointer
 
 
 def adopt(host: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
     """A device's storage over host bytes, which it keeps alive and is charged for."""
-    storage = _storage_at(host.data_ptr(), device, host.nbytes())
+    storage = storage_at(host.data_ptr(), device, host.nbytes())
     storage.host, storage.allocation = host, Allocation(device.index, host.nbytes())
     storage.clone = lambda: adopt(host.clone(), device)  # for deepcopy: the backend has no allocator
     return storage
@@ -43,7 +44,23 @@ def _point(tensor: Tensor, storage: torch.UntypedStorage, like: Tensor) -> Tenso
     return tensor
 
 
+def aliasing(host: torch.UntypedStorage, like: Tensor) -> Tensor:
+    """A CPU tensor over these bytes, with the type and geometry of `like`."""
+    return _point(torch.empty(0, dtype=like.dtype, device=CPU), host, like)
+
+
+def _compressed_parts(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
 def on_host(tensor: Tensor) -> Tensor:
+    if tensor.layout not in (torch.strided, torch.sparse_coo):
+        starts, places, values = map(on_host, _compressed_parts(tensor))
+        return torch.sparse_compressed_tensor(
+            starts, places, values, tensor.shape, layout=tensor.layout, check_invariants=False
+        )
     if tensor.is_sparse:
         indices, values = on_host(tensor._indices()), on_host(tensor._values())
         return torch.sparse_coo_tensor(
@@ -52,8 +69,8 @@ def on_host(tensor: Tensor) -> Tensor:
     storage = tensor.untyped_storage()
     host = getattr(storage, "host", None)
     if host is None:  # C++ made this storage over our bytes
-        host = _storage_at(storage.data_ptr(), CPU, storage.nbytes())
-    alias = _point(torch.empty(0, dtype=tensor.dtype, device=CPU), host, tensor)
+        host = storage_at(storage.data_ptr(), CPU, storage.nbytes())
+    alias = aliasing(host, tensor)
     if tensor.is_conj() or tensor.is_neg():
         torch._C._set_conj(alias, tensor.is_conj())
         torch._C._set_neg(alias, tensor.is_neg())
@@ -69,6 +86,10 @@ def on_device(host: Tensor, device: torch.device) -> Tensor:
         return aten._sparse_coo_tensor_with_dims_and_tensors(
             host.sparse_dim(), host.dense_dim(), host.shape, *parts, device=device, **options
         )
+    if host.layout != torch.strided:
+        compressed = (on_device(each, device) for each in _compressed_parts(host))
+        options = {"dtype": host.dtype, "layout": host.layout, "device": device}
+        return aten._sparse_compressed_tensor_unsafe(*compressed, host.shape, **options)
     blank = aten.alias.default.redispatch(DENSE_CPU, _template(device, host.dtype))
     return _point(blank, adopt(host.untyped_storage(), device), host)
 
@@ -77,6 +98,8 @@ def follow(tensor: Tensor, alias: Tensor) -> None:
     """Catch up with an operator that resized or refilled the tensor's host alias."""
     if tensor.is_sparse:
         aten.copy_sparse_to_sparse_.default.redispatch(SPARSE_CPU, tensor, on_device(alias, tensor.device))
+        return
+    if tensor.layout != torch.strided:  # its values were changed in place
         return
     storage, host = tensor.untyped_storage(), alias.untyped_storage()
     if (host.data_ptr(), host.nbytes()) != (storage.data_ptr(), storage.nbytes()):

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainkit.base import memory
 from trainkit.base.nested import tensors
 from trainkit.errors import TrainkitError, size
-from trainkit.plan.inventory import storage_key
+from trainkit.internals.pytorch import TorchDispatchMode, mutates, storage_key
 
 _HUGE = 1 << 24  # elements
 
@@ -67,7 +66,7 @@ class Construction(TorchDispatchMode):
                 return memory.lazy_zeros(args[0], kwargs.get("dtype") or torch.get_default_dtype())
         elif not func.is_view:
             keys = [storage_key(each) for each in tensors((args, kwargs))]
-            if len(keys) == 1 and keys[0] in self.waiting and func._schema.is_mutable:
+            if len(keys) == 1 and keys[0] in self.waiting and mutates(func):
                 self.waiting[keys[0]][1].append((func, args, kwargs))
                 return args[0]
             for key in keys:

@@ -1,16 +1,17 @@
 """What `nn.Embedding` and `nn.EmbeddingBag` do once they are tables: the same outputs, and no dense gradient."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainkit.base.intercept import intercept
+from trainkit.base.wrappers import Call, Level, Wrapper
 from trainkit.errors import TrainkitError
-from trainkit.tables import fused
-from trainkit.tables.table import Table, Use
+from trainkit.internals import pytorch
+from trainkit.tables import whole
+from trainkit.tables.optimizer import RowOptimizer
+from trainkit.tables.table import Lookup, Table
 
 Stock = nn.Embedding | nn.EmbeddingBag
 
@@ -19,93 +20,105 @@ class _Rows(torch.autograd.Function):
     """Puts looked-up rows into the graph, and keeps their gradient for the table."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, use: Use, rows: list[Tensor]) -> Tensor:
-        ctx.use = use
+    def forward(ctx: Any, weight: Tensor, owner: "ByRows", lookup: Lookup, rows: list[Tensor]) -> Tensor:
+        ctx.owner, ctx.lookup = owner, lookup
         return rows.pop()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        ctx.use.add_grad(grad)
-        return None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, None]:
+        return ctx.owner.take_gradient(ctx.lookup, grad), None, None, None
 
 
-def attach(module: Stock, table: Table) -> Callable[[], None]:
-    def around(
-        forward: Any,
-        self: Stock,
-        input: Tensor,
+class ByRows(Wrapper):
+    level = Level.TABLE
+
+    def __init__(self, table: Table, optimizer: RowOptimizer) -> None:
+        self.table, self.optimizer, self.store = table, optimizer, optimizer.store_of[table]
+
+    def __call__(self, call: Call, module: Stock, /, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if module.weight is not self.table.weight:  # as under `torch.func.functional_call`
+            return call(input, *args, **kwargs)
+        if input.dtype not in (torch.int64, torch.int32):
+            raise TrainkitError(
+                f"The table {self.table.path} was given {input.dtype} ids. "
+                "Give the field `dtype: int64` or `category: true`."
+            )
+        ids, padding = _own_copy(input), -1 if module.padding_idx is None else module.padding_idx
+        if isinstance(module, nn.EmbeddingBag):
+            return self._bags(module, ids, padding, *args, **kwargs)
+        rows = self._rows(Lookup(ids.view(-1), None, padding))
+        return rows if ids.dim() == 1 else rows.view(*ids.shape, self.table.width)
+
+    def _bags(
+        self,
+        module: nn.EmbeddingBag,
+        ids: Tensor,
+        padding: int,
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
     ) -> Tensor:
-        if self.weight is not table.weight:  # a copy of the model, such as a weight average
-            return (
-                forward(self, input)
-                if isinstance(self, nn.Embedding)
-                else forward(self, input, offsets, per_sample_weights)
-            )
-        if input.dtype not in (torch.int64, torch.int32):
-            raise TrainkitError(
-                f"The table {table.path} was given {input.dtype} ids. Give the field `dtype: int64` or `category: "
-                "true`."
-            )
-        ids = input.to("cpu", torch.int64).contiguous()
-        padding = -1 if self.padding_idx is None else self.padding_idx
-        direct = table.fused and len(table.own) == table.rows
-        if isinstance(self, nn.Embedding):
-            if not direct:
-                rows, places, _ = _distinct_rows(table, ids, padding)
-                return F.embedding(places, rows)
-            use = Use(ids.view(-1), None, padding)
-            rows = _tracked(table, use, fused.pooled(table, use, -1))
-            return rows if ids.dim() == 1 else rows.view(*ids.shape, table.width)
-        if not direct or self.mode == "max" or per_sample_weights is not None:
-            rows, places, local_padding = _distinct_rows(table, ids, padding)
-            return F.embedding_bag(
-                places,
-                rows,
-                None if offsets is None else offsets.to(rows.device, torch.int64),
-                mode=self.mode,
-                per_sample_weights=None if per_sample_weights is None else per_sample_weights.to(rows.device),
-                include_last_offset=self.include_last_offset,
-                padding_idx=local_padding,
-            )
-        use = _bags(self, ids, offsets, padding)
-        sums = _tracked(table, use, fused.pooled(table, use, padding))
-        return sums / _bag_sizes(use) if self.mode == "mean" else sums
+        if module.mode != "max" and per_sample_weights is None:
+            lookup = _as_bags(module, ids, offsets, padding)
+            sums = self._rows(lookup)
+            return sums / _bag_sizes(lookup).to(sums) if module.mode == "mean" else sums
+        # Torch pools these, from a small table of just the rows in use.
+        distinct, places = ids.unique(return_inverse=True)
+        rows, padded = self._rows(Lookup(distinct, None, padding)), (distinct == padding).nonzero()
+        return F.embedding_bag(
+            places.to(rows.device),
+            rows,
+            None if offsets is None else offsets.to(rows.device, torch.int64),
+            mode=module.mode,
+            per_sample_weights=None if per_sample_weights is None else per_sample_weights.to(rows.device),
+            include_last_offset=module.include_last_offset,
+            padding_idx=int(padded) if len(padded) else None,
+        )
 
-    return intercept(module, around)
+    def _rows(self, lookup: Lookup) -> Tensor:
+        table, rows = self.table, self.store.lookup(self.table, lookup)
+        if not (table.weight.requires_grad and torch.is_grad_enabled()):
+            return rows
+        table.lookups.append(lookup)
+        return _Rows.apply(table.weight, self, lookup, [rows])
 
-
-def _tracked(table: Table, use: Use, rows: Tensor) -> Tensor:
-    if not (table.weight.requires_grad and torch.is_grad_enabled()):
-        return rows
-    table.uses.append(use)
-    return _Rows.apply(table.weight, use, [rows])
+    def take_gradient(self, lookup: Lookup, grad: Tensor) -> Tensor | None:
+        """Only the trainer's own backward pass goes by rows. Any other gets the stock module's dense gradient."""
+        table = self.table
+        with pytorch.without_subclasses():
+            if (
+                self.optimizer.collecting
+                and pytorch.is_whole_backward()
+                and not pytorch.has_gradient_hooks(table.weight)
+            ):
+                lookup.add_grad(grad)
+                return None
+        kept = lookup.ids != lookup.padding
+        ids, bags = (each[kept].to(grad.device) for each in (lookup.ids, lookup.bag_of_each_id()))
+        if len(table.own) < table.rows:
+            whole.refuse(table)
+        return grad.new_zeros(table.rows, table.width).index_add(0, ids, grad[bags])
 
 
-def _distinct_rows(table: Table, ids: Tensor, padding: int) -> tuple[Tensor, Tensor, int | None]:
-    """A small table of just the rows in use, the ids' places in it, and the padding's place."""
-    distinct, places = ids.unique(return_inverse=True)
-    table.check(distinct)
-    rows = _tracked(table, Use(distinct, None, padding), table.fetch(distinct))
-    padded = (distinct == padding).nonzero()
-    return rows, places.to(rows.device), int(padded) if len(padded) else None
+def _own_copy(ids: Tensor) -> Tensor:
+    """They are needed again for the update, and the model may change its tensor before that."""
+    return ids.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
 
 
-def _bags(module: nn.EmbeddingBag, ids: Tensor, offsets: Tensor | None, padding: int) -> Use:
+def _as_bags(module: nn.EmbeddingBag, ids: Tensor, offsets: Tensor | None, padding: int) -> Lookup:
     if ids.dim() == 2 and offsets is None:
         bags, length = ids.shape
-        return Use(ids.view(-1), None if length == 1 else torch.arange(bags, device="cpu") * length, padding)
+        starts = None if length == 1 else torch.arange(bags, device=ids.device) * length
+        return Lookup(ids.view(-1), starts, padding, reads_padding=False)
     if ids.dim() != 1 or offsets is None or offsets.dim() != 1:
         raise ValueError("EmbeddingBag takes 2-D ids without offsets, or 1-D ids with 1-D offsets")
-    offsets = offsets.to("cpu", torch.int64).contiguous()
+    offsets = _own_copy(offsets)
     if module.include_last_offset:
         ids, offsets = ids[: int(offsets[-1])], offsets[:-1]
-    return Use(ids, offsets, padding)
+    return Lookup(ids, offsets, padding, reads_padding=False)
 
 
-def _bag_sizes(use: Use) -> Tensor:
-    if use.offsets is None:
+def _bag_sizes(lookup: Lookup) -> Tensor:
+    if lookup.offsets is None:
         return torch.ones(1, 1)
-    counted = F.pad((use.ids != use.padding).cumsum(0), (1, 0))
-    return torch.cat([counted[use.offsets], counted[-1:]]).diff().clamp(min=1).unsqueeze(1)
+    counted = F.pad((lookup.ids != lookup.padding).cumsum(0), (1, 0))
+    return torch.cat([counted[lookup.offsets], counted[-1:]]).diff().clamp(min=1).unsqueeze(1)

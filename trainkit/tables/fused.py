@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trainkit.errors import TrainkitError
 from trainkit.tables import rules, threads
-from trainkit.tables.table import Table, Use
+from trainkit.tables.table import Lookup, Table
 
 _WORTH_A_THREAD = 1 << 15  # numbers
 
@@ -34,13 +34,13 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def pooled(table: Table, use: Use, padding: int) -> Tensor:
-    out = torch.empty(use.bags, table.width, dtype=torch.float32, device="cpu")
-    count = use.ids.shape[0]
-    words = table.weight.data_ptr(), table.rows, use.ids.data_ptr(), count, _address(use.offsets), use.bags
+def pooled(table: Table, lookup: Lookup) -> Tensor:
+    out = torch.empty(lookup.bags, table.width, dtype=torch.float32, device="cpu")
+    count = lookup.ids.shape[0]
+    words = table.weight.data_ptr(), table.rows, lookup.ids.data_ptr(), count, _address(lookup.offsets), lookup.bags
     tasks = min(4 * torch.get_num_threads(), 1 + count * table.width // _WORTH_A_THREAD)
-    if not threads.run(_kernels().lookup(table.width), tasks, (*words, padding, out.data_ptr())):
-        table.check(use.ids)
+    if not threads.run(_kernels().lookup(table.width), tasks, (*words, lookup.skipped, out.data_ptr())):
+        table.check(lookup.ids)
         raise TrainkitError(f"The offsets given to {table.path} do not rise from 0 to the number of ids. Correct them.")
     return out
 
@@ -50,47 +50,47 @@ class Sorted:
     """One table's ids in row order."""
 
     table: Table
-    use: Use
+    lookup: Lookup
     parts: int
     scratch: Tensor  # starts with each part's findings, which point into the rest
 
 
-def sort(uses: Sequence[tuple[Table, Use]], threaded: bool = True) -> list[Sorted]:
-    if not uses:
+def sort(lookups: Sequence[tuple[Table, Lookup]], threaded: bool = True) -> list[Sorted]:
+    if not lookups:
         return []
-    work = [use.ids.shape[0] * table.width for table, use in uses]
+    work = [lookup.ids.shape[0] * table.width for table, lookup in lookups]
     wanted = -(-torch.get_num_threads() * max(work) // max(sum(work), 1))  # many tables keep the threads busy
     parts = max(1, min(wanted, max(work) // _WORTH_A_THREAD, 16))
     words, result = [parts], []
-    for table, use in uses:
-        count = use.ids.shape[0]
+    for table, lookup in lookups:
+        count = lookup.ids.shape[0]
         keys, findings = count + parts, 3 * parts
         scratch = torch.empty(findings + 2 * keys, dtype=torch.int64, device="cpu")
         start = scratch.data_ptr()
         first = start + 8 * findings
-        words += [table.rows, use.ids.data_ptr(), count, _address(use.offsets), use.bags, use.padding]
+        words += [table.rows, lookup.ids.data_ptr(), count, _address(lookup.offsets), lookup.bags, lookup.padding]
         words += [first, first + 8 * keys, start]
-        result.append(Sorted(table, use, parts, scratch))
-    if not threads.run(_kernels().sort(), parts * len(uses), words, threaded and sum(work) > _WORTH_A_THREAD):
-        for table, use in uses:
-            table.check(use.ids)
+        result.append(Sorted(table, lookup, parts, scratch))
+    if not threads.run(_kernels().sort(), parts * len(lookups), words, threaded and sum(work) > _WORTH_A_THREAD):
+        for table, lookup in lookups:
+            table.check(lookup.ids)
     return result
 
 
 def _gradient_words(item: Sorted) -> list[int]:
-    assert item.use.grad is not None
-    if item.use.grad.stride(1) != 1:
-        item.use.grad = item.use.grad.contiguous()
-    return [item.scratch.data_ptr(), item.use.grad.data_ptr(), item.use.grad.stride(0)]
+    assert item.lookup.grad is not None
+    if item.lookup.grad.stride(1) != 1:
+        item.lookup.grad = item.lookup.grad.contiguous()
+    return [item.scratch.data_ptr(), item.lookup.grad.data_ptr(), item.lookup.grad.stride(0)]
 
 
-def merge(item: Sorted) -> Use:
+def merge(item: Sorted) -> Lookup:
     """Each distinct id once, with the sum of its gradients."""
     distinct = int(item.scratch[2 : 3 * item.parts : 3].numpy().sum())
     ids, sums = (torch.empty(distinct, dtype=torch.int64), torch.empty(distinct, item.table.width, dtype=torch.float32))
     words = [item.parts, *_gradient_words(item), sums.data_ptr(), ids.data_ptr(), *[0] * 7]
     threads.run(_kernels().update(item.table.width, "merge"), item.parts, words)
-    return Use(ids, grad=sums)
+    return Lookup(ids, grad=sums, is_merged=True)
 
 
 def update(items: Sequence[Sorted], lr: float, scale: float) -> None:

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from trainkit.base.intercept import intercept
 from trainkit.base.memory import lazy_zeros
 from trainkit.base.world import World
-from trainkit.config.paths import label, select, within
+from trainkit.base.wrappers import Call, Level, Wrapper, wrap
+from trainkit.config.paths import Tree, label
 from trainkit.config.schema import TablesConfig
 from trainkit.errors import TrainkitError
 from trainkit.tables import fused
-from trainkit.tables.forward import Stock, attach
-from trainkit.tables.group import Tables
-from trainkit.tables.sharding import Exchange
+from trainkit.tables.forward import ByRows, Stock
+from trainkit.tables.optimizer import RowOptimizer
 from trainkit.tables.table import Table
 
 _MOST_ROWS = 2**31
@@ -26,18 +26,23 @@ def find(model: nn.Module, patterns: list[str]) -> dict[str, Stock]:
     """A pattern names tables, or modules that contain them."""
     modules = dict(model.named_modules(remove_duplicate=False))
     stock = {path: module for path, module in modules.items() if isinstance(module, Stock)}
+    tree = Tree(modules)
     found: set[str] = set()
     for pattern in patterns:
-        named = select(pattern, modules, "tables.modules")
-        inside = {path for path in stock if any(within(path, each) for each in named)}
+        named = tree.select(pattern, "tables.modules")
+        inside = stock.keys() & {path for each in named for path in tree.subtree(each)}
         if not inside:
             raise TrainkitError(
                 f"tables.modules: {pattern} is a {type(modules[named[0]]).__name__}, and holds no nn.Embedding or "
                 "nn.EmbeddingBag. Name only those, or modules that contain them."
             )
         found |= inside
+    for path in sorted(found):
+        _check(path, stock[path])
     weights = {id(stock[path].weight) for path in found}
-    tables = {path: module for path, module in stock.items() if id(module.weight) in weights}
+    tables = {
+        path: module for path, module in stock.items() if id(dict(module.named_parameters()).get("weight")) in weights
+    }
     for path, module in modules.items():
         if path not in tables and any(id(each) in weights for each in module.parameters(recurse=False)):
             raise TrainkitError(
@@ -45,14 +50,20 @@ def find(model: nn.Module, patterns: list[str]) -> dict[str, Stock]:
                 "Take that table out of tables.modules, or untie them."
             )
     for path, module in tables.items():
-        if problem := _problem(module):
-            raise TrainkitError(f"tables.modules: {path} {problem}, so it cannot train row by row. Take it out.")
+        _check(path, module)
     return tables
+
+
+def _check(path: str, module: Stock) -> None:
+    if problem := _problem(module):
+        raise TrainkitError(f"tables.modules: {path} {problem}, so it cannot train row by row. Take it out.")
 
 
 def _problem(module: Stock) -> str | None:
     if getattr(module.forward, "__func__", None) not in (nn.Embedding.forward, nn.EmbeddingBag.forward):
         return "has a forward of its own"
+    if "weight" not in dict(module.named_parameters()):
+        return "computes its weight, as a parametrized or pruned module does"
     if module.max_norm is not None or module.scale_grad_by_freq:
         return "uses max_norm or scale_grad_by_freq"
     return f"has more than {_MOST_ROWS:,} rows" if module.num_embeddings > _MOST_ROWS else None
@@ -82,36 +93,52 @@ def make_rows(modules: Mapping[str, Stock], scale: float | None, seed: int, worl
 
 
 @contextlib.contextmanager
-def attached(modules: Mapping[str, Stock], config: TablesConfig, world: World, overlap: bool) -> Iterator[Tables]:
-    by_weight = {
-        id(module.weight): Table(
+def attached(modules: Mapping[str, Stock], config: TablesConfig, world: World, overlap: bool) -> Iterator[RowOptimizer]:
+    tables = {
+        module.weight: Table(
             path, module.weight, module.num_embeddings, world.share(module.num_embeddings), config.optimizer
         )
         for path, module in distinct(modules).items()
     }
-    tables = list(by_weight.values())
+    optimizer = RowOptimizer(list(tables.values()), config.lr, world, overlap)
     with contextlib.ExitStack() as stack:
         for module in dict.fromkeys(modules.values()):
-            stack.callback(attach(module, by_weight[id(module.weight)]))
-        yield Tables(tables, Exchange(tables, world) if tables and world.size > 1 else None, overlap)
+            stack.callback(wrap(module, ByRows(tables[module.weight], optimizer)))
+        stack.callback(optimizer.flush)
+        yield optimizer
 
 
-@contextlib.contextmanager
-def stand_ins(modules: Mapping[str, Stock]) -> Iterator[None]:
-    """For trial runs before the rows exist: each id gives made-up values, and the weight is never touched."""
+class _StandIn(Wrapper):
+    level = Level.TABLE
 
-    def around(forward: Any, module: Stock, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, call: Call, module: Stock, /, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         weight, padding = module.weight, module.padding_idx
         ids, places = input.unique(return_inverse=True)
         rows = torch.sin(ids[:, None] + torch.arange(module.embedding_dim) * (ids[:, None] + 1.0)).to(weight.dtype)
-        module.__dict__.update(weight=rows.requires_grad_(weight.requires_grad), padding_idx=None)
+        vars(module).update(weight=rows.requires_grad_(weight.requires_grad), padding_idx=None)
         try:
-            return forward(module, places, *args, **kwargs)
+            return call(places, *args, **kwargs)
         finally:
-            del module.__dict__["weight"]
+            del vars(module)["weight"]
             module.padding_idx = padding
 
-    with contextlib.ExitStack() as stack:
-        for module in dict.fromkeys(modules.values()):
-            stack.callback(intercept(module, around))
-        yield
+
+def use_stand_ins(modules: Mapping[str, Stock]) -> None:
+    """For probes, which run before the rows exist: each id gives made-up values."""
+    for module in dict.fromkeys(modules.values()):
+        wrap(module, _StandIn())
+
+
+def join_shards(model: nn.Module, world: World) -> None:
+    """Give every process the whole of each table again, for a caller who goes on using the model."""
+    for module in model.modules():
+        if not isinstance(module, Stock) or "weight" not in dict(module.named_parameters()):
+            continue
+        if any(world.gather(len(module.weight) < module.num_embeddings)):
+            rows = lazy_zeros((module.num_embeddings, module.embedding_dim), module.weight.dtype)
+            own = world.share(len(rows))
+            rows[own.start : own.stop] = module.weight.data
+            for rank in range(world.size):
+                run = world.share(len(rows), rank)
+                dist.broadcast(rows[run.start : run.stop].view(torch.uint8), rank)
+            module.weight.data = rows.to(module.weight.device)

@@ -1,9 +1,10 @@
 """A table: the rows that this process holds, their optimizer state, and the gradients waiting for them."""
 
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from trainkit.base.memory import lazy_zeros
@@ -12,20 +13,55 @@ from trainkit.tables import rules
 
 
 @dataclass(eq=False)
-class Use:
-    """One lookup. Row `b` of the gradient belongs to every id of bag `b`."""
+class Lookup:
+    """Bags of ids, whose rows are summed. Row `b` of the gradient belongs to every id of bag `b`."""
 
     ids: Tensor
     offsets: Tensor | None = None  # where each bag starts; without them each id is a bag
     padding: int = -1  # an id that gets no gradient
+    reads_padding: bool = True  # nn.Embedding gives the padding's row, and nn.EmbeddingBag leaves it out
     grad: Tensor | None = None
+    is_merged: bool = False  # its ids are distinct, and none is padding
 
     @property
     def bags(self) -> int:
         return self.ids.shape[0] if self.offsets is None else self.offsets.shape[0]
 
+    @property
+    def skipped(self) -> int:
+        """The id that adds nothing to its bag."""
+        return -1 if self.reads_padding else self.padding
+
+    def bag_of_each_id(self) -> Tensor:
+        places = torch.arange(len(self.ids), device=self.ids.device)
+        return places if self.offsets is None else torch.searchsorted(self.offsets, places, right=True) - 1
+
+    def pool(self, rows: Tensor, places: Tensor) -> Tensor:
+        """The sums of its bags, given the row of each id as a place in `rows`."""
+        places = places.to(rows.device)
+        if self.offsets is None and self.skipped < 0:
+            return rows.index_select(0, places)
+        offsets = torch.arange(len(places)) if self.offsets is None else self.offsets
+        counted = None if self.skipped < 0 else (self.ids != self.skipped).to(rows.device, rows.dtype)
+        return F.embedding_bag(places, rows, offsets.to(rows.device), mode="sum", per_sample_weights=counted)
+
     def add_grad(self, grad: Tensor) -> None:
         self.grad = grad if self.grad is None else self.grad + grad
+
+
+def joined(lookups: list[Lookup]) -> Lookup:
+    """Several lookups of one table, with their gradients, as one."""
+    if len(lookups) == 1:
+        return lookups[0]
+    ids, offsets, start = [], [], 0
+    for lookup in lookups:  # each may have its own padding id
+        kept = lookup.ids != lookup.padding
+        before = F.pad(kept.cumsum(0), (1, 0))
+        ids.append(lookup.ids[kept])
+        offsets.append(start + (before[:-1] if lookup.offsets is None else before[lookup.offsets]))
+        start += len(ids[-1])
+    grads = [lookup.grad for lookup in lookups if lookup.grad is not None]
+    return Lookup(torch.cat(ids), torch.cat(offsets), grad=torch.cat(grads))
 
 
 class Table:
@@ -33,30 +69,19 @@ class Table:
         self.path, self.weight, self.rule = path, weight, rule
         self.name = f"{path}.weight".lstrip(".")
         self.rows, self.width, self.own = rows, weight.shape[1], own
-        self.fused = weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
         self.dtype = torch.promote_types(weight.dtype, torch.float32)  # of gradients and state
-        shapes = rules.state_shapes(rule, len(own), self.width) if weight.requires_grad else {}
-        self.state = {name: self._zeros(shape) for name, shape in shapes.items()}
+        self.state: dict[str, Tensor] = {}
         self.steps = 0
         self.touched = torch.zeros(-(-len(own) // 8), dtype=torch.uint8)  # a bit a row, since the last whole save
-        self.uses: list[Use] = []
-        self.fetch: Callable[[Tensor], Tensor] = self.lookup  # by ids of the whole table; sharding replaces it
+        self.lookups: list[Lookup] = []
+        if weight.requires_grad:
+            self.make_state()
 
-    def _zeros(self, shape: tuple[int, ...]) -> Tensor:
-        if self.weight.is_cpu:
-            return lazy_zeros(shape, self.dtype)
-        return torch.zeros(shape, dtype=self.dtype, device=self.weight.device)
-
-    def lookup(self, ids: Tensor) -> Tensor:
-        """Copies of rows of this process, counted from its first."""
-        return self.weight.data.index_select(0, ids.to(self.weight.device))
-
-    def update(self, ids: Tensor, grads: Tensor, step_size: float) -> None:
-        """Step distinct rows, given on the host, through torch operators."""
-        there = ids.to(self.weight.device)
-        change = rules.direction(self.rule, self.state, there, grads.to(self.weight.device, self.dtype))
-        self.weight.data.index_add_(0, there, change.to(self.weight.dtype), alpha=-step_size)
-        self.touch(ids)
+    def make_state(self) -> None:
+        """A table that starts frozen gets its state when it is first trained."""
+        zeros = lazy_zeros if self.weight.is_cpu else functools.partial(torch.zeros, device=self.weight.device)
+        shapes = rules.state_shapes(self.rule, len(self.own), self.width)
+        self.state = self.state or {name: zeros(shape, dtype=self.dtype) for name, shape in shapes.items()}
 
     def touch(self, ids: Tensor) -> None:
         for bit in range(8):

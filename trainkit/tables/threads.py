@@ -8,16 +8,15 @@ from typing import Any
 
 import torch
 
+from trainkit.internals import pytorch
+
 HEADER = 3  # a job starts with: the next task, the number of tasks, and an error flag
 
 
 @functools.cache
 def _openmp() -> Any:
-    try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except (OSError, AttributeError):
-        return None
-    parallel.argtypes, parallel.restype = ([ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None)
+    if parallel := pytorch.openmp_parallel():
+        parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
     return parallel
 
 

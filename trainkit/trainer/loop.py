@@ -15,25 +15,26 @@ from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.schema import Config
 from trainkit.data.source import Batch
 from trainkit.data.splits import Splits
-from trainkit.errors import Interrupted, TrainkitError, listing
+from trainkit.engine.engine import Engine, Outcome, Weighed
+from trainkit.errors import Interrupted, TrainkitError
 from trainkit.parallel.launch import on_stop_signals
 from trainkit.report.console import Progress, values_text
 from trainkit.report.gauges import Gauges
 from trainkit.report.records import Records
+from trainkit.report.summary import Summary
+from trainkit.trainer.audits import Audit
 from trainkit.trainer.saving import Position, Saving
 from trainkit.trainer.scoring import Best, score
-from trainkit.trainer.step import Step
 
 log = logging.getLogger(__name__)
-_AUDITED_STEPS = 10
 
 
 class Trainer:
-    """Also the `Run` that callbacks are given."""
+    """Runs the epochs, and decides when to log, validate, save and stop. Callbacks receive it as their `Run`."""
 
     def __init__(
         self,
-        step: Step,
+        engine: Engine,
         splits: Splits,
         metrics: dict[str, Any],
         best: Best,
@@ -42,22 +43,20 @@ class Trainer:
         folder: Path,
         gauges: Gauges,
     ) -> None:
-        self.model = step.placed.model
-        self.optimizer = step.optimization.optimizer
+        self.model = engine.model
+        self.optimizer = engine.training.dense.optimizer
         self.folder = folder
-        self.rank = step.placed.world.rank
-        self._step = step
-        self._world = step.placed.world
+        self.rank = engine.world.rank
+        self._engine = engine
         self._splits = splits
         self._metrics = metrics
         self._gauges = gauges
-        self._config, self._every, self._callbacks = (config.trainer, config.checkpoint.every, list(callbacks.values()))
-        self._epochs = config.trainer.epochs or (1 if config.trainer.max_steps is None else math.inf)
-        self._saving = Saving(folder, step, splits, callbacks, config)
+        self._config, self._every, self._callbacks = config.trainer, config.checkpoint.every, list(callbacks.values())
+        self._epochs = config.trainer.last_epoch or math.inf
+        with gauges.paused():
+            self._saving = Saving(folder, engine, splits, callbacks, config)
         self._at, self._best = Position(), best
         self._records: Records | None = None
-        self._unused = dict(step.optimization.parameters)
-        self._steps_here = 0
         self._stopping, self._signal, self._signalled = False, 0, 0.0
 
     @property
@@ -71,8 +70,8 @@ class Trainer:
     def stop(self) -> None:
         self._stopping = True
 
-    def fit(self, resume: Checkpoint | None, total_steps: int | None, plan_text: str) -> dict[str, Any]:
-        marks = None
+    def fit(self, resume: Checkpoint | None, plan_text: str) -> Summary:
+        marks, total_steps = None, self._config.total_steps(self._splits.get("train").steps)
         if resume:
             with self._gauges.paused():
                 self._at, self._best, marks = self._saving.restore(resume, self._best)
@@ -85,15 +84,14 @@ class Trainer:
             stack.enter_context(on_stop_signals(self._on_signal))
             self._progress = stack.enter_context(Progress("training", total_steps, self.step, self.rank == 0))
             self._call("on_start")
+            with self._gauges.paused():
+                self._audit = Audit(self._engine)
             self._gauges.restart()
             while self._has_more() and self._run_epoch():
                 pass
             with self._gauges.paused():
                 best = self._finish()
-        record = (
-            None if best.value is None else {key: value for key, value in vars(best).items() if key != "checks_since"}
-        )
-        return {"steps": self.step, "samples": self._at.samples, "metrics": self._at.metrics, "best": record}
+        return {"steps": self.step, "samples": self._at.samples, "metrics": self._at.metrics, "best": best.record()}
 
     def _has_more(self) -> bool:
         config = self._config
@@ -102,7 +100,7 @@ class Trainer:
 
     def _run_epoch(self) -> bool:
         """Returns whether it reached the epoch's end."""
-        at, world, gauges = self._at, self._world, self._gauges
+        at, world, gauges = self._at, self._engine.world, self._gauges
         batches = self._splits.get("train").batches(
             at.epoch, at.batch, world.rank, world.size, self._config.micro_batches
         )
@@ -126,49 +124,43 @@ class Trainer:
 
     def _train_on(self, batch: Batch) -> bool:
         """One step, and what falls due after it. All processes decide together whether to take it."""
-        at, config, task = self._at, self._config, self._step.placed.task
-        weights = [task.weight(piece) for piece in batch]
-        total, rows, stopping = self._world.sum(sum(weights), sum(piece.rows for piece in batch), self._stopping)
-        if stopping:
+        at, config = self._at, self._config
+        weighed = self._engine.weigh(batch, self._stopping)
+        if weighed.stop:
             return False
         at.batch += 1
-        if not rows:  # all of it was skipped
+        if not weighed.rows:  # all of it was skipped
             return True
         logs = (at.step + 1) % config.log_every == 0
-        rates = self._step.optimization.rates() if logs else {}
-        at.metrics["train/loss"] = self._step(batch, task.shares(weights, total), at.step + 1, logs)
-        at.step, at.samples, self._steps_here = at.step + 1, at.samples + int(rows), self._steps_here + 1
-        self._gauges.samples += int(rows)
-        if self._steps_here <= _AUDITED_STEPS:
-            self._audit()
+        rates = self._engine.rates() if logs else {}
+        outcome = self._audited_step(weighed, logs)
+        at.metrics["train/loss"] = outcome.loss
+        at.step, at.samples = at.step + 1, at.samples + weighed.rows
+        self._gauges.samples += weighed.rows
         self._progress.advance(at.step)
         self._call("on_step")
         if logs:
-            self._log_training(rates | ({} if self._step.norm is None else {"train/grad_norm": self._step.norm.item()}))
+            self._log_training(rates | ({} if outcome.norm is None else {"train/grad_norm": outcome.norm.item()}))
         validates = config.val_every and at.step % config.val_every == 0
         saves = self._every and at.step % self._every == 0
         if validates or saves:
             with self._gauges.paused():
                 if (validates and self._validate()) or saves:
                     self._save()
-        if self._steps_here == 1 and self._has_more() and at.batch != self._splits.get("train").steps:
+        if self._audit.steps == 1 and self._has_more() and at.batch != self._splits.get("train").steps:
             self._gauges.restart()  # the first step compiles and allocates
         return True
 
-    def _audit(self, final: bool = False) -> None:
-        self._unused = {name: parameter for name, parameter in self._unused.items() if parameter.grad is None}
-        if self._steps_here == _AUDITED_STEPS or final:
-            idle = [
-                table.name
-                for table in self._step.placed.tables.tables
-                if table.weight.requires_grad and not table.steps
-            ]
-            if names := [*self._unused, *idle]:
-                log.warning(
-                    f"These trainable parameters have had no gradient in {self._steps_here} steps: {listing(names)}. "
-                    "If that is meant, name their modules in trainer.freeze; if not, look for a detach or an unused "
-                    "branch."
-                )
+    def _audited_step(self, batch: Weighed, logs: bool) -> Outcome:
+        if is_audited := self._audit.is_due():
+            with self._gauges.paused():
+                self._audit.before_step()
+        outcome = self._engine.train_batch(batch, self.step + 1, logs)
+        if is_audited:
+            with self._gauges.paused():
+                self._audit.after_step()
+        self._audit.count_step()
+        return outcome
 
     def _log_training(self, extra: dict[str, float]) -> None:
         gauges, words = self._gauges.read()
@@ -188,15 +180,14 @@ class Trainer:
         """Returns whether this is the best so far. With a `best` of its own, it changes nothing of the run."""
         if not self._splits.has("val"):
             return False
-        values = score(self._step.placed, self._splits.get("val"), self._metrics, "val", self._config.micro_batches)
+        values = score(self._engine, self._splits.get("val"), self._metrics, "val", self._config.micro_batches)
         log.info(f"step {self.step}  epoch {self.epoch}  {values_text(values)}")
         improved = (best or self._best).consider(values, self.step)
         if improved:
             (best or self._best).checkpoint = str(self._saving.path_of(self.step))
         if not best:
             self._at.validated = self.step
-            if self._step.optimization.on_plateau:
-                self._step.optimization.scheduler.step(values[self._best.metric])
+            self._engine.after_validation(values[self._best.metric])
         self._record(values, {}, self.epoch)
         return improved
 
@@ -206,13 +197,12 @@ class Trainer:
         return path
 
     def _finish(self) -> Best:
-        """What follows the last save is off the schedule, so a resumed run takes it back."""
+        """Save, then run the closing validation. A resume discards that, as an unbroken run would not make it."""
         path = self._save()
-        if number := max(self._world.gather(self._signal)):
+        if number := max(self._engine.world.gather(self._signal)):
             log.info(f"Interrupted. Step {self.step} is saved in {path}.")
             raise Interrupted(number)
-        if 0 < self._steps_here < _AUDITED_STEPS:
-            self._audit(final=True)
+        self._audit.finish()
         if self._config.patience and self._best.checks_since >= self._config.patience:
             log.info(f"Stopping early: {self._best.metric} has not improved in {self._best.checks_since} validations.")
         if self.step % self._config.log_every:

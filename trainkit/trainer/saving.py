@@ -2,24 +2,29 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor
 
 from trainkit.base import randomness
 from trainkit.callback import Callback
 from trainkit.checkpoint import codec, folder
 from trainkit.checkpoint.reader import Checkpoint
-from trainkit.checkpoint.writer import Writer
-from trainkit.config.schema import Config
+from trainkit.checkpoint.retention import Retention
+from trainkit.checkpoint.writer import NotFinite, Writer
+from trainkit.config.schema import Config, TrainerConfig
 from trainkit.data.arrays import ArraySource
+from trainkit.data.source import Source
 from trainkit.data.splits import Splits
+from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError, listing
+from trainkit.internals.pytorch import stored_values
+from trainkit.probes.process import ProbeFailed, apart
 from trainkit.trainer.scoring import Best
-from trainkit.trainer.step import Step
 
 
 @dataclass
@@ -34,33 +39,45 @@ class Position:
 
 class Saving:
     def __init__(
-        self, run_folder: Path, step: Step, splits: Splits, callbacks: Mapping[str, Callback], config: Config
+        self, run_folder: Path, engine: Engine, splits: Splits, callbacks: Mapping[str, Callback], config: Config
     ) -> None:
         self.path = run_folder / "checkpoints"
-        self.step = step
-        self.splits = splits
-        self.callbacks = callbacks
-        self.config = config
-        self.placed, self.world = step.placed, step.placed.world
-        self.writer = Writer(self.path, self.placed.tables.tables, self.world)
-        self.last_step: int | None = None
+        self._engine, self._world, self._splits, self._callbacks, self._config = (
+            engine,
+            engine.world,
+            splits,
+            callbacks,
+            config,
+        )
+        self._writer = Writer(self.path, engine.tables.tables, engine.world)
+        self._retention = Retention(self.path, config.checkpoint.keep) if engine.world.rank == 0 else None
+        self._last_step: int | None = None
+        # A model may start with infinities on purpose, as in a mask that is added to scores.
+        self._infinities = {name: _infinities(each) for name, each in engine.training.parameters.items()}
+        if not isinstance(splits.get("train"), ArraySource):
+            _ = self._conditions  # before the Dataset is in use
         for name, state in self._components().items():  # rather now than at the first save
             codec.encode(state, name, {})
 
     def save(self, position: Position, best: Best, marks: list[int] | None) -> Path:
-        if self.last_step != position.step:
+        if self._last_step != position.step:
+            self._engine.settle()
+            for name, parameter in self._engine.training.parameters.items():
+                if _infinities(parameter) > self._infinities[name]:
+                    raise NotFinite(name)
             state = self._components() | {
                 "position": dataclasses.asdict(position),
                 "best": dataclasses.asdict(best),
-                "random": self.world.gather(randomness.state(self.placed.devices)),
+                "random": self._world.gather(randomness.state(self._engine.devices)),
                 "records": marks,
                 "resumes_only_with": self._conditions,
-                "config": dataclasses.asdict(self.config),
+                "config": dataclasses.asdict(self._config),
             }
-            self.writer.save(
-                position.step, self.placed.model.state_dict(keep_vars=True), state, self.splits.encoding.to_json()
-            )
-            self.last_step = position.step
+            weights = self._engine.model.state_dict(keep_vars=True)
+            path = self._writer.save(position.step, weights, state, self._splits.encoding.to_json())
+            self._last_step = position.step
+            if self._retention:
+                self._retention.add(path.name)
         return self.path_of(position.step)
 
     def path_of(self, step: int) -> Path:
@@ -68,35 +85,28 @@ class Saving:
 
     def arrange(self, *bests: Best) -> None:
         """Point `last` and `best` (the first given) at their checkpoints, and remove those no longer wanted."""
-        if self.world.rank == 0:
+        if self._retention:
             present = [each.step for each in bests if each.step is not None and self.path_of(each.step).is_dir()]
-            folder.point(self.path / "last", self.last_step)
+            folder.point(self.path / "last", self._last_step)
             folder.point(self.path / "best", present[0] if present and present[0] == bests[0].step else None)
-            folder.tidy(self.path, self.config.checkpoint.keep, present)
+            self._retention.tidy(present)
 
     def _components(self) -> dict[str, Any]:
-        loss = self.placed.task.loss
-        return {
-            "optimizer": self.step.optimization.state_dict(),
-            "loss_scale": self.step.loss_scale and dataclasses.asdict(self.step.loss_scale),
-            "loss": dict(loss.named_parameters()) if isinstance(loss, nn.Module) else {},
-            "callbacks": {
-                name: each.state_dict() for name, each in self.callbacks.items() if hasattr(each, "state_dict")
-            },
-        }
+        states = {name: each.state_dict() for name, each in self._callbacks.items() if hasattr(each, "state_dict")}
+        return self._engine.state_dict() | {"callbacks": states}
 
     @functools.cached_property
     def _conditions(self) -> dict[str, Any]:
         """What must not change for the saved position and optimizer state to mean the same."""
-        data, source = self.config.data, self.splits.get("train")
+        data, source = self._config.data, self._splits.get("train")
         conditions = {
             "the number of samples in data.train": source.samples,
             "data.batch_size": data.batch_size,
             "data.shuffle": data.shuffle,
-            "seed": self.config.seed,
-            "tables.optimizer": {table.name: table.rule for table in self.placed.tables.tables},
-            **self.step.optimization.kinds(),
-            "the contents of data.train (by checksum)": self.world.first(source.fingerprint),
+            "seed": self._config.seed,
+            "tables.optimizer": {table.name: table.rule for table in self._engine.tables.tables},
+            **self._engine.training.dense.kinds(),
+            "the contents of data.train (by checksum)": self._world.first(lambda: _fingerprint(source)),
         }
         if isinstance(source, ArraySource):
             conditions["data.shuffle_buffer"] = data.shuffle_buffer if source.is_buffered else "large enough"
@@ -104,38 +114,66 @@ class Saving:
 
     def restore(self, checkpoint: Checkpoint, best: Best) -> tuple[Position, Best, list[int] | None]:
         """All but the weights. The marks of the records are given only if the checkpoint is this run's own."""
-        saved, decode = checkpoint.state(), checkpoint.decode
-        then = decode(saved["resumes_only_with"])
-        if differences := [
-            f"{key} was {then[key]} and is {now}" for key, now in self._conditions.items() if then.get(key, now) != now
-        ]:
-            raise TrainkitError(
-                f"checkpoint.load: {checkpoint.path} cannot be resumed, because {listing(differences)}. Restore those "
-                "settings, or start a new run from its weights with checkpoint.weights."
-            )
-        self.step.optimization.load_state_dict(saved["optimizer"], decode)
-        for table in self.placed.tables.tables:
-            table.steps = checkpoint.tables[table.name]["steps"]
-            for part in table.state.keys() & checkpoint.tables[table.name]["state"]:
+        saved, decode = self._with_schedule(checkpoint), checkpoint.decode
+        self._check_conditions(checkpoint)
+        self._engine.load_state_dict(saved, decode)
+        for table in self._engine.tables.tables:
+            table.steps, parts = checkpoint.tables[table.name]["steps"], checkpoint.tables[table.name]["state"]
+            if parts or table.steps:
+                table.make_state()
+            for part in parts:
                 checkpoint.read_table(table.name, part, table.state[part], table.own.start)
-        if self.step.loss_scale and saved["loss_scale"]:
-            vars(self.step.loss_scale).update(saved["loss_scale"])
-        if isinstance(self.placed.task.loss, nn.Module):
-            self.placed.task.loss.load_state_dict(decode(saved["loss"]), strict=False)
-        for name in self.callbacks.keys() & saved["callbacks"].keys():
-            self.callbacks[name].load_state_dict(decode(saved["callbacks"][name]))
+        for name in self._callbacks.keys() & saved["callbacks"].keys():
+            self._callbacks[name].load_state_dict(decode(saved["callbacks"][name]))
 
         position, old_best = Position(**decode(saved["position"])), Best(**decode(saved["best"]))
-        if len(saved["random"]) == self.world.size:
-            randomness.restore(decode(saved["random"][self.world.rank]), self.placed.devices)
-        else:
-            randomness.seed_all(self.config.seed, position.step, self.world.rank)
+        randomness.seed_all(self._config.seed, position.step, self._world.rank)  # for ranks and cards that are new
+        if len(saved["random"]) == self._world.size:
+            randomness.restore(decode(saved["random"][self._world.rank]), self._engine.devices)
         is_own = checkpoint.path.parent == self.path.resolve()
         if is_own:
-            self.last_step = position.step
-            self.writer.carry_on(checkpoint)
+            self._last_step = position.step
+            self._writer.carry_on(checkpoint)
         if (old_best.metric, old_best.mode) == (best.metric, best.mode):
             best = old_best
             if best.step is not None and (checkpoint.path.parent / folder.name_of(best.step)).is_dir():
                 best.checkpoint = str(checkpoint.path.parent / folder.name_of(best.step))
         return position, best, saved["records"] if is_own else None
+
+    def _check_conditions(self, checkpoint: Checkpoint) -> None:
+        then = checkpoint.decode(checkpoint.state["resumes_only_with"])
+        changed = {key: now for key, now in self._conditions.items() if then.get(key, now) != now}
+        if differences := [f"{key} was {then[key]} and is {now}" for key, now in changed.items()]:
+            raise TrainkitError(
+                f"checkpoint.load: {checkpoint.path} cannot be resumed, because {listing(differences)}. Restore those "
+                "settings, or start a new run from its weights with checkpoint.weights."
+            )
+
+    def _with_schedule(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """The state. If it does not say how its schedule was made, that is worked out from its config."""
+        saved, optimizer = checkpoint.state, checkpoint.state["optimizer"]
+        if "schedule_steps" in optimizer:
+            return saved
+        trainer = checkpoint.config()["trainer"]
+        length = TrainerConfig(trainer["epochs"], trainer["max_steps"]).total_steps(self._splits.get("train").steps)
+        configured = optimizer["configured"] | {"spec": saved["config"]["scheduler"], "total_steps": length}
+        steps = optimizer["scheduler"].get("last_epoch", checkpoint.step)
+        return saved | {"optimizer": optimizer | {"configured": configured, "schedule_steps": steps}}
+
+
+def _infinities(parameter: Tensor) -> float:
+    """A NaN counts as more than any number of them."""
+    values = stored_values(parameter.detach())
+    if math.isfinite(abs(values.sum().item())):
+        return 0
+    return math.inf if values.isnan().any() else int(values.isinf().sum())
+
+
+def _fingerprint(source: Source) -> str:
+    """Reading runs the user's code if this is a Dataset, which may count its calls or have a generator of its own."""
+    if isinstance(source, ArraySource):
+        return source.fingerprint()
+    try:
+        return apart(lambda checksum: checksum, source.fingerprint)
+    except ProbeFailed:  # such as one whose tensors are on a card
+        return source.fingerprint()

@@ -1,6 +1,7 @@
 """Validation: each sample counted once, on any number of processes."""
 
 import contextlib
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +11,16 @@ from torch import Tensor
 
 from trainkit.base import randomness
 from trainkit.base.nested import map_tensors
-from trainkit.base.world import World
 from trainkit.config.schema import Config, Target
 from trainkit.config.targets import Targets
 from trainkit.data.source import Source
-from trainkit.errors import TrainkitError, one_line, suggest
-from trainkit.trainer.placed import Placed
-from trainkit.trainer.task import Result
+from trainkit.engine.engine import Engine
+from trainkit.errors import TrainkitError, listing, one_line, suggest
+from trainkit.internals import torchmetrics
+from trainkit.report.summary import BestRecord
+from trainkit.tasks.task import Result
+
+log = logging.getLogger(__name__)
 
 
 def make_metrics(specs: dict[str, Target], targets: Targets) -> dict[str, Any]:
@@ -24,8 +28,7 @@ def make_metrics(specs: dict[str, Target], targets: Targets) -> dict[str, Any]:
     for name, metric in metrics.items():
         if not hasattr(metric, "metric_state"):
             raise TrainkitError(f"task.metrics.{name} is a {type(metric).__name__}. Give a torchmetrics.Metric.")
-        for each in metric.modules():
-            each.sync_on_compute = each._to_sync = False  # `_merge` does it, also for a rank with no rows
+        torchmetrics.keep_local(metric)
     return metrics
 
 
@@ -54,6 +57,13 @@ class Best:
     checkpoint: str | None = None
     checks_since: int = 0
 
+    def record(self) -> BestRecord | None:
+        if self.value is None or self.step is None:
+            return None
+        return BestRecord(
+            metric=self.metric, mode=self.mode, value=self.value, step=self.step, checkpoint=self.checkpoint
+        )
+
     def consider(self, values: dict[str, float], step: int) -> bool:
         if self.metric not in values:
             raise TrainkitError(
@@ -67,29 +77,35 @@ class Best:
         return improved
 
 
-def score(placed: Placed, source: Source, metrics: dict[str, Any], prefix: str, parts: int) -> dict[str, float]:
-    task, world = placed.task, placed.world
+def score(engine: Engine, source: Source, metrics: dict[str, Any], prefix: str, parts: int) -> dict[str, float]:
+    world, is_sum = engine.world, engine.task.weighting.is_sum
     sums: dict[torch.device, Tensor] = {}
     weight = 0.0
     for metric in metrics.values():
         metric.reset()
     batches = source.batches(0, 0, world.rank, world.size, parts)
-    with placed.evaluating(), randomness.preserved(placed.devices), contextlib.closing(batches):
+    with engine.evaluating(), randomness.preserved(engine.devices), contextlib.closing(batches):
         for batch in batches:
-            for piece in batch:
-                result, count = placed.forward(piece.fields), task.weight(piece)
+            for result, count in engine.eval_batch(batch):
                 if count:
-                    term = result.loss.float() * (1 if task.is_sum else count)
+                    term = result.loss.float() * (1 if is_sum else count)
                     term = term if term.device.type == "mps" else term.double()
                     sums[term.device], weight = sums.get(term.device, 0) + term, weight + count
                 for name, metric in metrics.items():
                     _update(name, metric, result)
                 del result
-            placed.tables.after_forward()
     total, weight = world.sum(sum(map(float, sums.values())), weight)
     values = {f"{prefix}/loss": total / weight if weight else math.nan}
     for name, metric in metrics.items():
-        values |= _flattened(f"{prefix}/{name}", _merge(metric, world).compute())
+        metric.cpu()
+        if world.size > 1:
+            torchmetrics.merge(metric, world.gather)
+        values |= _flattened(f"{prefix}/{name}", metric.compute())
+    if undefined := [name for name, value in values.items() if math.isnan(value)]:
+        log.warning(
+            f"{listing(undefined)}: the value is NaN, which never counts as the best. Look for NaN in the model's "
+            f"output in eval mode, or for a class or group that data.{prefix} lacks."
+        )
     return values
 
 
@@ -121,19 +137,6 @@ def _update(name: str, metric: Any, result: Result) -> None:
         raise TrainkitError(
             f"task.metrics.{name} cannot score this output: {one_line(error)}. Check its arguments."
         ) from error
-
-
-def _merge(metric: Any, world: World) -> Any:
-    """Combine the states of all processes, by the metric's own rules."""
-    metric.cpu()
-    for part in (each for each in metric.modules() if world.size > 1 and hasattr(each, "metric_state")):
-        states = [state for count, state in world.gather((part.update_count, part.metric_state)) if count]
-        for name, reduce in part._reductions.items() if states else ():
-            values = [state[name] for state in states]
-            joined = [item for each in values for item in each] if isinstance(values[0], list) else torch.stack(values)
-            setattr(part, name, reduce(joined) if reduce and not isinstance(joined, list) else joined)
-        part._update_count = len(states)
-    return metric
 
 
 def _flattened(name: str, value: Any) -> dict[str, float]:

@@ -1,0 +1,64 @@
+"""Two long-lived processes with torchrun's environment. Starting ranks takes far longer than most tests do."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import socket
+import traceback
+
+import cloudpickle
+
+
+def _serve(pipe, rank):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", TORCHELASTIC_USE_AGENT_STORE="True")
+    while True:
+        folder, os.environ["MASTER_PORT"], work = pipe.recv()
+        os.chdir(folder)
+        try:
+            pipe.send_bytes(cloudpickle.dumps((cloudpickle.loads(work)(), None)))
+        except Exception as error:
+            error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")
+            pipe.send_bytes(cloudpickle.dumps((None, error)))
+
+
+class Pair(contextlib.AbstractContextManager):
+    def __init__(self):
+        self._processes = []
+
+    def _start(self):
+        import torch.distributed as dist
+
+        listener = socket.create_server(("127.0.0.1", 0))
+        self._port = listener.getsockname()[1]
+        self._store = dist.TCPStore("127.0.0.1", self._port, is_master=True, master_listen_fd=listener.detach())
+        spawn = multiprocessing.get_context("spawn")
+        self._pipes, theirs = zip(spawn.Pipe(), spawn.Pipe(), strict=True)
+        self._processes = [spawn.Process(target=_serve, args=(pipe, rank)) for rank, pipe in enumerate(theirs)]
+        for process in self._processes:
+            process.start()
+
+    def run(self, work):
+        """Returns the first rank's result, or raises the first error."""
+        if not self._processes:
+            self._start()
+        for pipe in self._pipes:
+            pipe.send((os.getcwd(), str(self._port), cloudpickle.dumps(work)))
+        results = {}
+        try:
+            while len(results) < 2:
+                ready = multiprocessing.connection.wait([each for each in self._pipes if each not in results], 200)
+                results[ready[0]], error = cloudpickle.loads(ready[0].recv_bytes())
+                if error:
+                    raise error
+        except BaseException:
+            self.__exit__()
+            raise
+        return results[self._pipes[0]]
+
+    def __exit__(self, *_):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._processes = []

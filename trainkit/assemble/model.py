@@ -1,0 +1,64 @@
+"""The second stage: making the model, doing surgery on it, and checking what came out."""
+
+import contextlib
+import logging
+
+from torch import nn
+
+from trainkit.assemble.context import Context
+from trainkit.base import randomness
+from trainkit.config.paths import Tree
+from trainkit.config.targets import call
+from trainkit.errors import TrainkitError, listing
+from trainkit.plan.inventory import Inventory, take_inventory
+from trainkit.plan.shape_only import ShapeOnly
+from trainkit.probes.subject import Subject
+from trainkit.tables import setup
+from trainkit.tables.construct import Construction
+from trainkit.tasks.make import make_task
+
+log = logging.getLogger(__name__)
+
+
+def build_model(context: Context, given: nn.Module | None) -> Subject:
+    config, targets = context.config, context.targets
+    if given is None and config.model is None:
+        raise TrainkitError(
+            "There is no model. Choose a recipe, as in recipe=recsys (--help lists them), or set model._target_."
+        )
+    is_real = config.command != "plan"
+    construction = Construction(config.tables.init_scale is not None and is_real, context.hosts.neighbours * is_real)
+    randomness.seed_all(config.seed)
+    # A model that its caller owns keeps real values, even if it is only planned for.
+    with contextlib.nullcontext() if is_real or given is not None else ShapeOnly():
+        with construction.watching(config.tables.modules != [] and is_real):
+            model = _module(targets.create(config.model or {}, "model") if given is None else given, "model")
+            for index, spec in enumerate(config.transforms):
+                key = f"transforms.{index}"
+                changed = call(targets.function(spec, key), key, model)
+                model = model if changed is None else _module(changed, key)
+        tables = setup.find(model, config.tables.modules)
+        construction.finish([module.weight for module in tables.values()])
+
+    named: dict[str, nn.Module | nn.Parameter] = dict(model.named_modules(remove_duplicate=False))
+    named |= dict(model.named_parameters(remove_duplicate=False))
+    for path in Tree(named).select_all(config.trainer.freeze, "trainer.freeze"):
+        named[path].requires_grad_(False)
+    return Subject(config, audited(model), tables, make_task(config.task, targets, model))
+
+
+def audited(model: nn.Module) -> Inventory:
+    inventory = take_inventory(model)
+    if inventory.hidden:
+        log.warning(
+            f"Modules are hidden in plain lists or other containers: {listing(inventory.hidden)}. "
+            "They will not be placed, trained or saved. "
+            "Use nn.ModuleList or nn.ModuleDict, and keep a module on the host with placement.<path>=cpu."
+        )
+    return inventory
+
+
+def _module(made: object, key: str) -> nn.Module:
+    if not isinstance(made, nn.Module):
+        raise TrainkitError(f"{key} gave a {type(made).__name__}. It must give a torch.nn.Module.")
+    return made

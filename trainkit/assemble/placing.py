@@ -1,0 +1,80 @@
+"""The fourth stage: acting on the plan. It makes the tables' rows, moves and wraps the modules, and loads weights."""
+
+import functools
+import re
+
+import torch
+from torch import nn
+
+from trainkit.assemble.context import Context
+from trainkit.assemble.faults import explained
+from trainkit.assemble.planning import Planned
+from trainkit.base.devices import CPU
+from trainkit.base.wrappers import wrap
+from trainkit.checkpoint import weights
+from trainkit.engine.engine import Engine
+from trainkit.engine.precision import PRECISIONS
+from trainkit.errors import one_line
+from trainkit.parallel.dp import DataParallel
+from trainkit.placement.compile import Compile
+from trainkit.placement.inputs import route
+from trainkit.placement.move import move, move_model
+from trainkit.placement.recompute import Recompute
+from trainkit.plan.inventory import Inventory, loose_tensors
+from trainkit.plan.make import what_to_move
+from trainkit.plan.plan import Plan
+from trainkit.report import plan_text
+from trainkit.tables import setup
+from trainkit.tables.construct import require_room
+
+
+def place_model(context: Context, planned: Planned) -> Engine:
+    config, world, built, plan = context.config, context.world, planned.built, planned.plan
+    context.cleanup.enter_context(explained(config, built.inventory, functools.partial(_out_of_memory, planned)))
+    host = plan.estimate.memory[CPU]
+    if world.size > 1:
+        context.hosts.require_room(host.peak)
+    elif built.tables:
+        require_room(host.parameters + host.optimizer, "The model, with its tables and their optimizer state,")
+    setup.make_rows(built.tables, config.tables.init_scale, config.seed, world, fill=not context.checkpoint)
+    apply_plan(built.inventory, plan)
+    _place_loss(planned)
+    _wrap(context, planned)
+    tables = context.cleanup.enter_context(setup.attached(built.tables, config.tables, world, len(plan.devices) > 1))
+    if context.weights:
+        shards = {id(table.weight): (table.rows, table.own) for table in tables.tables}
+        weights.load(built.model, context.weights, shards, strict=context.checkpoint is not None)
+    return Engine(built.task, tables, plan.devices, PRECISIONS[config.trainer.precision], world)
+
+
+def apply_plan(inventory: Inventory, plan: Plan) -> None:
+    move_model(inventory, {path: module.storage for path, module in plan.modules.items()})
+    route(inventory, plan)
+
+
+def _wrap(context: Context, planned: Planned) -> None:
+    built, modules = planned.built, planned.built.inventory.modules
+    for module in dict.fromkeys(modules[path] for path in built.selected("recompute")):
+        context.cleanup.callback(wrap(module, Recompute()))
+    for module, path in {modules[path]: path for path in built.selected("compile")}.items():
+        device = planned.plan.modules[next(iter(built.inventory.holders_within(path)), path)].compute
+        context.cleanup.callback(wrap(module, Compile(device)))
+    replicated = {modules[path]: path for path, each in planned.plan.modules.items() if each.parallel.replicas}
+    for module, path in replicated.items():
+        context.cleanup.callback(wrap(module, DataParallel(path, planned.plan.modules[path].parallel.replicas)))
+
+
+def _place_loss(planned: Planned) -> None:
+    """Class weights and the like go where the output is likely to be. The router makes up for a wrong guess."""
+    loss, inventory, trace = planned.built.task.loss, planned.built.inventory, planned.costs.trace
+    last = next((path for path in reversed(trace.order if trace else []) if path in inventory.holders), "")
+    known = {id(each) for own in inventory.tensors.values() for each in own}
+    held = list(loss.buffers()) if isinstance(loss, nn.Module) else loose_tensors(loss, known)
+    move([each for each in held if id(each) not in known], planned.plan.modules[last].compute)
+
+
+def _out_of_memory(planned: Planned, error: BaseException) -> str:
+    named = re.search(r"(sim|GPU)[: ](\d+)", str(error))
+    device = torch.device("sim" if named[1] == "sim" else "cuda", int(named[2])) if named else CPU
+    advice = what_to_move(device, planned.choices, planned.costs)
+    return f"{one_line(error)[:200]}. {advice}\n{plan_text.memory(planned.plan)}"

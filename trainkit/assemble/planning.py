@@ -1,0 +1,182 @@
+"""The third stage: probing the model, and deciding where everything goes. Nothing moves to a card here."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from trainkit.assemble.context import Context
+from trainkit.base import memory, wrappers
+from trainkit.base.devices import CPU, Machine
+from trainkit.base.files import write_json
+from trainkit.config.paths import lineage
+from trainkit.data.source import Source
+from trainkit.errors import TrainkitError
+from trainkit.parallel import ddp
+from trainkit.placement.inputs import unroute
+from trainkit.placement.move import move_model
+from trainkit.plan import auto
+from trainkit.plan.assign import Choice, assign
+from trainkit.plan.costs import Costs, Layout, OptimizerCost
+from trainkit.plan.inventory import Inventory
+from trainkit.plan.make import layout_of, make_plan
+from trainkit.plan.plan import Parallelism, Plan
+from trainkit.probes import replicas
+from trainkit.probes.memory import optimizer_cost, trace_step
+from trainkit.probes.splitting import check_splitting
+from trainkit.probes.subject import Subject
+from trainkit.report import plan_text
+from trainkit.tables import rules
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Planned:
+    built: Subject
+    plan: Plan
+    text: str
+    choices: Mapping[str, Choice]  # these two explain a device that runs out of memory
+    costs: Costs
+
+
+def plan_model(context: Context, built: Subject, source: Source | None) -> Planned:
+    """The first process runs the probes, so that all decide from the same facts."""
+    config, world = context.config, context.world
+    only_planning = config.command == "plan"
+    processes = config.parallel.processes if only_planning else world.size
+    choices = assign(built.inventory, config.placement, context.machine)
+    uses_cards = any(each.device != CPU and (each.device or context.machine.own) for each in choices.values())
+    if not only_planning and (uses_cards or processes > 1 or config.trainer.micro_batches > 1):
+        _bring_to_host(built.inventory)
+
+    costs = _costs(context, built, source, processes, traced=uses_cards or only_planning)
+    has_choice = any(each.device is None for each in choices.values())
+    count, room = _least_of(context, context.machine.own if has_choice else ())
+    choices = auto.complete(choices, context.machine.own[:count], room, costs)
+    layout = layout_of(choices)
+    _check_wrappers(built, layout)
+    parallel: dict[str, Parallelism] = {}
+    if config.parallel.mode == "dp":
+        parallel = _data_parallel(built, source, layout, context.machine)
+    elif config.parallel.mode == "ddp":
+        parallel = _distributed(built, layout)
+    plan = make_plan(choices, costs, parallel)
+    if source and not only_planning:
+        world.first(lambda: check_splitting(built, source, processes))
+
+    text = plan_text.describe(plan, with_memory=only_planning or len(plan.devices) > 1)
+    log.info(f"\n{text}\n")
+    for advice in plan.advice:
+        log.warning(advice)
+    world.first(lambda: write_json(context.folder / "plan.json", plan.to_json()))
+    return Planned(built, plan, text, choices, costs)
+
+
+def plan_without_data(inventory: Inventory, placement: Mapping[str, str], machine: Machine) -> Plan:
+    """For `place`, which knows neither the batch nor the optimizer, and assumes Adam."""
+    costs = Costs(inventory, lambda device: None if device == CPU else machine.capacity(device))
+    choices = assign(inventory, placement, machine)
+    own = machine.own if any(each.device is None for each in choices.values()) else ()
+    return make_plan(auto.complete(choices, own, _room(machine, own), costs), costs, {})
+
+
+def _bring_to_host(inventory: Inventory) -> None:
+    """Probes run on the CPU, and a model from an earlier run may still be on its cards."""
+    is_away = any(not each.is_cpu for own in inventory.tensors.values() for each in own)
+    if is_away and inventory.sizes[""][1] < memory.limit() / 2:
+        unroute(inventory.model)
+        move_model(inventory, dict.fromkeys(inventory.modules, CPU))
+
+
+def _costs(context: Context, built: Subject, source: Source | None, processes: int, traced: bool) -> Costs:
+    config, world, inventory = context.config, context.world, built.inventory
+    optimizer = OptimizerCost(0, False)
+    if built.trains:
+        make = context.targets.partial(config.optimizer, "optimizer")
+        optimizer = world.first(lambda: optimizer_cost(make))
+    rule = config.tables.optimizer if built.trains else "sgd"
+    ratios = {path: rules.state_ratio(rule, module.embedding_dim) for path, module in built.tables.items()}
+    trace = world.first(lambda: trace_step(built, source, processes)) if any(world.gather(bool(traced))) else None
+    # Weights that were never written, as in `plan` or with tables.init_scale, take no memory yet.
+    resident = sum(memory.resident(each) for own in inventory.tensors.values() for each in own)
+    overhead = max(0, memory.usage()[0] - resident)
+    host_limit = memory.limit()
+
+    def capacity(device: torch.device) -> int | None:
+        return host_limit if device == CPU else context.machine.capacity(device)
+
+    return Costs(inventory, capacity, trace, optimizer, ratios, processes, overhead)
+
+
+def _room(machine: Machine, accelerators: tuple[torch.device, ...]) -> float:
+    return min((machine.capacity(each) or math.inf for each in accelerators), default=math.inf)
+
+
+def _least_of(context: Context, accelerators: tuple[torch.device, ...]) -> tuple[int, float]:
+    """The number and size of accelerators that every process has, so that `auto` gives all the same layout."""
+    counts, rooms = zip(*context.world.gather((len(accelerators), _room(context.machine, accelerators))), strict=True)
+    if min(counts) < max(counts):
+        log.warning(
+            f"The processes have from {min(counts)} to {max(counts)} accelerators, so auto uses {min(counts)} in each."
+        )
+    return min(counts), min(rooms)
+
+
+def _check_wrappers(built: Subject, layout: Layout) -> None:
+    built.selected("eval")
+    for key in ("compile", "recompute"):
+        for path in built.selected(key):
+            inside = built.inventory.holders_within(path)
+            problem = None
+            if not wrappers.has_forward(built.inventory.modules[path]):
+                problem = "has no forward of its own"
+            elif any(each in built.tables for each in inside):
+                problem = "holds a table"
+            elif key == "compile" and len({layout[each] for each in inside}) > 1:
+                problem = "is spread over several devices"
+            if problem:
+                raise TrainkitError(f"trainer.{key}: {path} {problem}. Name modules inside it, as in {path}.*.")
+
+
+def _data_parallel(built: Subject, source: Source | None, layout: Layout, machine: Machine) -> dict[str, Parallelism]:
+    if len(machine.own) < 2:
+        raise TrainkitError(
+            f"parallel.mode=dp needs two or more accelerators, and this process has {len(machine.own)}. "
+            "To rehearse, set simulate.devices=2; on CPUs, use parallel.mode=ddp."
+        )
+    decided = {}
+    for path, verdict in replicas.choose(built, source, layout).items():
+        decided[path] = Parallelism("none", verdict.reason)
+        if verdict.is_wrapped:
+            home = layout[next(iter(built.inventory.holders_within(path)), path)]
+            decided[path] = Parallelism("replicas", verdict.reason, tuple(dict.fromkeys([home, *machine.own])))
+    return decided
+
+
+def _distributed(built: Subject, layout: Layout) -> dict[str, Parallelism]:
+    inventory, wanted = built.inventory, built.config.parallel.modules
+    named = inventory.tree.select_all(wanted, "parallel.modules") if isinstance(wanted, list) else [""]
+    allowed = {path for each in named for path in inventory.tree.subtree(each)}
+    own = {
+        path: [each for each in held if isinstance(each, nn.Parameter) and each.requires_grad]
+        for path, held in inventory.tensors.items()
+        if path not in built.tables
+    }
+    dense = (path for path in own if path in allowed and not getattr(inventory.modules[path], "sparse", False))
+    overlapped = set(ddp.overlappable({parameter: layout[path] for path in dense for parameter in own[path]}))
+
+    sharded = Parallelism("sharded", "rows are dealt out to the processes")
+    during, after = Parallelism("overlapped"), Parallelism("after backward", "reduced after the backward pass")
+    by_own = {path: during if overlapped.intersection(each) else after for path, each in own.items() if each}
+    # A module without parameters of its own is shown as what is below it, and the last of these kinds wins.
+    decided: dict[str, Parallelism] = {}
+    for kind, paths in (
+        (sharded, built.tables),
+        *((each, [p for p in by_own if by_own[p] is each]) for each in (after, during)),
+    ):
+        decided |= {ancestor: kind for path in paths for ancestor in lineage(path)}
+    return decided | by_own | dict.fromkeys(built.tables, sharded)

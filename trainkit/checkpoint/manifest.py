@@ -1,0 +1,72 @@
+"""manifest.json: what a checkpoint consists of. docs/checkpoints.md describes the format."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+import xxhash
+
+from trainkit.checkpoint.blocks import Damaged, Record
+from trainkit.errors import TrainkitError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+WEIGHTS = "model.safetensors"
+TENSORS = "state.safetensors"
+STATE = "state.json"
+ENCODING = "encoding.json"
+
+
+class Shard(TypedDict):
+    file: str
+    rows: list[int]  # the first, and the one after the last
+
+
+class TableEntry(TypedDict):
+    shape: list[int]
+    optimizer: str
+    steps: int
+    state: list[str]
+    whole: list[Shard]
+    changed: list[Shard]
+
+
+class Manifest(TypedDict):
+    format: int
+    step: int
+    ties: dict[str, str]
+    tables: dict[str, TableEntry]
+    files: dict[str, Record]  # by their path from the checkpoint's folder
+
+
+def _checksum(manifest: Mapping[str, Any]) -> str:
+    contents = {key: value for key, value in manifest.items() if key != "checksum"}
+    return xxhash.xxh3_64_hexdigest(json.dumps(contents, sort_keys=True).encode())
+
+
+def as_bytes(manifest: Manifest) -> bytes:
+    return json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1).encode()
+
+
+def read(path: Path) -> Manifest:
+    try:
+        manifest = json.loads(path.read_bytes())
+        version = int(manifest["format"])
+    except OSError:
+        raise Damaged(path, "is missing") from None
+    except (ValueError, KeyError, TypeError):
+        raise Damaged(path, "is truncated or damaged") from None
+    if version > FORMAT:
+        raise TrainkitError(
+            f"{path} is of checkpoint format {version}, newer than format {FORMAT}, which this trainkit reads. "
+            "Upgrade it."
+        )
+    if manifest.get("checksum") != _checksum(manifest):
+        raise Damaged(path, "is damaged: its checksum does not match")
+    return manifest
+
+
+def needed_folders(manifest: Manifest) -> set[str]:
+    """The names of its neighbours that hold some of its files."""
+    return {Path(name).parent.name for name in manifest["files"]} - {""}

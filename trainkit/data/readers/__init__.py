@@ -1,0 +1,1 @@
+"""File formats, each read as parts with named columns."""

@@ -1,0 +1,1 @@
+"""The training step: forward, backward, the exchanges between ranks, and the update."""

@@ -1,0 +1,140 @@
+"""Ordinary parameters, with a torch optimizer and its schedule."""
+
+import copy
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainkit.base import norms
+from trainkit.config.targets import call
+from trainkit.engine.dense_state import DenseState
+from trainkit.engine.groups import Groups
+from trainkit.engine.schedules import Schedule
+from trainkit.errors import TrainkitError, listing, suggest
+from trainkit.internals.pytorch import stored_values
+
+log = logging.getLogger(__name__)
+Options = dict[str, dict[str, Any]]  # by group
+
+
+class DenseOptimizer:
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        groups: Groups,
+        make: functools.partial[Any],
+        make_schedule: Callable[[Any], Schedule],
+        key: str = "optimizer",
+    ) -> None:
+        self.parameters, self._listed, self._names = parameters, list(parameters.values()), list(groups)
+        self.optimizer = call(make, key, [copy.copy(group) for group in groups.values()])
+        for pattern, group in groups.items():
+            for name in group.keys() - {"params", *self.optimizer.defaults}:
+                hint = suggest(name, self.optimizer.defaults, "arguments")
+                raise TrainkitError(f"param_groups.{pattern}.{name}: the optimizer takes no such argument. {hint}")
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty
+        self._state = DenseState(self.optimizer, parameters, make, key)
+        self._configured = self._options()
+        self.schedule = make_schedule(self.optimizer)
+        self._full_lr = self.optimizer.param_groups[0].get("max_lr", self._configured["default"].get("lr"))
+
+    def zero_grad(self) -> None:
+        for parameter in self._listed:
+            parameter.grad = None
+
+    def unchecked_gradients(self) -> list[tuple[str, Tensor]]:
+        grads = [(name, each.grad) for name, each in self.parameters.items()]
+        return [(name, stored_values(grad)) for name, grad in grads if grad is not None]
+
+    def norm(self) -> Tensor:
+        for parameter in self._listed:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()
+        return norms.total_norm([grad for _, grad in self.unchecked_gradients()])
+
+    def step(self, scale: Tensor | None = None) -> None:
+        if scale is not None:
+            norms.multiply([grad for _, grad in self.unchecked_gradients()], scale)
+        self.optimizer.step()
+
+    def advance(self) -> None:
+        self.schedule.advance()
+
+    def factor(self) -> float:
+        """How far the schedule has scaled the learning rate."""
+        if not self.schedule.scheduler or not self._full_lr:
+            return 1.0
+        return float(self.optimizer.param_groups[0]["lr"] / self._full_lr)
+
+    def rates(self) -> dict[str, float]:
+        rates = {name: float(group["lr"]) for name, group in self._groups().items() if group.get("lr") is not None}
+        return {"train/lr" if name == "default" else f"train/lr/{name}": rate for name, rate in rates.items()}
+
+    def kinds(self) -> dict[str, str | None]:
+        scheduler = self.schedule.scheduler
+        return {"optimizer": type(self.optimizer).__name__, "scheduler": scheduler and type(scheduler).__name__}
+
+    def _groups(self) -> dict[str, dict[str, Any]]:
+        return dict(zip(self._names, self.optimizer.param_groups, strict=False))
+
+    def _options(self) -> Options:
+        return {
+            name: {
+                key: value.clone() if isinstance(value, Tensor) else value
+                for key, value in group.items()
+                if key != "params"
+            }
+            for name, group in self._groups().items()
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state.state_dict() | {
+            "groups": self._options(),
+            "scheduler": self.schedule.state_dict(),
+            "schedule_steps": self.schedule.steps,
+            "configured": {"groups": self._configured, **self.schedule.configured},
+        }
+
+    def load_state_dict(self, saved: dict[str, Any], decode: Callable[[Any], Any]) -> None:
+        """Carry on from the saved values, except where the config has been changed since."""
+        groups, then = decode(saved["groups"]), decode(saved["configured"])
+        edited = {name: _differences(then["groups"].get(name, {}), now) for name, now in self._configured.items()}
+        changes = [
+            f"{key} ({then['groups'][name][key]} to {self._configured[name][key]})"
+            for name, keys in edited.items()
+            for key in keys
+        ]
+        changes += self.schedule.changes_since(then)
+        fresh, scheduled = self._options(), {}
+        if changes and self.schedule.can_be_replayed:
+            scheduled = self._replay(saved["schedule_steps"])
+        else:
+            self.schedule.restore(decode(saved["scheduler"]), saved["schedule_steps"], then)
+        self._state.load_state_dict(saved, decode)
+        for name, group in self._groups().items():
+            group.update(fresh[name] | groups.get(name, {}) | {key: fresh[name][key] for key in edited[name]})
+            if scheduled:
+                group.update(scheduled[name])
+            elif "lr" in edited[name] and then["groups"][name]["lr"]:  # keep what plateaus or callbacks have taken off
+                group["lr"] = groups[name]["lr"] * self._configured[name]["lr"] / then["groups"][name]["lr"]
+        if changes:
+            log.warning(f"The config has changed since the checkpoint, and the new values apply: {listing(changes)}.")
+
+    def _replay(self, steps: int) -> Options:
+        """The options that the schedule sets, such as `lr`, `initial_lr` and `momentum`, after so many steps."""
+        self.schedule.replay(steps)
+        scheduled = {}
+        for name, now in self._options().items():
+            first = self._configured[name]
+            keys = {"lr", *_differences(first, now), *now.keys() - first.keys()}
+            scheduled[name] = {key: value for key, value in now.items() if key in keys}
+        return scheduled
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [key for key in new if key in old and repr(old[key]) != repr(new[key]) and old[key] != new[key]]

@@ -1,0 +1,65 @@
+"""Stopping a run whose loss or gradients are not finite."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from trainkit.engine.transfers import Arriving
+from trainkit.errors import TrainkitError, listing
+from trainkit.internals import pytorch
+
+_ADVICE = "Lower optimizer.lr, set trainer.clip_norm, or look for extreme values in the data."
+
+
+class FiniteCheck:
+    """Gradients on the host are checked at once. A card's verdict is read a step later, to save waiting."""
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[int, list[str], Arriving]] = []
+
+    def loss(self, loss: float, step: int) -> None:
+        if self._waiting:
+            self.settle()
+        if not math.isfinite(loss):
+            raise TrainkitError(
+                f"The loss is {loss} at step {step}, so training stopped before that step's update. {_ADVICE}"
+            )
+
+    def gradients(self, gradients: Sequence[tuple[str, Tensor]], step: int, wait: bool) -> None:
+        """`wait` is for a step that has waited for its devices anyway."""
+        on_cards: dict[torch.device, dict[str, Tensor]] = {}
+        faulty = []
+        for name, grad in gradients:
+            if not grad.is_cpu:
+                if grad.numel():
+                    on_cards.setdefault(grad.device, {})[name] = grad
+            elif not math.isfinite(abs(grad.sum().item())) and not grad.isfinite().all():  # a sum may overflow
+                faulty.append(name)
+        for named in on_cards.values():
+            largest = torch.stack([each.float() for each in pytorch.norms(list(named.values()), math.inf)])
+            self._waiting.append((step, list(named), Arriving(largest)))
+        if faulty or (wait and self._waiting):
+            self._stop(faulty + self._arrived(), step, "before that step's update")
+
+    def settle(self) -> None:
+        """Read the last step's verdict. Call this before the weights are used or saved."""
+        if self._waiting:
+            step = self._waiting[0][0]
+            self._stop(
+                self._arrived(), step, "and no checkpoint has that step's update, though the model in memory does"
+            )
+
+    def _arrived(self) -> list[str]:
+        waiting, self._waiting = self._waiting, []
+        pairs = (pair for _, names, largest in waiting for pair in zip(names, largest.read(), strict=True))
+        return [name for name, value in pairs if not math.isfinite(value)]
+
+    def _stop(self, names: list[str], step: int, when: str) -> None:
+        if names:
+            raise TrainkitError(
+                f"The gradient of {listing(names, 4)} is not finite at step {step}, although the loss is. Training "
+                f"stopped {when}. Look for a root, logarithm, power or division at 0, also behind torch.where; "
+                "torch.autograd.set_detect_anomaly(True) names the operator."
+            )

@@ -1,0 +1,209 @@
+"""Torch's private interfaces, under plain names. The simulator, which is a backend of torch, has its own."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+_C: Any = torch._C
+Function = Callable[..., Any]
+
+# Tensors
+
+
+def version(tensor: Tensor) -> int:
+    """Counts in-place changes, except those made through `.data` or NumPy."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Equal for tensors that share memory."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """The numbers of a dense or sparse tensor, coalesced or not. Changing them changes the tensor."""
+    if tensor.layout == torch.strided:
+        return tensor
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def norms(tensors: Sequence[Tensor], order: float = 2) -> Sequence[Tensor]:
+    """Of tensors on one device, with few kernel launches."""
+    return torch._foreach_norm(list(tensors), order)
+
+
+def multiply(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(list(tensors), factor)
+
+
+# Operators and modes
+
+
+def mutates(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def is_in_place(operator: Any) -> bool:
+    """Whether it writes to its first argument, as opposed to an `out=`."""
+    return mutates(operator) and operator._opname.endswith("_")
+
+
+def push_mode(mode: TorchFunctionMode) -> None:
+    _push_mode(mode)
+
+
+def pop_mode(mode: TorchFunctionMode) -> bool:
+    """Returns whether the mode was on top, and so could come off."""
+    is_on_top = _get_current_function_mode() is mode
+    if is_on_top:
+        _pop_mode()
+    return is_on_top
+
+
+def without_modes() -> contextlib.AbstractContextManager[None]:
+    return _C.DisableTorchFunction()
+
+
+def without_subclasses() -> contextlib.AbstractContextManager[None]:
+    return _C.DisableTorchFunctionSubclass()
+
+
+# Autograd
+
+
+def latest_node() -> int:
+    """The number of the newest node of the graph."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_node() -> int | None:
+    """The number of the node that a backward pass is running on this thread, if one is."""
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def is_whole_backward() -> bool:
+    """Inside a backward pass: false for `autograd.grad` and `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def is_fork_refusal(error: BaseException) -> bool:
+    """Once a process with accelerators has run a backward pass, torch refuses one in its forked children."""
+    return "autograd's threading in combination with fork" in str(error)
+
+
+def on_checkpoint(prepare: Callable[[Function, bool], Function]) -> None:
+    """Call `prepare(function, preserve_rng_state)` just before `torch.utils.checkpoint` first runs a function.
+
+    What it returns is run in that function's place in the backward pass.
+    """
+    module: Any = torch.utils.checkpoint
+    forward, generator = module.CheckpointFunction.forward, module._checkpoint_without_reentrant_generator
+
+    def reentrant(ctx: Any, function: Function, preserve: bool, *args: Any) -> Any:
+        again = prepare(function, preserve)
+        outputs = forward(ctx, function, preserve, *args)
+        ctx.run_function = again
+        return outputs
+
+    def not_reentrant(function: Function, preserve: bool = True, /, *args: Any, **kwargs: Any) -> Any:
+        return generator(prepare(function, preserve), preserve, *args, **kwargs)
+
+    module.CheckpointFunction.forward = staticmethod(reentrant)
+    module._checkpoint_without_reentrant_generator = not_reentrant
+
+
+def on_script_call(around: Callable[..., Any]) -> None:
+    """Send each call of a TorchScript function to `around(call, function, *args, **kwargs)`."""
+    script: Any = torch.jit.ScriptFunction
+    call = script.__call__
+    script.__call__ = lambda function, *args, **kwargs: around(call, function, *args, **kwargs)
+
+
+# Modules
+
+MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))  # the attributes that torch gives to every module
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+def call_attribute(module: nn.Module) -> str:
+    """The attribute through which calling the module runs its hooks and its forward."""
+    return "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def persistent_buffers(module: nn.Module) -> list[Tensor]:
+    """Its own buffers that are part of its state dict."""
+    own = module.named_buffers(recurse=False)
+    return [buffer for name, buffer in own if name not in module._non_persistent_buffers_set]
+
+
+def list_parameters(replica: nn.Module) -> None:
+    """Let `parameters()` of a DataParallel replica give its copies, as models expect. Torch hides them."""
+    replica._parameters = {**replica._parameters, **replica._former_parameters}  # type: ignore[dict-item]
+
+
+# Optimizers
+
+
+def own_attributes(optimizer: Any) -> dict[str, Any]:
+    """Those that torch and its schedulers did not put there."""
+    torchs = "_optimizer_", "_warned_", "_opt_called", "_step_supports_", "_zero_grad_"
+    named = vars(optimizer).items()
+    return {
+        name: each
+        for name, each in named
+        if name not in ("defaults", "state", "param_groups") and not name.startswith(torchs)
+    }
+
+
+def scheduler_settings(state: dict[str, Any]) -> dict[str, Any]:
+    """A scheduler's state dict, without its copy of the last rates."""
+    return {key: value for key, value in state.items() if key != "_last_lr"}
+
+
+# Threads and processes
+
+
+def openmp_parallel() -> Any:
+    """`GOMP_parallel` of the OpenMP library that torch itself uses, or None."""
+    try:
+        return ctypes.CDLL(_C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+
+
+@contextlib.contextmanager
+def iterating(loader: Any) -> Iterator[Iterator[Any]]:
+    """A DataLoader's batches. Its workers end with the block, not whenever Python collects them."""
+    batches = iter(loader)
+    try:
+        yield batches
+    finally:
+        if loader.num_workers and not loader.persistent_workers:
+            batches._shutdown_workers()
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()

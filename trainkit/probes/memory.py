@@ -1,0 +1,73 @@
+"""What training will need beyond the weights: the optimizer's state, and a trace of one step's tensors."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainkit.base.nested import nbytes, tensors
+from trainkit.base.wrappers import wrap
+from trainkit.data.source import Batch, Source
+from trainkit.engine.dense_state import sample_state
+from trainkit.engine.precision import PRECISIONS
+from trainkit.placement.recompute import Recompute
+from trainkit.plan import trace
+from trainkit.plan.costs import OptimizerCost
+from trainkit.probes.process import ProbeFailed, apart
+from trainkit.probes.subject import Subject
+
+log = logging.getLogger(__name__)
+_LOOKED_AT = 32 << 20  # bytes of batches searched for the largest
+
+
+def optimizer_cost(make: Callable[..., Any]) -> OptimizerCost:
+    def measure(make: Callable[..., Any]) -> OptimizerCost:
+        large = {name: each for name, each in sample_state(make).items() if isinstance(each, Tensor) and each.dim()}
+        return OptimizerCost(
+            sum(each.numel() for each in large.values()) / 64, bool(large.keys() - {"momentum_buffer"})
+        )
+
+    try:
+        return apart(measure, lambda: make)
+    except ProbeFailed as failure:
+        log.warning(f"The plan takes the optimizer to need what Adam does, because a test of it failed: {failure}.")
+        return OptimizerCost()
+
+
+def trace_step(subject: Subject, source: Source | None, processes: int) -> trace.Trace | None:
+    if source is None:
+        log.warning("There is no data, so the plan leaves activations out. Set data.train to count them.")
+        return None
+    try:
+        return subject.probe(_record, lambda: _largest_batch(subject, source, processes))
+    except ProbeFailed as failure:
+        log.warning(f"The plan leaves activations out, because a test step on the CPU failed: {failure}.")
+        return None
+
+
+def _size(batches: Any) -> int:
+    return sum(map(nbytes, tensors(batches)))
+
+
+def _largest_batch(subject: Subject, source: Source, processes: int) -> list[Batch]:
+    rows, parts = -(-subject.config.data.batch_size // processes), subject.config.trainer.micro_batches
+    batches = source.peek(rows, parts)
+    if source.varies and (count := min(64, _LOOKED_AT // max(1, _size(batches)))) > 1:
+        batches = source.peek(rows, parts, count)
+    return [max(batches, key=_size, default=[])]
+
+
+def _record(subject: Subject, batches: list[Batch]) -> trace.Trace:
+    precision, micro_batches = PRECISIONS[subject.config.trainer.precision], batches[0][:2]
+
+    def loss(fields: Any) -> Tensor:
+        with torch.autocast("cpu", precision, enabled=bool(precision)), torch.set_grad_enabled(subject.trains):
+            return subject.run(fields).loss
+
+    for path in subject.selected("recompute"):
+        wrap(subject.inventory.modules[path], Recompute(changing=set()))
+    losses = [functools.partial(loss, each.fields) for each in micro_batches]
+    return trace.record(subject.inventory, losses, micro_batches)

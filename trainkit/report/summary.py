@@ -1,0 +1,29 @@
+"""What a command returns, and writes to summary.json."""
+
+from typing import Any, TypedDict
+
+
+class BestRecord(TypedDict):
+    metric: str
+    mode: str
+    value: float
+    step: int
+    checkpoint: str | None
+
+
+class Summary(TypedDict, total=False):
+    """Each command gives the entries that apply to it."""
+
+    folder: str
+    steps: int
+    samples: int
+    metrics: dict[str, float]
+    best: BestRecord | None
+    samples_per_second: float
+    processes: int
+    peak_bytes: dict[str, int]
+    transfers: dict[str, int]
+    skipped: list[dict[str, Any]]
+    output: str
+    fits: bool
+    differences: dict[str, float]

@@ -1,0 +1,137 @@
+"""All of a model's tables, stepped as one optimizer."""
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainkit.base.norms import total_norm
+from trainkit.base.world import World
+from trainkit.tables import whole
+from trainkit.tables.sharding import ShardedStore
+from trainkit.tables.stores import HostStore, RowStore, TorchStore
+from trainkit.tables.table import Lookup, Table
+
+log = logging.getLogger(__name__)
+
+
+class RowOptimizer:
+    def __init__(self, tables: Sequence[Table], lr: float, world: World, overlap: bool) -> None:
+        self.tables, self.lr, self._world = tables, lr, world
+        self.factor: Callable[[], float] = lambda: 1.0  # of the schedule
+        self.collecting = False  # whether the trainer's own backward pass is running
+        self._stores = _make_stores(tables, world, overlap)
+        self.store_of = {table: store for store in self._stores for table in store.tables}
+        self._read_directly: set[Table] = set()
+        self._read_whole = functools.cache(self._whole)
+
+    def forward_pass(self, training: bool) -> contextlib.AbstractContextManager[None]:
+        """The model's own code runs inside this, and so never mistakes a shard for its table."""
+        if self._world.size == 1 or not self.tables:
+            return contextlib.nullcontext()
+        return whole.seen_whole(self.tables, whole.refuse if training else self._read_whole)
+
+    def _whole(self, table: Table) -> Tensor:
+        return self.store_of[table].lookup(table, Lookup(torch.arange(table.rows)))
+
+    def forget_whole(self) -> None:
+        self._read_whole.cache_clear()
+
+    def end_forward(self) -> None:
+        """Every process calls this after its last forward pass of a batch, also one that had no rows."""
+        for store in self._stores:
+            store.end_forward()
+
+    def backward(self, loss: Tensor, grad: Tensor | None = None) -> None:
+        """The backward pass in which tables collect their gradients by row."""
+        self.collecting = True
+        try:
+            loss.backward(grad)
+        finally:
+            self.collecting = False
+
+    def end_backward(self) -> None:
+        for table in self.tables:
+            table.lookups = [lookup for lookup in table.lookups if lookup.grad is not None]
+            if table.weight.grad is not None:
+                self._take_dense_gradient(table)
+        for store in self._stores:
+            store.end_backward()
+
+    def _take_dense_gradient(self, table: Table) -> None:
+        if self._world.size > 1:
+            whole.refuse(table)
+        if table not in self._read_directly:
+            self._read_directly.add(table)
+            log.warning(
+                f"The model reads {table.name} or its gradient directly, not only through its module, which makes a "
+                "gradient as large as the table in each step."
+            )
+        assert table.weight.grad is not None
+        grad, table.weight.grad = table.weight.grad.to_dense(), None
+        ids = grad.any(1).nonzero().squeeze(1)
+        table.lookups.append(Lookup(ids.cpu(), grad=grad[ids]))
+
+    def merged(self) -> dict[Table, Lookup]:
+        """For each table that was used, its distinct ids with their summed gradients."""
+        for store in self._stores:
+            store.merge()
+        return {table: table.lookups[0] for table in self.tables if table.lookups}
+
+    def flush(self) -> None:
+        for store in self._stores:
+            store.flush()
+
+    def zero_grad(self) -> None:
+        for table in self.tables:
+            table.lookups = []
+
+    def unchecked_gradients(self) -> list[tuple[str, Tensor]]:
+        """Merging drops what the padding got, which may be anything. On the host, a quick look can spare us that."""
+        grads = (lookup.grad for table in self.tables for lookup in table.lookups if lookup.grad is not None)
+        if all(grad.is_cpu and math.isfinite(grad.sum()) for grad in grads):
+            return []
+        return [(table.name, lookup.grad) for table, lookup in self.merged().items() if lookup.grad is not None]
+
+    def norm(self) -> Tensor | None:
+        grads = [lookup.grad for lookup in self.merged().values() if lookup.grad is not None]
+        if self._world.size > 1:
+            return torch.tensor(self._world.sum(float(total_norm(grads)) ** 2)[0] ** 0.5)
+        return total_norm(grads) if grads else None
+
+    def step(self, scale: Tensor | None = None) -> None:
+        for table in (table for table in self.tables if table.lookups):
+            table.steps += 1
+            if table.steps == 1:
+                table.make_state()
+        for store in self._stores:
+            store.apply(self.lr * self.factor(), scale)
+        self.zero_grad()
+
+    def advance(self) -> None:
+        """Tables follow the schedule of the dense parameters."""
+
+    def rates(self) -> dict[str, float]:
+        return {"train/lr/tables": self.lr * self.factor()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state of the rows is saved beside them, from `tables`."""
+        return {"lr": self.lr}
+
+    def load_state_dict(self, saved: dict[str, Any], decode: Callable[[Any], Any]) -> None:
+        if saved["lr"] != self.lr:
+            log.warning(
+                f"tables.lr has changed since the checkpoint, from {saved['lr']} to {self.lr}, and now applies."
+            )
+
+
+def _make_stores(tables: Sequence[Table], world: World, overlap: bool) -> list[RowStore]:
+    on_host = HostStore([table for table in tables if HostStore.takes(table)], overlap and world.size == 1)
+    others = TorchStore([table for table in tables if not HostStore.takes(table)])
+    stores: list[RowStore] = [store for store in (on_host, others) if store.tables]
+    return [ShardedStore(stores, world)] if stores and world.size > 1 else stores

@@ -1,0 +1,25 @@
+"""Choosing the kind of task."""
+
+import logging
+
+from torch import nn
+
+from trainkit.config.schema import TaskConfig
+from trainkit.config.targets import Targets
+from trainkit.tasks import weighting
+from trainkit.tasks.own_loss import OwnLoss
+from trainkit.tasks.supervised import Supervised
+from trainkit.tasks.task import Task
+
+log = logging.getLogger(__name__)
+
+
+def make_task(config: TaskConfig, targets: Targets, model: nn.Module) -> Task:
+    given = weighting.configured(config, targets)
+    if config.step:
+        if config.loss:
+            log.warning("task.step computes the loss, so task.loss is not used. Set task.loss=null to say so.")
+        return OwnLoss(config, model, targets.function(config.step, "task.step"), given)
+    if config.loss:
+        return Supervised(config, model, targets.function(config.loss, "task.loss"), given)
+    return OwnLoss(config, model, None, given)
