@@ -1,15 +1,45 @@
 """What the trainer itself costs, beside bare PyTorch: in each step, and before the first."""
 
+import itertools
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
 
 import small
 import torch
-from common import HERE, interleaved, quietly, ratios, report, scratch, step_ends, with_tuned_malloc
+from common import HERE, interleaved, quietly, ratios, report, scratch, seconds, step_ends, with_tuned_malloc
 
 WORDS = "model=small.model", "task.loss=torch.nn.MSELoss"
+
+
+TURN = 50  # steps, one of which is logged
+
+
+class Turns:
+    """A callback that lets the bare loop take as many steps after each turn of the trainer's, and times both."""
+
+    bare: Iterator[None]
+    times: ClassVar[list[tuple[float, float]]] = []
+
+    def on_start(self, run: Any) -> None:
+        self.start = time.perf_counter()
+
+    def on_log(self, run: Any, values: dict[str, float]) -> None:
+        ours = time.perf_counter() - self.start
+        self.times.append((ours, seconds(lambda: list(itertools.islice(Turns.bare, TURN)))))
+        self.start = time.perf_counter()
+
+
+def step_ratio(batches: Iterable[Any], *words: str, **given: Any) -> tuple[float, float]:
+    """The time of all our turns over all of the bare loop's, and the seconds of a bare step."""
+    Turns.bare = small.bare_loop(batches)
+    Turns.times.clear()
+    quietly(*WORDS, *words, f"trainer.log_every={TURN}", "callbacks.turns=__main__.Turns", **given)
+    ours, bare = map(sum, zip(*Turns.times[1:], strict=True))
+    return ours / bare, bare / TURN / len(Turns.times[1:])
 
 
 def our_start() -> float:
@@ -24,18 +54,14 @@ def bare_start() -> float:
 if __name__ == "__main__":
     with_tuned_malloc()
     with scratch():
-        dataset = small.data(300)
+        dataset = small.data(2000)
         for threads in (1, 2):
             torch.set_num_threads(threads)
-            sides = {
-                "ours": lambda: small.BATCH / quietly(*WORDS, train=dataset)["samples_per_second"],
-                "bare": lambda: small.bare_loop(dataset),
-            }
-            times = interleaved(sides, 25)
-            detail = f"bare {statistics.median(times['bare']) * 1e6:.0f} us"
-            report(
-                f"overhead/step time over a bare loop, {threads} threads", ratios(*times.values()), "<= 1.05", detail
+            found, bare = zip(
+                *(step_ratio(small.indexed(*dataset.tensors), train=dataset) for _ in range(7)), strict=True
             )
+            detail = f"bare {statistics.median(bare) * 1e6:.0f} us"
+            report(f"overhead/step time over a bare loop, {threads} threads", found, "<= 1.05", detail)
         times = interleaved({"ours": our_start, "bare": bare_start}, 11)
         report(
             "overhead/time to the first step over a bare script",

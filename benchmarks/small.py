@@ -1,6 +1,7 @@
 """A small MLP and a bare PyTorch loop for it. Run by itself, it takes one step and prints the time."""
 
 import time
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import nn
@@ -16,19 +17,24 @@ def data(steps: int = 1000) -> torch.utils.data.TensorDataset:
     return torch.utils.data.TensorDataset(torch.randn(steps * BATCH, 64), torch.randn(steps * BATCH, 1))
 
 
-def bare_loop(dataset: torch.utils.data.TensorDataset) -> float:
-    """Seconds a step. It indexes tensors in memory, and logs nothing."""
-    net, loss, (x, y) = model(), nn.MSELoss(), dataset.tensors
+def bare_loop(batches: Iterable[Sequence[torch.Tensor]]) -> Iterator[None]:
+    """Yields after each step. It logs and checks nothing."""
+    net, loss = model(), nn.MSELoss()
     optimizer = torch.optim.AdamW(net.parameters())
-    batches = torch.randperm(len(x)).split(BATCH)
-    start = time.perf_counter()
-    for rows in batches:
+    for x, y in batches:
         optimizer.zero_grad()
-        loss(net(x.index_select(0, rows)), y.index_select(0, rows)).backward()
+        loss(net(x), y).backward()
         optimizer.step()
-    return (time.perf_counter() - start) / len(batches)
+        yield
+
+
+def indexed(x: torch.Tensor, y: torch.Tensor) -> Iterator[Sequence[torch.Tensor]]:
+    """Shuffled batches of tensors in memory, for ever."""
+    while True:
+        for rows in torch.randperm(len(x)).split(BATCH):
+            yield x.index_select(0, rows), y.index_select(0, rows)
 
 
 if __name__ == "__main__":
-    bare_loop(data(1))
+    next(bare_loop(indexed(*data(1).tensors)))
     print(time.time())

@@ -46,6 +46,7 @@ def test_tensors():
     assert (
         pytorch.norms([values])[0] == 5 and pytorch.norms([values * torch.tensor([torch.nan, 1])], torch.inf)[0].isnan()
     )
+    assert pytorch.are_finite([values]) and not pytorch.are_finite([values, values / 0]) and values.tolist() == [3, -4]
     leaf = values.requires_grad_()
     with leaf.register_hook(print):
         assert pytorch.has_gradient_hooks(leaf)

@@ -304,3 +304,9 @@ def test_random_models_wrappers_placements_and_a_resume(kinds, stop, data):
     resumed = trainkit.run(*words, *second, f"checkpoint.load={stopped['folder']}", model=model, train=ids(20))
     assert resumed["steps"] == 6
     close(on_cpu(model), on_cpu(plain), 2e-5)
+
+
+def test_replicas_are_freed_with_their_step():
+    words = *SGD, MSE, *WRAPPED["dp and recompute"]
+    short, long = (trainkit.run(*words, model=mlp(), train=vectors(8 * steps)) for steps in (2, 12))
+    assert short["peak_bytes"]["sim:1"] == long["peak_bytes"]["sim:1"]

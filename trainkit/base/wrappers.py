@@ -89,10 +89,6 @@ def _keep(stack: _Stack, is_kept: Callable[[Wrapper], bool]) -> None:
         del attributes[stack.name]
 
 
-def is_stack(value: object) -> bool:
-    return isinstance(value, _Stack)
-
-
 def has_forward(module: nn.Module) -> bool:
     """Containers, such as nn.ModuleList, have none."""
     if isinstance(module, torch.jit.ScriptModule) or "forward" in vars(module):
@@ -102,16 +98,17 @@ def has_forward(module: nn.Module) -> bool:
 
 def rebind(replicas: Mapping[nn.Module, nn.Module]) -> None:
     """Point the stacks and methods that shallow copies took over from their originals at the copies themselves."""
-
-    def rebound(value: Any) -> Any:
-        if isinstance(value, _Stack):
-            below = [wrapper for wrapper in value.wrappers if wrapper.level > Level.DATA_PARALLEL]
-            return _Stack(rebound(value.module), value.name, rebound(value.inner), value.is_own, below)
-        if isinstance(value, types.MethodType):
-            return types.MethodType(value.__func__, rebound(value.__self__))
-        if type(value) is functools.partial:
-            return functools.partial(rebound(value.func), *map(rebound, value.args), **value.keywords)
-        return replicas.get(value, value) if isinstance(value, nn.Module) else value
-
     for replica in replicas.values():
-        vars(replica).update({name: rebound(value) for name, value in vars(replica).items() if callable(value)})
+        vars(replica).update({name: _rebound(each, replicas) for name, each in vars(replica).items() if callable(each)})
+
+
+def _rebound(value: Any, replicas: Mapping[nn.Module, nn.Module]) -> Any:
+    rebound = functools.partial(_rebound, replicas=replicas)
+    if isinstance(value, _Stack):
+        below = [wrapper for wrapper in value.wrappers if wrapper.level > Level.DATA_PARALLEL]
+        return _Stack(rebound(value.module), value.name, rebound(value.inner), value.is_own, below)
+    if isinstance(value, types.MethodType):
+        return types.MethodType(value.__func__, rebound(value.__self__))
+    if type(value) is functools.partial:
+        return functools.partial(rebound(value.func), *map(rebound, value.args), **value.keywords)
+    return replicas.get(value, value) if isinstance(value, nn.Module) else value

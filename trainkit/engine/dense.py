@@ -15,7 +15,7 @@ from trainkit.engine.dense_state import DenseState
 from trainkit.engine.groups import Groups
 from trainkit.engine.schedules import Schedule
 from trainkit.errors import TrainkitError, listing, suggest
-from trainkit.internals.pytorch import stored_values
+from trainkit.internals.pytorch import are_finite, stored_values
 
 log = logging.getLogger(__name__)
 Options = dict[str, dict[str, Any]]  # by group
@@ -40,6 +40,7 @@ class DenseOptimizer:
         self.needs_closure = closure is not None and closure.default is closure.empty
         self._state = DenseState(self.optimizer, parameters, make, key)
         self._configured = self._options()
+        self._has_quick_check = all(each.is_cpu for each in self._listed)
         self.schedule = make_schedule(self.optimizer)
         self._full_lr = self.optimizer.param_groups[0].get("max_lr", self._configured["default"].get("lr"))
 
@@ -48,6 +49,15 @@ class DenseOptimizer:
             parameter.grad = None
 
     def unchecked_gradients(self) -> list[tuple[str, Tensor]]:
+        if self._has_quick_check:
+            try:
+                if are_finite([grad for each in self._listed if (grad := each.grad) is not None]):
+                    return []
+            except RuntimeError:  # sparse or complex
+                self._has_quick_check = False
+        return self._gradients()
+
+    def _gradients(self) -> list[tuple[str, Tensor]]:
         grads = [(name, each.grad) for name, each in self.parameters.items()]
         return [(name, stored_values(grad)) for name, grad in grads if grad is not None]
 
@@ -55,11 +65,11 @@ class DenseOptimizer:
         for parameter in self._listed:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()
-        return norms.total_norm([grad for _, grad in self.unchecked_gradients()])
+        return norms.total_norm([grad for _, grad in self._gradients()])
 
     def step(self, scale: Tensor | None = None) -> None:
         if scale is not None:
-            norms.multiply([grad for _, grad in self.unchecked_gradients()], scale)
+            norms.multiply([grad for _, grad in self._gradients()], scale)
         self.optimizer.step()
 
     def advance(self) -> None:

@@ -100,6 +100,7 @@ class Engine:
             factor = share * loss_scale.value if loss_scale else share
             if loss.requires_grad:
                 tables.backward(loss if factor == 1 else loss.float() * factor)
+            del loss  # and with it the graph, before the next one is built
         if not batch.parts:  # a process without rows still serves the others
             tables.end_forward()
         tables.end_backward()
@@ -116,8 +117,8 @@ class Engine:
             norm, scale = self._norm_and_scale()
             if training.loss_scale and training.loss_scale.skips(norm):
                 return norm
-        has_waited = measure or bool(training.loss_scale or training.replication)
-        self._finite.gradients(training.optimizers.unchecked_gradients(), step, has_waited)
+        if unchecked := training.optimizers.unchecked_gradients():
+            self._finite.gradients(unchecked, step, wait=measure or bool(training.loss_scale or training.replication))
         training.optimizers.step(scale)
         if training.replication:
             training.replication.share_buffers()

@@ -50,6 +50,16 @@ def norms(tensors: Sequence[Tensor], order: float = 2) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), order)
 
 
+_ONE = torch.ones(1, dtype=torch.float32, device="cpu")
+
+
+def are_finite(tensors: list[Tensor]) -> bool:
+    """Of dense real tensors on the host, in one call. Raises RuntimeError for any others."""
+    found = _ONE - _ONE
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, _ONE)
+    return not found.item()
+
+
 def multiply(tensors: Sequence[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(list(tensors), factor)
 

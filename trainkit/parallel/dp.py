@@ -40,12 +40,29 @@ class DataParallel(Wrapper):
         indices = [device.index for device in devices]
         with router().paused():
             inputs, keywords = scatter_kwargs(args, kwargs, indices)
-            calls: Any = [_on(*each) for each in zip(_replicas(module, indices), devices, strict=True)]
+            replicas = _replicas(module, indices)
+            calls: Any = [_on(*each) for each in zip(replicas, devices, strict=True)]
             if randomness.has_own_generator(devices[0]):
                 outputs = parallel_apply(calls, inputs, keywords, indices)
             else:  # threads would take turns at one generator in no fixed order
                 outputs = [each(*given, **named) for each, given, named in zip(calls, inputs, keywords, strict=True)]
-            return gather(outputs, indices[0])
+            output = gather(outputs, indices[0])
+        lease = _Lease(replicas)
+        for node in (each.grad_fn for each in tensors(output) if each.grad_fn):
+            node.metadata["replicas"] = lease  # type: ignore[index]
+        return output
+
+
+class _Lease:
+    """Replicas last as long as the graph, which may recompute them. Their stacks form cycles, which would linger."""
+
+    def __init__(self, replicas: list[nn.Module]) -> None:
+        self._modules = [each for replica in replicas for each in replica.modules()]
+
+    def __del__(self) -> None:
+        for module in self._modules:
+            for name in [name for name, value in vars(module).items() if callable(value)]:
+                del vars(module)[name]
 
 
 def _replicas(module: nn.Module, indices: list[int]) -> list[nn.Module]:
