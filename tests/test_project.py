@@ -20,7 +20,7 @@ from trainkit.config.schema import Config, FieldConfig
 
 # Each may import only from those before it, and packages in one group not from each other.
 LAYERS = """errors,callback,imports,internals config sim base plan placement,tables,data,checkpoint,report
-tasks,parallel engine probes trainer assemble checking commands job sweep cli api __init__,__main__"""
+offload tasks,parallel engine probes trainer assemble checking commands job sweep cli api __init__,__main__"""
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

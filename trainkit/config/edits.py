@@ -8,7 +8,7 @@ from trainkit.errors import TrainkitError
 
 Settings = dict[str, Any]
 REMOVE = object()
-_BY_MODULE_PATH = ("placement", "param_groups")
+_BY_MODULE_PATH = ("placement", "offload", "param_groups")
 
 
 def escape(override: str) -> str:
@@ -75,7 +75,7 @@ def _path(key: str, value: Any) -> list[str]:
     section, _, rest = key.partition(".")
     if section not in _BY_MODULE_PATH or not rest:
         return key.split(".")
-    if section == "placement" or isinstance(value, dict) or value in (None, REMOVE):
+    if section != "param_groups" or isinstance(value, dict) or value in (None, REMOVE):
         return [section, rest]
     return [section, *rest.rsplit(".", 1)]  # a module path, then one optimizer argument
 

@@ -37,8 +37,8 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
     if origin in (Union, types.UnionType):
         return _first_match(arguments, value, key)
     if origin is Literal:
-        if value not in arguments:
-            raise _Mismatch(" or ".join(arguments))
+        if not any(value == each and type(value) is type(each) for each in arguments):
+            raise _Mismatch(" or ".join(str(each).lower() for each in arguments))
         return value
     if origin is list:
         return _list(arguments[0], value, key)

@@ -99,6 +99,7 @@ class TablesConfig:
     optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] = "rowwise_adagrad"
     lr: Annotated[float, _not_negative] = 0.02
     init_scale: Annotated[float, _not_negative] | None = None
+    cache: Literal["auto", 0] | Bytes = "auto"
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,7 @@ class Config:
     scheduler: Target | None = None
     tables: TablesConfig = TablesConfig()
     placement: dict[str, str] = field(default_factory=lambda: {"default": "auto"})
+    offload: dict[str, Literal["weights", "optimizer"]] = field(default_factory=dict)
     parallel: ParallelConfig = ParallelConfig()
     simulate: SimulateConfig = SimulateConfig()
     trainer: TrainerConfig = TrainerConfig()

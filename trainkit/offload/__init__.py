@@ -1,0 +1,1 @@
+"""Dense modules that compute on a card while their weights or optimizer state stay in host memory."""
