@@ -1,7 +1,9 @@
 import functools
 import gc
 import os
+import shutil
 import sys
+import tempfile
 
 if "gpu" not in sys.argv:  # simulated devices and CUDA cannot share a process
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -18,6 +20,12 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    os.environ["XDG_CACHE_HOME"] = cache = tempfile.mkdtemp(prefix="trainkit-tests-")
+    os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+    config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
 
 
 def pytest_collection_finish():

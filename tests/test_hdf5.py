@@ -69,7 +69,7 @@ def test_other_peoples_text_lists_and_fill_values():
     climate = next(shared("hdf5").glob("*.nc"))
     assert read(climate, {"noy": {"fill": 0}})["noy"].double().sum().item() == pytest.approx(0.0002422393636)
     colours = splits(shared("hdf5/smpl_enum.h5"), {"x": {"key": "EnumTest", "category": True}}).fitted()
-    assert list(colours.vocabularies["x"].rows) == ["BLACK", "BLUE", "GREEN", "RED", "WHITE"]
+    assert list(colours.vocabularies["x"].words.to_pylist()) == ["BLACK", "BLUE", "GREEN", "RED", "WHITE"]
 
 
 @pytest.mark.parametrize(

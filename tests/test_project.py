@@ -19,8 +19,8 @@ from trainkit.cli import main
 from trainkit.config.schema import Config, FieldConfig
 
 # Each may import only from those before it, and packages in one group not from each other.
-LAYERS = """errors,callback,imports,internals config sim base plan placement,tables,data,checkpoint,report
-offload tasks,parallel engine probes trainer assemble checking commands job sweep cli api __init__,__main__"""
+LAYERS = """errors,charset,callback,imports,internals config sim base plan placement,tables,data,checkpoint,report
+offload tasks,parallel engine probes trainer assemble checking commands job sweeps cli api __init__,__main__"""
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

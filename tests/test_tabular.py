@@ -44,7 +44,7 @@ VARIANTS = {
 def test_a_table_as_people_save_it(name):
     Path("table.csv").write_bytes(VARIANTS[name])
     close(read("table.csv", FIELDS), EXPECTED, 0)
-    assert list(splits("table.csv", FIELDS).fitted().vocabularies["id"].rows) == ["007", "7", "", "zoë"]
+    assert list(splits("table.csv", FIELDS).fitted().vocabularies["id"].words.to_pylist()) == ["007", "7", "", "zoë"]
 
 
 def test_other_formats():
@@ -84,7 +84,7 @@ def test_movie_tweetings():
     path = shared("data/movietweetings-100k/ratings.dat")
     rows = [line.split("::") for line in path.read_text().splitlines()]
     fields = {"movie": {"key": 1, "category": True}, "rating": 2}
-    words, found = list(splits(path, fields).fitted().vocabularies["movie"].rows), read(path, fields)
+    words, found = list(splits(path, fields).fitted().vocabularies["movie"].words.to_pylist()), read(path, fields)
     assert [words[code] for code in found["movie"].tolist()] == [row[1] for row in rows]
     assert found["rating"].tolist() == [int(row[2]) for row in rows]
 

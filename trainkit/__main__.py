@@ -1,6 +1,6 @@
 import sys
 
-from trainkit.cli import main
+from trainkit.cli import command_line
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(command_line())

@@ -21,15 +21,14 @@ def run(*overrides: str, model: nn.Module | None = None, train: Any = None, val:
     Raises TrainkitError for bad input.
     """
     from trainkit.cli import run_one
+    from trainkit.config.compose import quoted
 
     paths = {
         f"data.{name}": each
         for name, each in {"train": train, "val": val}.items()
         if isinstance(each, str | os.PathLike | float)
     }
-    words = [
-        f"{key}={each}" if isinstance(each, float) else f"{key}='{os.fspath(each)}'" for key, each in paths.items()
-    ]
+    words = [f"{key}={each if isinstance(each, float) else quoted(os.fspath(each))}" for key, each in paths.items()]
     given = {
         name: each
         for name, each in {"model": model, "train": train, "val": val}.items()

@@ -16,11 +16,13 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from trainkit.config.compose import BUILT_IN, PRIMARY, for_hydra, make_hydra, register_resolvers
+from trainkit.base.console import outlive_the_terminal, say
+from trainkit.config.compose import BUILT_IN, PRIMARY, for_hydra, make_hydra, read_yaml, register_resolvers
 from trainkit.config.edits import unescape
 from trainkit.config.schema import Config
 from trainkit.errors import Interrupted, TrainkitError, one_line
-from trainkit.job import Job, execute, under_torchrun
+from trainkit.job import Job, execute
+from trainkit.parallel.seats import under_torchrun
 from trainkit.report.summary import Summary
 
 _EXAMPLES = """examples:
@@ -60,9 +62,7 @@ def _help(parser: _Parser, config_dir: str | None) -> str:
     recipes = {path.stem: path for folder in folders for path in sorted(folder.glob("recipe/*.yaml"))}
     lines = []
     for name, path in recipes.items():
-        comments = (
-            line[1:].strip() for line in path.read_text("utf-8-sig", "replace").splitlines() if line.startswith("#")
-        )
+        comments = (line[1:].strip() for line in read_yaml(path).splitlines() if line.startswith("#"))
         lines.append(f"  {name:<16}{next((each for each in comments if not each.startswith('@')), '')}")
     parser.epilog = "recipes:\n" + "\n".join(lines).replace("%", "%%") + "\n\n" + _EXAMPLES
     return parser.format_help()
@@ -101,6 +101,11 @@ def run_one(words: list[str], given: dict[str, Any]) -> tuple[Summary, Config]:
     return outcome.result()
 
 
+def command_line() -> int:
+    outlive_the_terminal()
+    return main(sys.argv[1:])
+
+
 def main(words: list[str]) -> int:
     """Returns the exit status."""
     try:
@@ -111,7 +116,7 @@ def main(words: list[str]) -> int:
             with _hydra(arguments.config_dir) as hydra:
                 hydra.show_cfg(PRIMARY, arguments.overrides, arguments.cfg, None, arguments.resolve)
         elif arguments.multirun:
-            from trainkit.sweep import sweep
+            from trainkit.sweeps.run import sweep
 
             with _hydra(arguments.config_dir) as hydra:
                 sweep(hydra, arguments.overrides, arguments.flags)
@@ -120,27 +125,31 @@ def main(words: list[str]) -> int:
     except KeyboardInterrupt as interrupt:
         return 128 + (interrupt.signal if isinstance(interrupt, Interrupted) else signal.SIGINT)
     except Exception as error:
-        if under_torchrun():
+        if under_torchrun() or _is_in_a_group():
             _report_once(error)
         if not isinstance(error, TrainkitError) or os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
-        print(f"Error: {error}", file=sys.stderr)
+        say(f"Error: {error}", is_error=True)
         return 1
     return 0
 
 
+def _is_in_a_group() -> bool:
+    return "torch.distributed" in sys.modules and sys.modules["torch.distributed"].is_initialized()
+
+
 def _report_once(error: Exception) -> None:
-    """Under torchrun no launcher of ours collects the errors, so each rank decides whether to show its own."""
+    """No launcher of ours collects the errors, so each rank decides whether to show its own."""
     from trainkit.parallel.group import first_to_report, lost_a_peer
 
-    rank = os.environ.get("RANK")
+    rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID"))
     if lost_a_peer(error):
-        print(f"Rank {rank} is ending: another rank failed, or was silent for parallel.timeout.", file=sys.stderr)
+        say(f"Rank {rank} is ending: another rank failed, or was silent for parallel.timeout.", is_error=True)
     elif first_to_report(error):
         text = (
             f"Error: {error}" if isinstance(error, TrainkitError) else f"Rank {rank} failed:\n{traceback.format_exc()}"
         )
-        print(text, file=sys.stderr)
+        say(text, is_error=True)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(1)  # a clean exit could wait for ever on a broken collective

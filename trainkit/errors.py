@@ -1,11 +1,15 @@
 """The errors that a user can fix, and help with wording them."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class TrainkitError(Exception):
     """Bad input. The message is one paragraph that names the cause, the key or file, and the fix."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class Interrupted(KeyboardInterrupt):
@@ -29,6 +33,12 @@ def suggest(name: object, known: Iterable[object], kind: str = "choices") -> str
     nearest = get_close_matches(str(name), words, n=1)
     guess = f"Did you mean {nearest[0]}? " if nearest else ""
     return f"{guess}The {kind} are: {listing(words, 30)}."
+
+
+def printable(text: str) -> str:
+    """Names and cells come from files, and a terminal would obey the control characters in them."""
+    controls = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(controls, lambda match: ascii(match[0])[1:-1], text)
 
 
 def one_line(error: BaseException | str) -> str:

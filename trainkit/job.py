@@ -1,36 +1,37 @@
 """One job: its run folder, and the processes that carry out its command. Torch is imported only in those."""
 
 import contextlib
-import fcntl
 import functools
 import importlib
 import logging
 import os
 import shlex
 import sys
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from trainkit.base.files import explaining, write_json
+from trainkit.base.console import logging_to, record_error, shown
+from trainkit.base.files import explaining, locked, replacing, write_json
 from trainkit.config.compose import resolve
 from trainkit.config.parse import parse
 from trainkit.config.schema import Config
 from trainkit.errors import Interrupted, TrainkitError
 from trainkit.imports import import_torch
-from trainkit.parallel.launch import launch
-from trainkit.report.console import logging_to, shown
+from trainkit.parallel.launch import RankLost, launch
+from trainkit.parallel.seats import Seat, given_seat
 from trainkit.report.summary import Summary
 
 if TYPE_CHECKING:
     from trainkit.base.world import World
 
 log = logging.getLogger(__name__)
+_LOG = "trainkit.log"
 _IN_ONE_PROCESS = ("plan", "export", "convert")
 
 
@@ -41,6 +42,7 @@ class Job:
     record: dict[str, str]  # the files of .hydra/
     resume: str  # the command that resumes it, but for its folder
     given: dict[str, Any] = field(default_factory=dict)  # objects from `trainkit.run`
+    started: str = field(default_factory=lambda: datetime.now().strftime("%Y-%m-%d_%H-%M-%S_%f"))
 
     @classmethod
     def from_hydra(
@@ -67,49 +69,51 @@ class Job:
         )
 
 
-def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
-
-
 def execute(job: Job, isolated: bool = False) -> Summary:
     """`isolated` uses a new process even for a job that needs only one."""
     parallel = job.config.parallel
-    if under_torchrun() and int(os.environ["WORLD_SIZE"]) > 1:
-        return _join_torchrun(job)
+    if seat := given_seat(parallel):
+        return _join(job, seat)
     processes = 1 if job.config.command in _IN_ONE_PROCESS else parallel.processes
     if processes > 1 or isolated:
-        return launch(functools.partial(_carry_out, job), processes, parallel.timeout)
+        try:
+            return launch(functools.partial(_carry_out, job), processes, parallel.timeout)
+        except RankLost as error:
+            record_error(_folder_of(job) / _LOG, error)
+            raise
     import_torch(for_a_model=job.config.command not in ("export", "convert"))
     from trainkit.base.world import World
 
     return _carry_out(job, World())
 
 
-def _join_torchrun(job: Job) -> Summary:
+def _join(job: Job, seat: Seat) -> Summary:
+    """Be one of the ranks that another launcher has started."""
     import_torch()
     from trainkit.parallel.group import joined
 
-    parallel, size = job.config.parallel, int(os.environ["WORLD_SIZE"])
+    parallel = job.config.parallel
     if parallel.mode != "ddp" or job.config.command in _IN_ONE_PROCESS:
         raise TrainkitError(
-            f"torchrun started {size} processes, which would each do all of the work. "
-            "Add parallel.mode=ddp, and run plan, export and convert without torchrun."
+            f"{seat.launcher} started {seat.size} processes, which would each do all of the work. "
+            "Add parallel.mode=ddp, and run plan, export and convert in one process."
         )
-    if parallel.processes not in (1, size, int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
-        raise TrainkitError(
-            f"parallel.processes={parallel.processes}, but torchrun started {size}. Leave that key out."
-        )
-    with joined(parallel.timeout) as world:
-        folder = world.first(lambda: job.folder)
+    with joined(seat, parallel.timeout) as world:
+        if not all(world.gather(parallel.processes in (1, seat.size, world.local_size))):
+            raise TrainkitError(
+                f"parallel.processes={parallel.processes}, but {seat.launcher} started {seat.size}. Leave that key out."
+            )
+        folder, checkpoint = world.first(lambda: (job.folder, job.config.checkpoint))
         if folder != job.folder:
             with contextlib.suppress(OSError):
                 job.folder.rmdir()  # Hydra made it, for this rank's idea of the time
-        return _carry_out(replace(job, folder=folder), world, in_caller=True)
+        return _carry_out(replace(job, folder=folder, config=replace(job.config, checkpoint=checkpoint)), world, True)
 
 
 def _carry_out(job: Job, world: "World", in_caller: bool = False) -> Summary:
     from trainkit.assemble.context import opened
     from trainkit.base import memory
+    from trainkit.parallel.group import lost_a_peer
 
     memory.release()  # of a run that failed
     if os.getcwd() not in sys.path:
@@ -118,7 +122,7 @@ def _carry_out(job: Job, world: "World", in_caller: bool = False) -> Summary:
     with contextlib.ExitStack() as stack:
         folder = world.first(lambda: stack.enter_context(_claimed(job)))
         first = world.rank == 0
-        stack.enter_context(logging_to(folder / "trainkit.log" if first else None, terminal=first))
+        stack.enter_context(logging_to(folder / _LOG if first else None, terminal=first))
         try:
             with opened(job.config, folder, job.folder, world, job.given) as context:
                 summary: Summary = command.run(context) | {"folder": str(folder)}
@@ -129,6 +133,10 @@ def _carry_out(job: Job, world: "World", in_caller: bool = False) -> Summary:
         except Interrupted:
             log.info(f"To resume: {job.resume} {shlex.quote(f'hydra.run.dir={folder}')}")
             raise
+        except Exception as error:
+            if not lost_a_peer(error):
+                record_error(folder / _LOG, error, world.rank)
+            raise
         world.first(lambda: write_json(folder / "summary.json", summary))
         log.info(f"Results are in {shown(folder)}")
     del context
@@ -136,41 +144,33 @@ def _carry_out(job: Job, world: "World", in_caller: bool = False) -> Summary:
     return summary
 
 
+def _folder_of(job: Job) -> Path:
+    """Other commands leave a training run's files alone."""
+    record = job.folder / ".hydra" / "config.yaml"
+    is_training = any(job.folder.glob("checkpoints/step-*"))
+    is_training |= record.exists() and "command: train" in record.read_text(errors="replace").splitlines()
+    if is_training and job.config.command != "train":
+        return job.folder / f"{job.config.command}-{job.started}"
+    return job.folder
+
+
 @contextlib.contextmanager
 def _claimed(job: Job) -> Iterator[Path]:
     """Lock the run folder and record the config there, unless that would harm another run."""
     from trainkit.checkpoint import folder as checkpoints
 
-    folder, config = job.folder, job.config
-    if config.command != "train" and checkpoints.saved(folder / "checkpoints"):  # leave the training run's files alone
-        folder /= f"{config.command}-{time.strftime('%Y-%m-%d_%H-%M-%S')}"
-    with contextlib.ExitStack() as stack:
+    folder, load = _folder_of(job), job.config.checkpoint.load
+    with locked(folder, "hydra.run.dir"):
         with explaining(folder):
-            (folder / ".hydra").mkdir(parents=True, exist_ok=True)
-            _lock(stack.enter_context(open(folder / ".lock", "w")), folder)
-            if (saved := checkpoints.saved(folder / "checkpoints")) and config.checkpoint.load != "auto":
-                load = config.checkpoint.load
-                if not load or checkpoints.open_path(load, "checkpoint.load").path != saved[-1].resolve():
-                    raise TrainkitError(
-                        f"{folder} already holds a run's checkpoints, up to {saved[-1].name}, and this run would "
-                        "overwrite them. "
-                        "Carry on from there with checkpoint.load=auto, or choose another hydra.run.dir."
-                    )
+            saved = checkpoints.saved(folder / "checkpoints") if load != "auto" else []
+            if saved and (not load or checkpoints.open_path(load, "checkpoint.load").path != saved[-1].resolve()):
+                raise TrainkitError(
+                    f"{folder} already holds a run's checkpoints, up to {saved[-1].name}, and this run would "
+                    "overwrite them. Carry on from there with checkpoint.load=auto, or choose another hydra.run.dir."
+                )
             checkpoints.clear_leftovers(folder / "checkpoints")
-            for name, text in job.record.items():
-                (folder / ".hydra" / name).write_text(text)
+            (folder / ".hydra").mkdir(exist_ok=True)
+        for name, text in job.record.items():
+            with replacing(folder / ".hydra" / name) as aside:
+                aside.write_text(text)
         yield folder
-
-
-def _lock(file: Any, folder: Path) -> None:
-    """The system frees the lock when its process ends, however that happens."""
-    for _ in range(10):  # a killed run's processes may take a moment to go
-        try:
-            return fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            time.sleep(0.1)
-        except OSError:
-            return log.warning(
-                f"The file system of {folder} has no locks, so nothing stops a second run from writing there."
-            )
-    raise TrainkitError(f"Another run is using {folder}. Wait for it to end, or choose another hydra.run.dir.")

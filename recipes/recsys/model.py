@@ -18,7 +18,16 @@ class Embeddings(nn.Module):
 
     def forward(self, fields: Mapping[str, Tensor]) -> Tensor:
         tables = zip(self.names, self.children(), strict=True)
-        return torch.stack([table(fields[field].reshape(len(fields[field]), -1)) for field, table in tables], dim=1)
+        return torch.stack(
+            [_pooled(table, fields[name], fields.get(f"{name}_lengths")) for name, table in tables], dim=1
+        )
+
+
+def _pooled(table: nn.Module, ids: Tensor, lengths: Tensor | None) -> Tensor:
+    """Padding is left out, or a row's result would depend on the longest bag in its batch."""
+    if lengths is None:
+        return table(ids.reshape(len(ids), -1))
+    return table(ids[torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]], lengths.cumsum(0) - lengths)
 
 
 class Tower(nn.Sequential):
@@ -48,8 +57,7 @@ class ClickModel(nn.Module):
     def forward(self, **fields: Tensor) -> Tensor:
         """Returns logits. Fields that have no table are numbers."""
         tables = self.embeddings.names
-        others = [
-            each for name, each in fields.items() if name not in tables and name.removesuffix("_lengths") not in tables
-        ]
-        vectors = self.embeddings({name: fields[name] for name in tables})
+        ids = {name: each for name, each in fields.items() if name in tables or name.removesuffix("_lengths") in tables}
+        others = [each for name, each in fields.items() if name not in ids]
+        vectors = self.embeddings(ids)
         return self.tower(vectors, [each.reshape(len(each), -1).float() for each in others])

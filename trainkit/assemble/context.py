@@ -11,11 +11,13 @@ from trainkit.base import devices, memory
 from trainkit.base.world import World
 from trainkit.checkpoint import folder as checkpoints
 from trainkit.checkpoint import weights
+from trainkit.checkpoint.grown import Grown
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.schema import Config
 from trainkit.config.targets import Targets
-from trainkit.data.splits import Draw, Splits
-from trainkit.data.vocabularies import Encoding
+from trainkit.data.encoding import Encoding
+from trainkit.data.holdouts import Draw
+from trainkit.data.splits import Splits, Start
 from trainkit.errors import TrainkitError
 from trainkit.parallel.hosts import Hosts
 
@@ -33,7 +35,7 @@ class Context:
     hosts: Hosts
     machine: devices.Machine
     checkpoint: Checkpoint | None  # to resume or score
-    weights: weights.Weights | None  # that checkpoint, or `checkpoint.weights`
+    weights: weights.Weights | None  # that checkpoint, or that of `checkpoint.weights` or `checkpoint.extend`
     splits: Splits
     targets: Targets
     watch: memory.PeakWatch
@@ -51,15 +53,14 @@ def opened(config: Config, folder: Path, run_folder: Path, world: World, given: 
         if world.size > 1:
             hosts.announce()
         checkpoint = _find_checkpoint(config, run_folder, world)
-        start = checkpoint or (weights.open_weights(config.checkpoint.weights) if config.checkpoint.weights else None)
-        saved = start and weights.saved_encoding(start)
-        splits = Splits(
-            config.data, config.seed, Encoding.from_json(saved) if saved else None, given, _draw(config, start)
-        )
+        start = checkpoint or _starting_weights(config)
+        splits = _splits(config, start, given)
         targets = Targets(
             {
                 "vocab": lambda name: splits.fitted().vocab(name),
-                "width": lambda name: splits.fitted().width(name, config.task.target),
+                "width": lambda name: splits.fitted().width(name, [config.task.target, config.task.sample_weight]),
+                "values": splits.values,
+                "ids": lambda name: splits.fitted().ids(name),
                 "total_steps": lambda _: _known_total_steps(config, splits),
             }
         )
@@ -80,6 +81,25 @@ def _find_checkpoint(config: Config, run_folder: Path, world: World) -> Checkpoi
     return checkpoints.open_path(config.checkpoint.load, "checkpoint.load") if config.checkpoint.load else None
 
 
+def _starting_weights(config: Config) -> weights.Weights | None:
+    if not config.checkpoint.extend:
+        return weights.open_weights(config.checkpoint.weights) if config.checkpoint.weights else None
+    if config.command not in ("train", "plan", "check"):
+        raise TrainkitError(f"checkpoint.extend is for training. For command={config.command}, use checkpoint.load.")
+    return Grown(checkpoints.open_path(config.checkpoint.extend, "checkpoint.extend").path)
+
+
+def _splits(config: Config, start: weights.Weights | None, given: Mapping[str, Any]) -> Splits:
+    saved = start and weights.saved_encoding(start)
+    encoding = Encoding.from_json(saved, start.arrays) if start and saved else None
+    how: Start = "weights" if config.checkpoint.weights and config.checkpoint.load is None else "load"
+    if isinstance(start, Grown) and encoding:
+        before, how = {name: len(coder) for name, coder in encoding.coders.items()}, "extend"
+        start.growth = lambda: {name: (rows, len(splits.fitted().coders[name])) for name, rows in before.items()}
+    splits = Splits(config.data, config.seed, encoding, given, _draw(config, start), how)
+    return splits
+
+
 def _draw(config: Config, start: weights.Weights | None) -> Draw:
     """A trained model is scored on the samples that its run held out, whatever this command's seed."""
     asked = Draw.of(vars(config.data), config.seed)
@@ -91,7 +111,7 @@ def _draw(config: Config, start: weights.Weights | None) -> Draw:
         return replace(asked, seed=runs.seed)
     if runs.seed != asked.seed:
         log.info(f"Splitting data.train with the run's own seed, {runs.seed}.")
-    is_subset = all(mine in (0, theirs) for mine, theirs in ((asked.val, runs.val), (asked.test, runs.test)))
+    is_subset = all(mine in (None, theirs) for mine, theirs in ((asked.val, runs.val), (asked.test, runs.test)))
     if is_subset and asked.fraction in (1, runs.fraction) and then["data"]["train"] == config.data.train:
         return runs
     if replace(asked, seed=runs.seed) != runs:

@@ -16,6 +16,7 @@ from trainkit.probes.subject import Subject
 from trainkit.tables import setup
 from trainkit.tables.construct import Construction
 from trainkit.tasks.make import make_task
+from trainkit.tasks.method import Method
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,9 @@ def build_model(context: Context, given: nn.Module | None) -> Subject:
     named |= dict(model.named_parameters(remove_duplicate=False))
     for path in Tree(named).select_all(config.trainer.freeze, "trainer.freeze"):
         named[path].requires_grad_(False)
-    return Subject(config, audited(model), tables, make_task(config.task, targets, model))
+    method = config.predict.method if config.command == "predict" else None
+    task = Method(method, config.task, model) if method else make_task(config.task, targets, model)
+    return Subject(config, audited(model), tables, task)
 
 
 def audited(model: nn.Module) -> Inventory:

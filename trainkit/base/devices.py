@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import os
 import re
+import socket
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -104,9 +106,10 @@ def survey(
         whole = Machine(kind, count, pool, simulate)
         listed = (f"gpu:{each}" if isinstance(each, int) else each for each in parallel.devices)
         pool = tuple(dict.fromkeys(whole.resolve(name, "parallel.devices") for name in listed))
-    own = _deal(tuple(device for device in pool if device != CPU), world)
+    pool = tuple(device for device in pool if device != CPU)
+    place, sharers = world.among((socket.gethostname(), world.node, _identities(pool))) if world.size > 1 else (0, 1)
     was_dealt = world.size > 1 or parallel.devices != "auto"
-    return Machine(kind, count, own, simulate, world.local_size > 1, was_dealt)
+    return Machine(kind, count, _deal(pool, place, sharers), simulate, sharers > 1, was_dealt)
 
 
 def for_planning(placement: Mapping[str, str], simulate: SimulateConfig) -> SimulateConfig:
@@ -126,15 +129,21 @@ def _real_accelerators() -> tuple[str, int]:
     return "cpu", 0
 
 
-def _deal(pool: tuple[torch.device, ...], world: World) -> tuple[torch.device, ...]:
-    each = len(pool) // world.local_size
+def _identities(pool: tuple[torch.device, ...]) -> list[str]:
+    """A launcher may show each process its own card, and every one of those is called cuda:0."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [str(torch.cuda.get_device_properties(e).uuid) if e.type == "cuda" else f"{e} of {visible}" for e in pool]
+
+
+def _deal(pool: tuple[torch.device, ...], place: int, sharers: int) -> tuple[torch.device, ...]:
+    each = len(pool) // sharers
     if each or not pool:
-        return pool[world.local_rank * each : (world.local_rank + 1) * each]
-    shortage = f"{world.local_size} processes have only {len(pool)} accelerators between them"
+        return pool[place * each : (place + 1) * each]
+    shortage = f"{sharers} processes have only {len(pool)} accelerators between them"
     if pool[0].type != "sim":
         raise TrainkitError(f"{shortage}. Lower parallel.processes, or set parallel.devices=[] to use none.")
     log.warning(f"{shortage}. Simulated devices can be shared, but real cards cannot.")
-    return (pool[world.local_rank % len(pool)],)
+    return (pool[place % len(pool)],)
 
 
 def simulator() -> Any:

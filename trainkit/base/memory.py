@@ -22,7 +22,12 @@ _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 def limit(root: Path = Path("/")) -> int:
     """The memory that this process may use: the machine's, or its cgroup's if that is less."""
-    limits = [psutil.virtual_memory().total]
+    return min(limits(root).values())
+
+
+def limits(root: Path = Path("/")) -> dict[int, int]:
+    """The machine's, under 0, and that of each cgroup above this process, under its inode, which is global."""
+    found = {0: psutil.virtual_memory().total}
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
@@ -31,8 +36,9 @@ def limit(root: Path = Path("/")) -> int:
             mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
             for ancestor in (Path(group), *Path(group).parents):
                 with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-                    limits.append(int((root / "sys/fs/cgroup" / mount / ancestor.relative_to("/") / name).read_text()))
-    return min(limits)
+                    folder = root / "sys/fs/cgroup" / mount / ancestor.relative_to("/")
+                    found[folder.stat().st_ino] = int((folder / name).read_text())
+    return found
 
 
 def usage() -> tuple[int, int]:

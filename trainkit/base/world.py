@@ -29,6 +29,13 @@ class World:
             dist.all_gather_object(values, value)
         return values
 
+    def among(self, key: object) -> tuple[int, int]:
+        """This rank's place among those with the same key, and their number."""
+        if self.timeout is None:  # a world that is only planned for
+            return self.local_rank, self.local_size
+        keys = self.gather(key)
+        return keys[: self.rank].count(key), keys.count(key)
+
     def sum(self, *values: float) -> list[float]:
         if self.size == 1:
             return list(values)

@@ -7,6 +7,7 @@ import shutil
 import time
 from pathlib import Path
 
+from trainkit.base.files import explaining
 from trainkit.base.world import World
 from trainkit.checkpoint.blocks import Damaged
 from trainkit.checkpoint.manifest import MANIFEST, STATE
@@ -28,7 +29,7 @@ def saved(folder: Path) -> list[Path]:
 
 def open_path(given: str, key: str) -> Checkpoint:
     """A checkpoint, or the last one of a run. There is no falling back."""
-    path = Path(given).expanduser()
+    path = followed(given)
     if (path / MANIFEST).exists() or (path / STATE).exists():
         return Checkpoint(path)
     if found := saved(path / "checkpoints") or saved(path):
@@ -71,20 +72,27 @@ def _set_aside(paths: list[Path]) -> None:
 
 
 def point(link: Path, step: int | None) -> None:
-    """Links are relative, so that the run folder can move."""
-    if link.is_dir() and not link.is_symlink():  # a copy of the run folder followed it
-        shutil.rmtree(link)
-    if step is None:
-        link.unlink(missing_ok=True)
-        return
-    aside = link.with_name(f".{link.name}.partial")
-    aside.unlink(missing_ok=True)
-    try:
-        aside.symlink_to(name_of(step))
-    except (PermissionError, NotImplementedError):
-        log.warning(f"This file system has no links, so {link} is missing. It would be {name_of(step)}.")
-    else:
+    """Links are relative, so that the run folder can move. Where there are none, a file holds the name."""
+    with explaining(link):
+        if link.is_dir() and not link.is_symlink():  # a copy of the run folder followed it
+            shutil.rmtree(link)
+        if step is None:
+            link.unlink(missing_ok=True)
+            return
+        aside = link.with_name(f".{link.name}.partial")
+        aside.unlink(missing_ok=True)
+        try:
+            aside.symlink_to(name_of(step))
+        except (OSError, NotImplementedError):
+            aside.write_text(name_of(step) + "\n")
         os.replace(aside, link)
+
+
+def followed(given: str) -> Path:
+    path = Path(given).expanduser()
+    if path.name in ("last", "best") and path.is_file() and path.stat().st_size < 100:
+        return path.with_name(path.read_text(errors="replace").strip() or path.name)
+    return path
 
 
 def clear_leftovers(folder: Path) -> None:

@@ -3,14 +3,15 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import xxhash
 
 from trainkit.checkpoint.blocks import Damaged, Record
 from trainkit.errors import TrainkitError
 
-FORMAT = 1
+FORMAT = 2  # the newest; a checkpoint that needs no shared file is of format 1
+SHARED = "shared"
 MANIFEST = "manifest.json"
 WEIGHTS = "model.safetensors"
 TENSORS = "state.safetensors"
@@ -37,6 +38,7 @@ class Manifest(TypedDict):
     step: int
     ties: dict[str, str]
     tables: dict[str, TableEntry]
+    frozen: NotRequired[str]  # the file with the weights that model.safetensors lacks
     files: dict[str, Record]  # by their path from the checkpoint's folder
 
 
@@ -67,6 +69,7 @@ def read(path: Path) -> Manifest:
     return manifest
 
 
-def needed_folders(manifest: Manifest) -> set[str]:
-    """The names of its neighbours that hold some of its files."""
-    return {Path(name).parent.name for name in manifest["files"]} - {""}
+def needs(manifest: Manifest) -> set[str]:
+    """The neighbours that hold some of its files, and the shared files, by their paths from checkpoints/."""
+    outside = (Path(name).relative_to("..") for name in manifest["files"] if name.startswith("../"))
+    return {str(path if path.parts[0] == SHARED else path.parent) for path in outside}

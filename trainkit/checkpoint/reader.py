@@ -45,7 +45,10 @@ class Checkpoint:
         return self.decode(self.state["config"])
 
     def decode(self, value: Any) -> Any:
-        return codec.decode(value, lambda name: self._tensors.read(name))
+        return codec.decode(value, self._state_tensor)
+
+    def _state_tensor(self, name: str) -> Tensor:
+        return self._tensors.read(name)
 
     @functools.cached_property
     def _tensors(self) -> TensorFile:
@@ -59,13 +62,19 @@ class Checkpoint:
                 reader.block(index)
 
     @functools.cached_property
-    def _weights(self) -> TensorFile:
-        return self.file(WEIGHTS)
+    def _weights(self) -> dict[str, TensorFile]:
+        """The file of each."""
+        files = map(self.file, filter(None, (self.manifest.get("frozen"), WEIGHTS)))
+        return {name: file for file in files for name in file.header}
+
+    def arrays(self, name: str) -> dict[str, np.ndarray]:
+        file = self.file(name)
+        return {each: file.read(each).numpy() for each in file.header}
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of each tensor in the bare model's state dict."""
-        stored = {name: self._weights.shape(name) for name in self._weights.header}
+        stored = {name: file.shape(name) for name, file in self._weights.items()}
         stored |= {name: tuple(table["shape"]) for name, table in self.tables.items()}
         return stored | {alias: stored[name] for alias, name in self.manifest["ties"].items()}
 
@@ -78,12 +87,12 @@ class Checkpoint:
         if name in self.tables:
             self.read_table(name, "weight", out, first_row)
         else:
-            self._weights.read_into(name, out, first_row)
+            self._weights[name].read_into(name, out, first_row)
 
     def stream(self, name: str) -> Stream:
         name, shape = self.manifest["ties"].get(name, name), self.shapes[name]
         if name not in self.tables:
-            return Stream(self._weights.dtype(name), shape, map(self._weights.read, [name]))
+            return Stream(self._weights[name].dtype(name), shape, map(self._weights[name].read, [name]))
         dtype = self.file(self.tables[name]["whole"][0]["file"]).dtype(f"{name}/weight")
 
         def slices() -> Iterator[Tensor]:

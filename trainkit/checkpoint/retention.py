@@ -25,7 +25,7 @@ class Retention:
     def add(self, name: str) -> None:
         self._needs[name] = set()
         with contextlib.suppress(Damaged):
-            self._needs[name] = manifest.needed_folders(manifest.read(self._path / name / manifest.MANIFEST))
+            self._needs[name] = manifest.needs(manifest.read(self._path / name / manifest.MANIFEST))
         self._needed.update(self._needs[name])
         self._latest.append(name)
         if len(self._latest) > self._keep:
@@ -37,6 +37,8 @@ class Retention:
         for name in self._older[::-1]:  # those that need others go first
             if name not in wanted and not self._needed[name]:
                 self._older.remove(name)
-                self._needed.subtract(self._needs.pop(name))
+                self._needed.subtract(needs := self._needs.pop(name))
                 with contextlib.suppress(FileNotFoundError):  # its owner has removed it
                     shutil.rmtree((self._path / name).rename(self._path / f".{name}.removed"), ignore_errors=True)
+                for file in (each for each in needs if each.startswith(manifest.SHARED) and not self._needed[each]):
+                    (self._path / file).unlink(missing_ok=True)

@@ -35,6 +35,9 @@ class Stream:
         rows = torch.atleast_1d(tensor.detach().to_dense())
         return cls(tensor.dtype, tuple(tensor.shape), rows.split(rows_at_once(rows.shape, rows.dtype)))
 
+    def pieces(self) -> Iterator[np.ndarray]:
+        return (_bytes(rows.cpu().resolve_conj().contiguous()) for rows in self.slices)
+
 
 def rows_at_once(shape: Iterable[int], dtype: torch.dtype) -> int:
     return max(1, blocks.BLOCK // max(1, math.prod(list(shape)[1:]) * dtype.itemsize))
@@ -65,8 +68,7 @@ def write(path: Path, tensors: Mapping[str, Tensor | Stream]) -> blocks.Record:
     def pieces() -> Iterator[object]:
         yield len(text).to_bytes(8, "little") + text
         for stream in streams.values():
-            for rows in stream.slices:
-                yield _bytes(rows.cpu().resolve_conj().contiguous())
+            yield from stream.pieces()
 
     return blocks.write(path, pieces())
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.checkpoint import folder
+from trainkit.checkpoint.grown import Grown
 from trainkit.checkpoint.manifest import ENCODING
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.errors import TrainkitError, listing, one_line
@@ -64,12 +65,15 @@ class Foreign:
     def extra_state(self) -> dict[str, Any]:
         return {}
 
+    def arrays(self, name: str) -> dict[str, Any]:
+        raise TrainkitError(f"{encoding_beside(self.path)} names a file, {name}, in place of ids. Export it again.")
+
 
 Weights = Checkpoint | Foreign
 
 
 def open_weights(given: str) -> Weights:
-    path = Path(given).expanduser()
+    path = folder.followed(given)
     return Foreign(path) if path.is_file() else folder.open_path(given, "checkpoint.weights")
 
 
@@ -86,13 +90,15 @@ def saved_encoding(weights: Weights) -> dict[str, Any] | None:
 def load(model: nn.Module, source: Weights, shards: Shards, strict: bool) -> None:
     """Copy into the model's own tensors. Without `strict`, names are matched loosely and misfits are listed."""
     targets = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
-    made = source.extra_state()
+    made, strict = source.extra_state(), strict or isinstance(source, Grown)
     for name in targets.keys() & made.keys():
         _fill_sparse(targets.pop(name), made.pop(name), f"{source.path} holds another model ({name} has another shape)")
     names = {name: name for name in targets if name in source.shapes} if strict else _match(targets, source.shapes)
     shapes = {
         name: (shards[id(t)][0], *t.shape[1:]) if id(t) in shards else tuple(t.shape) for name, t in targets.items()
     }
+    if isinstance(source, Grown):
+        source.grow_to(shapes)
     reshaped = [name for name, theirs in names.items() if shapes[name] != source.shapes[theirs]]
     covered = {id(targets[name]) for name in names}
     problems = {
@@ -105,6 +111,11 @@ def load(model: nn.Module, source: Weights, shards: Shards, strict: bool) -> Non
     report = "; ".join(f"{kind}: {listing(found)}" for kind, found in problems.items() if found)
     if (strict and report) or (targets and len(reshaped) == len(names)):
         fix = "take the weights that fit with checkpoint.weights" if strict else "give another file"
+        if isinstance(source, Grown):
+            raise TrainkitError(
+                f"checkpoint.extend: {source.path} differs from this model in more than the rows of its vocabularies "
+                f"({report}). Use the config that made it, with each table sized by ${{vocab:<field>}}, or {fix}."
+            )
         raise TrainkitError(f"{source.path} holds another model ({report}). Use the config that made it, or {fix}.")
     if report:
         log.warning(f"checkpoint.weights: {source.path} fits in part ({report}). Those keep their initial values.")

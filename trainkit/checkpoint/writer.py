@@ -19,6 +19,7 @@ from trainkit.checkpoint.manifest import (
     ENCODING,
     FORMAT,
     MANIFEST,
+    SHARED,
     STATE,
     TENSORS,
     WEIGHTS,
@@ -26,6 +27,7 @@ from trainkit.checkpoint.manifest import (
     Shard,
     TableEntry,
 )
+from trainkit.checkpoint.shared import Shared
 from trainkit.checkpoint.tensorfile import Stream
 from trainkit.errors import TrainkitError
 from trainkit.internals import pytorch
@@ -61,6 +63,10 @@ class Rows(Protocol):
     def touch(self, ids: Tensor) -> None: ...
 
 
+class Encoding(Protocol):
+    def to_json(self, store: Any) -> dict[str, Any]: ...
+
+
 @dataclass(frozen=True)
 class _Base:
     """A table's last whole save."""
@@ -75,9 +81,11 @@ class Writer:
     def __init__(self, path: Path, tables: Sequence[Rows], world: World) -> None:
         self.path, self.tables, self.world = path, tables, world
         self._bases: dict[str, _Base] = {}
+        self._shared = Shared(path)
 
     def carry_on(self, checkpoint: reader.Checkpoint) -> None:
         """After resuming in the same folder, go on saving changes against the same whole saves."""
+        self._shared.records |= checkpoint.manifest["files"]
         changed = [table for table in self.tables if checkpoint.tables[table.name]["changed"]]
         for table in changed or self.tables:
             shards = checkpoint.tables[table.name]["whole"]
@@ -88,20 +96,24 @@ class Writer:
             for _, _, ids in checkpoint.changed_rows(table.name, table.own):
                 table.touch(ids - table.own.start)
 
-    def save(self, step: int, weights: Mapping[str, Any], state: dict[str, Any], encoding: dict[str, Any]) -> Path:
+    def save(self, step: int, weights: Mapping[str, Any], state: dict[str, Any], encoding: Encoding) -> Path:
         """Every process calls this. Only the first one's `weights`, `state` and `encoding` are used."""
         final = self.path / folder.name_of(step)
         aside = final.with_name(f".{final.name}.partial")
         whole = self._to_save_whole()
         ties, unique, extra = _split_ties(weights, {id(table.weight): table.name for table in self.tables})
 
+        further: Any = {}
+
         def write_own() -> dict[str, blocks.Record]:
             with explaining(final):
                 aside.mkdir(parents=True, exist_ok=True)
                 files = self._write_tables(aside, whole)
-                return files | (
-                    _write_shared(aside, unique, state | {"extra": extra}, encoding) if self.world.rank == 0 else {}
-                )
+                if self.world.rank == 0:
+                    frozen, rest = self._shared.split(unique)
+                    further.update({"frozen": frozen} if frozen else {})
+                    files |= self._write_rest(aside, rest, state | {"extra": extra}, encoding, frozen)
+                return files
 
         try:
             files = {name: record for each in self.world.together(write_own) for name, record in each.items()}
@@ -109,7 +121,7 @@ class Writer:
                 table.name: self._whole_save(table, final.name, files) for table in self.tables if table.name in whole
             }
             contents = self._manifest(step, final.name, ties, self._bases | fresh, files)
-            self.world.first(lambda: self._commit(aside, final, contents))
+            self.world.first(lambda: self._commit(aside, final, contents | further))
         except TrainkitError:
             shutil.rmtree(aside, ignore_errors=True)
             raise
@@ -151,6 +163,25 @@ class Writer:
             contents.setdefault(file, {}).update({f"{table.name}/{part}": values for part, values in parts.items()})
         return {file: tensorfile.write(aside / file, tensors) for file, tensors in contents.items()}
 
+    def _write_rest(
+        self, aside: Path, weights: dict[str, Tensor], state: dict[str, Any], encoding: Encoding, frozen: str | None
+    ) -> dict[str, blocks.Record]:
+        tensors: dict[str, Tensor] = {}
+        shared = [frozen] if frozen else []
+
+        def store(vocabulary: object, arrays: Any) -> dict[str, str]:
+            shared.append(self._shared.vocabulary(vocabulary, arrays))
+            return {"file": shared[-1]}
+
+        plain = {key: codec.encode(value, key, tensors) for key, value in state.items()}
+        return {
+            WEIGHTS: tensorfile.write(aside / WEIGHTS, weights),
+            TENSORS: tensorfile.write(aside / TENSORS, tensors),
+            STATE: blocks.write(aside / STATE, [json.dumps(plain).encode()]),
+            ENCODING: blocks.write(aside / ENCODING, [json.dumps(encoding.to_json(store)).encode()]),
+            **{file: self._shared.records[file] for file in shared},
+        }
+
     def _shards(self, table: Rows, whole: bool) -> list[Shard]:
         owned = (self.world.share(table.rows, rank) for rank in range(self.world.size))
         return [{"file": _file_name(whole, rank), "rows": [own.start, own.stop]} for rank, own in enumerate(owned)]
@@ -178,7 +209,8 @@ class Writer:
                 "whole": [shard | {"file": prefix + shard["file"]} for shard in base.shards],
                 "changed": self._shards(table, False) if prefix else [],
             }
-        return {"format": FORMAT, "step": step, "ties": ties, "tables": tables, "files": files}
+        is_sharing = any(Path(name).parent.name == SHARED for name in files)
+        return {"format": FORMAT if is_sharing else 1, "step": step, "ties": ties, "tables": tables, "files": files}
 
     def _commit(self, aside: Path, final: Path, contents: Manifest) -> None:
         if absent := [name for name in contents["files"] if not (aside / name).exists()]:
@@ -238,16 +270,3 @@ def _split_ties(
         elif name not in tables:
             unique[name] = value
     return ties, unique, extra
-
-
-def _write_shared(
-    aside: Path, weights: dict[str, Tensor], state: dict[str, Any], encoding: Any
-) -> dict[str, blocks.Record]:
-    tensors: dict[str, Tensor] = {}
-    plain = {key: codec.encode(value, key, tensors) for key, value in state.items()}
-    return {
-        WEIGHTS: tensorfile.write(aside / WEIGHTS, weights),
-        TENSORS: tensorfile.write(aside / TENSORS, tensors),
-        STATE: blocks.write(aside / STATE, [json.dumps(plain).encode()]),
-        ENCODING: blocks.write(aside / ENCODING, [json.dumps(encoding).encode()]),
-    }

@@ -4,55 +4,66 @@ import dataclasses
 import json
 import logging
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import h5py
 import numpy as np
 from torch import Tensor
 
 from trainkit.assemble.context import Context
+from trainkit.base.console import Progress
 from trainkit.base.files import replacing
+from trainkit.commands import protection
 from trainkit.commands.accounts import skipped
-from trainkit.commands.outputs import check_output
+from trainkit.config.schema import FieldConfig, PatchConfig, WindowConfig
 from trainkit.data.arrays import ArraySource
-from trainkit.data.columns import keys_of, objects
+from trainkit.data.columns import Rows, count_of, objects
 from trainkit.data.readers.hdf5 import SOURCE_KEYS, VOCABULARIES
 from trainkit.data.source import Source
 from trainkit.data.splits import Splits
-from trainkit.data.stores import Rows
 from trainkit.errors import TrainkitError
-from trainkit.report.console import Progress
 from trainkit.report.summary import Summary
 
 log = logging.getLogger(__name__)
 
 
 def run(context: Context) -> Summary:
-    """All of data.train, in order. Holding out, standardising and transforming are left to whoever reads the file."""
-    config = context.config.data
-    output = check_output(context.config)
-    fields = {name: dataclasses.replace(field, standardize=False) for name, field in config.fields.items()}
-    plain = dataclasses.replace(config, fields=fields, val=None, test=None, shuffle=False, transform=None)
+    """All of data.train, in order. Holding out, standardising, sampling and limiting ids are left to its reader."""
+    config, output = context.config.data, protection.output_of(context)
+    fields = {name: _as_stored(field) for name, field in config.fields.items()}
+    sampling: Any = {"balance": None, "augment": None, "window": WindowConfig(), "patch": PatchConfig()}
+    plain = dataclasses.replace(config, fields=fields, val=None, test=None, shuffle=False, transform=None, **sampling)
     splits = Splits(plain, context.config.seed, None, context.given)
     source = splits.get("train")
+    protection.checked(output, context, splits)
+    if isinstance(source, ArraySource) and any(each.kind == "varying" for each in source.store.fields.values()):
+        raise TrainkitError(
+            "data.train has samples of several shapes, which one dataset cannot hold. Train on it as it is."
+        )
     # Contiguous datasets need their length first, and bad samples or a stream leave it open.
     known = source.samples is not None and not splits.skipped.allowed and isinstance(source, ArraySource)
-    total = source.samples if known else sum(len(next(iter(rows.values()))) for rows in _rows(source))
+    total = source.samples if known else sum(map(count_of, _rows(source)))
     done = 0
     with replacing(output) as aside, h5py.File(aside, "w") as file, Progress("converting", total) as progress:
         for rows in _rows(source):
-            count = len(next(iter(rows.values())))
+            count = count_of(rows)
             for name, values in rows.items() if count else ():
                 _write(file, name, values, done, total or 0)
             done += count
             progress.advance(done)
             progress.note(f"converted {done:,} of {total:,} samples")
-        file.attrs[SOURCE_KEYS] = json.dumps({name: keys_of(name, field) for name, field in config.fields.items()})
+        file.attrs[SOURCE_KEYS] = json.dumps({name: field.keys(name) for name, field in config.fields.items()})
         for name, vocabulary in splits.encoding.vocabularies.items():
-            file.create_dataset(
-                f"{VOCABULARIES}/{name}", data=objects(list(vocabulary.rows)), dtype=h5py.string_dtype()
-            )
+            words = file.create_dataset(f"{VOCABULARIES}/{name}", len(vocabulary.words), h5py.string_dtype())
+            for start in range(0, len(words), 2**16):
+                words[start : start + 2**16] = objects(vocabulary.words[start : start + 2**16].to_pylist())
     log.info(f"Wrote {output}: {done:,} samples. Train on it with data.train={output} data.layout=rows.")
     return {"samples": done, "output": str(output)} | skipped(splits, context.world)
+
+
+def _as_stored(field: FieldConfig) -> FieldConfig:
+    every_id: Any = dict.fromkeys(("min_count", "max_size", "vocabulary", "hash"))
+    return dataclasses.replace(field, category=field.is_category, standardize=False, steps=None, **every_id)
 
 
 def _rows(source: Source) -> Iterator[Rows]:

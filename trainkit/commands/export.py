@@ -1,15 +1,14 @@
 """`command=export`: a checkpoint's weights as one safetensors file, for the bare model in plain PyTorch."""
 
 import logging
-from pathlib import Path
 
 from torch import Tensor
 
 from trainkit.assemble.context import Context
-from trainkit.base.files import replacing, write_json
+from trainkit.base.files import replacing
 from trainkit.checkpoint import tensorfile, weights
-from trainkit.checkpoint.manifest import ENCODING
 from trainkit.checkpoint.reader import Checkpoint
+from trainkit.commands import protection, serving
 from trainkit.errors import TrainkitError, listing
 from trainkit.report.summary import Summary
 
@@ -18,7 +17,7 @@ _LARGEST_SPARSE = 1 << 30  # elements; a sparse tensor up to this size is export
 
 
 def run(context: Context) -> Summary:
-    checkpoint, output = context.weights, Path(str(context.config.output))
+    checkpoint, output = context.weights, protection.output_of(context)
     if not isinstance(checkpoint, Checkpoint):
         raise TrainkitError(
             "command=export needs a checkpoint. Set checkpoint.load to a run folder or <run>/checkpoints/best."
@@ -27,6 +26,7 @@ def run(context: Context) -> Summary:
         raise TrainkitError(
             f"output={output}: export writes safetensors. Use output={output.with_suffix('.safetensors')}."
         )
+    beside = [protection.checked(each, context) for each in (weights.encoding_beside(output), serving.beside(output))]
     extra = checkpoint.extra_state()
     sparse = {
         name: extra.pop(name)
@@ -40,8 +40,5 @@ def run(context: Context) -> Summary:
     with replacing(output) as aside:  # tied weights are written under each of their names, for a strict load
         tensorfile.write(aside, {name: checkpoint.stream(name) for name in checkpoint.shapes} | sparse)
     log.info(f"Wrote {output}: the weights of step {checkpoint.step}.")
-    encoding, beside = checkpoint.json(ENCODING), weights.encoding_beside(output)
-    if any(encoding.values()) or beside.exists():
-        write_json(beside, encoding)
-        log.info(f"Wrote {beside}: the vocabularies and statistics of its fields.")
+    serving.write(checkpoint, *beside)
     return {"steps": checkpoint.step, "output": str(output)}

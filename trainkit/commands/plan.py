@@ -4,13 +4,13 @@ from trainkit.assemble.context import Context
 from trainkit.assemble.model import build_model
 from trainkit.assemble.planning import plan_model
 from trainkit.report.summary import Summary
-from trainkit.trainer.scoring import make_metrics
+from trainkit.trainer.metrics import Metrics
 
 
 def run(context: Context) -> Summary:
     # Making what training would make checks the config, and counts the libraries' memory.
     if context.splits.has("val"):
-        make_metrics(context.config.task.metrics, context.targets)
+        Metrics(context.config.task, context.targets)
     if context.config.tables.modules:
         from trainkit.tables import kernels
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,67 +14,127 @@ from trainkit.assemble.context import Context
 from trainkit.assemble.model import build_model
 from trainkit.assemble.placing import place_model
 from trainkit.assemble.planning import plan_model
-from trainkit.commands.outputs import appending, check_output
-from trainkit.data.columns import objects
+from trainkit.base.console import Progress
+from trainkit.commands import protection
+from trainkit.commands.outputs import appending, is_table
+from trainkit.config.schema import FieldConfig
+from trainkit.data.arrays import ArraySource
+from trainkit.data.columns import Rows, count_of, objects
+from trainkit.data.patches import GridPatches
+from trainkit.data.source import Source
 from trainkit.data.splits import Splits
-from trainkit.data.stores import Rows
-from trainkit.errors import TrainkitError
-from trainkit.report.console import Progress
+from trainkit.data.stitching import Stitcher, names_of
+from trainkit.data.stores import PartStore
+from trainkit.engine.engine import Engine
+from trainkit.errors import TrainkitError, listing
+from trainkit.probes.subject import Subject
 from trainkit.report.gauges import Gauges
 from trainkit.report.summary import Summary
+from trainkit.tasks.method import Method
+from trainkit.tasks.placeholders import WithPlaceholders
 
 log = logging.getLogger(__name__)
 
 
 def run(context: Context) -> Summary:
-    config, world = context.config, context.world
-    output = check_output(config)
+    world = context.world
+    output = protection.output_of(context)
     if not context.weights:
         log.warning(
             "Predicting with the model as it is built. For trained weights, set checkpoint.load to a run folder."
         )
-    source = _inputs(context).get("test")
-    engine = place_model(context, plan_model(context, build_model(context, context.given.get("model")), source))
+    built = build_model(context, context.given.get("model"))
+    splits = _inputs(context, built)
+    source, built = splits.get("test"), _with_placeholders(context, built, splits)
+    protection.checked(output, context, splits)
+    kept, names = _kept(context, splits), _names(splits)
+    if names and is_table(output):
+        raise TrainkitError(
+            f"output={output} is a table, but each result is an array of its own size. Write a .h5 file."
+        )
+    engine = place_model(context, plan_model(context, built, source))
     gauges = Gauges(engine.devices, context.watch)
-    vocabulary = context.splits.encoding.vocabularies.get(str(config.task.target))
-    labels = objects([*vocabulary.rows, ""]) if vocabulary else None
-    shapes: dict[str, tuple[int, ...]] = {}
     with contextlib.ExitStack() as stack:
-        append = stack.enter_context(appending(output)) if world.rank == 0 else None
-        progress = stack.enter_context(Progress("predicting", source.samples, visible=world.rank == 0))
-        stack.enter_context(engine.evaluating())
-        for batch in stack.enter_context(
-            contextlib.closing(source.batches(0, 0, world.rank, world.size, config.trainer.micro_batches))
-        ):
-            outputs = engine.predict_batch(batch)
-            own = [_columns(each, part.rows, labels) for each, part in zip(outputs, batch, strict=True)]
-            for rows in (rows for share in world.gather(own) for rows in share):
-                _check_shapes(rows, shapes)
-                gauges.samples += len(next(iter(rows.values())))
-                if append:
-                    append(rows)
-            progress.advance(gauges.samples)
+        append = stack.enter_context(appending(output, names)) if world.rank == 0 else None
+        for rows in stack.enter_context(contextlib.closing(_results(context, engine, source, bool(names)))):
+            gauges.samples += count_of(rows)
+            if append:
+                columns = kept.take(count_of(rows)) if kept else {}
+                if clash := columns.keys() & rows.keys():
+                    raise TrainkitError(
+                        f"predict.keep: {listing(clash)} is the name of a result too. Keep another column."
+                    )
+                append(columns, rows)
     log.info(f"Wrote {output}: {gauges.samples:,} predictions.")
     return {"samples": gauges.samples, "output": str(output)} | gauges.summary(world)
 
 
-def _inputs(context: Context) -> Splits:
-    """New data has no target. Nor may any of it be skipped, since rows are matched to the input by their order."""
-    data, task = context.config.data, context.config.task
+def _inputs(context: Context, built: Subject) -> Splits:
+    fields, task = context.config.data.fields, context.config.task
     inputs = list(task.inputs.values()) if isinstance(task.inputs, dict) else task.inputs or []
-    if isinstance(data.test, float):
-        return context.splits
-    fields = {name: field for name, field in data.fields.items() if name != task.target or name in inputs}
-    return Splits(
-        dataclasses.replace(data, fields=fields, on_error="fail"),
-        context.config.seed,
-        context.splits.fitted(),
-        context.given,
-        context.splits.draw,
-    )
+    unread = [name for name in (task.target, task.sample_weight) if name not in inputs]
+    if isinstance(built.task, Method) and (taken := built.task.takes(fields)):
+        unread = [name for name in fields if name not in taken]
+    is_by_step = task.step and task.inputs is None and not isinstance(built.task, Method)
+    return context.splits.for_predicting(unread, list(fields) if is_by_step else [])
 
 
-def _columns(output: Any, rows: int, labels: np.ndarray | None) -> Rows:
+def _with_placeholders(context: Context, built: Subject, splits: Splits) -> Subject:
+    config, source = context.config, splits.get("test")
+    if not splits.of_test.optional or not isinstance(source, ArraySource):
+        return built
+    saved = context.checkpoint.state.get("fields", {}) if context.checkpoint else {}
+    missing = {}
+    for name in (name for name in config.data.fields if name not in source.store.fields):
+        width, is_float = splits.encoding.widths.get(name, 1), name in splits.encoding.floats
+        like = saved.get(name) or {"dtype": "float32" if is_float else "int64", "shape": [width] * (width > 1)}
+        missing[name] = torch.empty(like["shape"], dtype=getattr(torch, like["dtype"], torch.int64))
+    return dataclasses.replace(built, task=WithPlaceholders(built.task, missing, "data.test")) if missing else built
+
+
+def _kept(context: Context, splits: Splits) -> Any:
+    """A field's name stands for its column."""
+    if not (names := context.config.predict.keep):
+        return None
+    from trainkit.data.kept import Kept
+
+    fields = context.config.data.fields
+    return Kept(splits, {str(name): fields.get(str(name), FieldConfig(name)).keys(str(name)) for name in names})
+
+
+def _names(splits: Splits) -> list[str] | None:
+    """Of the inputs, if each gets a result of its own shape, as one that is stitched from patches does."""
+    rows = splits.rows("test")
+    if splits.config.patch.size and isinstance(rows, ArraySource) and isinstance(rows.store, PartStore):
+        return names_of(rows.store, rows.in_store())
+    return None
+
+
+def _results(context: Context, engine: Engine, source: Source, are_patches: bool) -> Any:
+    store = source.store if isinstance(source, ArraySource) else None
+    stitcher = Stitcher(store) if are_patches and isinstance(store, GridPatches) else None
+    shapes: dict[str, tuple[int, ...]] = {}
+    for rows in _outputs(context, engine, source, with_labels=not are_patches):
+        _check_shapes(rows, shapes)
+        yield from stitcher.add(rows) if stitcher else [rows]
+
+
+def _outputs(context: Context, engine: Engine, source: Source, with_labels: bool) -> Iterator[Rows]:
+    config, world, done = context.config, context.world, 0
+    vocabulary = context.splits.encoding.vocabularies.get(str(config.task.target))
+    labels = vocabulary.words if vocabulary and with_labels and not config.predict.method else None
+    batches = source.batches(0, 0, world.rank, world.size, config.trainer.micro_batches)
+    progress = Progress("predicting", source.samples, visible=world.rank == 0)
+    with progress, engine.evaluating(context.checkpoint.step if context.checkpoint else 0), contextlib.closing(batches):
+        for batch in batches:
+            outputs = engine.predict_batch(batch)
+            own = [_columns(each, part.rows, labels) for each, part in zip(outputs, batch, strict=True)]
+            for rows in (rows for share in world.gather(own) for rows in share):
+                progress.advance(done := done + count_of(rows))
+                yield rows
+
+
+def _columns(output: Any, rows: int, labels: Any) -> Rows:
     is_text = isinstance(output, list) and all(isinstance(each, str) for each in output)
     parts = {"": output} if isinstance(output, Tensor) or is_text else output if isinstance(output, Mapping) else None
     if parts is None:
@@ -93,13 +153,8 @@ def _columns(output: Any, rows: int, labels: np.ndarray | None) -> Rows:
             )
         columns[name or "output"] = values
     scores = columns.get("output")
-    if (
-        labels is not None
-        and scores is not None
-        and scores.ndim == 2
-        and scores.shape[1] in (len(labels), len(labels) - 1)
-    ):
-        columns["label"] = labels[scores.argmax(1)]
+    if labels is not None and scores is not None and scores.ndim == 2 and scores.shape[1] - len(labels) in (0, 1):
+        columns["label"] = objects([labels[each].as_py() if each < len(labels) else "" for each in scores.argmax(1)])
     return columns
 
 
@@ -107,5 +162,6 @@ def _check_shapes(rows: Rows, shapes: dict[str, tuple[int, ...]]) -> None:
     for name, values in rows.items():
         if shapes.setdefault(name, values.shape[1:]) != values.shape[1:]:
             raise TrainkitError(
-                f"The model's {name} has shapes {shapes[name]} and {values.shape[1:]}. Pad the input to one length."
+                f"The model's {name} has shapes {shapes[name]} and {values.shape[1:]}. "
+                "Pad the input to one length, or use data.patch."
             )

@@ -12,15 +12,19 @@ from trainkit.assemble.model import build_model
 from trainkit.assemble.placing import place_model
 from trainkit.assemble.planning import plan_model
 from trainkit.assemble.training import prepare_training
+from trainkit.base.console import shown
 from trainkit.callback import Callback
+from trainkit.checkpoint.grown import Grown
 from trainkit.commands.accounts import skipped
+from trainkit.config.schema import TaskConfig
 from trainkit.errors import TrainkitError
-from trainkit.report.console import shown
+from trainkit.probes.subject import Subject
 from trainkit.report.gauges import Gauges
 from trainkit.report.summary import Summary
 from trainkit.report.text import rate
 from trainkit.trainer.loop import Trainer
-from trainkit.trainer.scoring import Best, make_metrics, monitor_mode
+from trainkit.trainer.metrics import Metrics
+from trainkit.trainer.scoring import Best, monitor_mode
 
 log = logging.getLogger(__name__)
 _PROFILED_STEPS = 5
@@ -30,9 +34,9 @@ def run(context: Context) -> Summary:
     config, splits = context.config, context.splits
     source = splits.get("train")
     has_val = splits.has("val") and bool(splits.get("val"))
-    metrics = make_metrics(config.task.metrics, context.targets) if has_val else {}
-    best = Best(config.trainer.monitor, monitor_mode(config, metrics) if has_val else "min")
+    metrics = Metrics(config.task if has_val else TaskConfig(), context.targets)
     planned = plan_model(context, build_model(context, context.given.get("model")), source)
+    best = Best(config.trainer.monitor, _rehearsed_mode(context, planned.built, metrics) if has_val else "min")
     engine = place_model(context, planned)
     prepare_training(context, planned, engine, best.mode)
     if not has_val:
@@ -49,13 +53,23 @@ def run(context: Context) -> Summary:
     gauges = Gauges(engine.devices, context.watch)
     with _profiling(context, engine.devices) as profiler:
         trainer = Trainer(engine, splits, metrics, best, callbacks | profiler, config, context.folder, gauges)
-        summary = trainer.fit(context.checkpoint, planned.text)
+        extended = context.weights if isinstance(context.weights, Grown) else None
+        summary = trainer.fit(context.checkpoint, extended, planned.text)
     summary |= gauges.summary(context.world) | skipped(splits, context.world)
     log.info(f"\nTrained {summary['steps']:,} steps, at {rate(summary['samples_per_second'])} samples/s.")
     if summary["best"]:
         log.info("Best {metric}: {value:.4g}, at step {step}.".format(**summary["best"]))
     log.info(f"To see the curves: tensorboard --logdir {shown(context.folder)}")
     return summary
+
+
+def _rehearsed_mode(context: Context, built: Subject, metrics: Metrics) -> str:
+    """Mistakes in the metrics and in `trainer.monitor` show now, rather than after an epoch."""
+    may_be_own = built.task.has_scalars and context.config.trainer.monitor != "val/loss"
+    scalars = None
+    if metrics.named or may_be_own:
+        scalars = context.world.first(lambda: metrics.rehearse(built, context.splits.get("val")))
+    return monitor_mode(context.config, metrics.named, scalars if may_be_own else ())
 
 
 def _check_hooks(name: str, callback: object) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import logging
 import os
 import re
 from pathlib import Path
@@ -10,18 +11,21 @@ from typing import Any
 import yaml
 from hydra import version
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import ConfigCompositionException, HydraException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from trainkit.charset import GUESSED, encoding_of
 from trainkit.config import edits
 from trainkit.config.schema import Config
 from trainkit.config.targets import LATE, placeholder
 from trainkit.errors import TrainkitError, one_line, suggest
 from trainkit.internals.hydra import FileSource, Hydra, Loader, SourcesRegistry, create_config_search_path
+
+log = logging.getLogger(__name__)
 
 PRIMARY = "trainkit"
 _PACKAGE = Path(__file__).parents[1]
@@ -44,7 +48,7 @@ def for_hydra(override: str) -> str:
     escaped = edits.escape(override)
     key, equals, value = escaped.partition("=")
     parser = OverridesParser.create()
-    for attempt in (escaped, f"{key}='{value}'"):
+    for attempt in (escaped, f"{key}={quoted(value)}"):
         try:
             parser.parse_overrides([attempt])
             return attempt
@@ -55,6 +59,11 @@ def for_hydra(override: str) -> str:
         f"Cannot read the override {override}. Write key=value, key=[a,b] or key={{a:1,b:2}}, "
         "with quotes around a value that holds brackets or commas."
     )
+
+
+def quoted(text: str) -> str:
+    """An override's value that is this very text."""
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def resolve(config: DictConfig) -> edits.Settings:
@@ -75,6 +84,16 @@ def register_resolvers() -> None:
     OmegaConf.register_new_resolver("recipes", lambda: str(BUILT_IN.parent / "recipes"), replace=True)
 
 
+def read_yaml(path: Path) -> str:
+    raw = path.read_bytes()
+    if not (encoding := encoding_of(raw)):
+        raise TrainkitError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    text = raw.decode(encoding).removeprefix("\ufeff")
+    if encoding == GUESSED and not re.sub(r"(?m)(^|\s)#.*", "", text).isascii():
+        log.warning(f"{path} is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.")
+    return text
+
+
 class _YamlSource(FileSource):
     """Reads YAML however an editor saved it. A recipe is always at the top level of the config."""
 
@@ -84,11 +103,7 @@ class _YamlSource(FileSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = self.file_of(config_path)
-        raw = path.read_bytes()
-        try:
-            text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", "replace")
+        text = read_yaml(path)
         try:
             config = OmegaConf.create(text)
         except (yaml.YAMLError, OmegaConfBaseException) as error:
@@ -132,7 +147,8 @@ class _Loader(Loader):
         settings, sample = self._merged_layers()
         ours = [each for each in parsed if not self._is_hydras(each) and not each.is_sweep_override()]
         changes = [
-            (edits.unescape(each.key_or_group), edits.REMOVE if each.is_delete() else each.value()) for each in ours
+            (edits.unescape(each.key_or_group), edits.REMOVE if each.is_delete() else edits.unescaped(each.value()))
+            for each in ours
         ]
         edits.apply(settings, changes)
         _drop_sample_splits(settings, sample, [key for key, _ in changes])
@@ -191,9 +207,7 @@ def _drop_sample_splits(settings: edits.Settings, sample: edits.Settings, edited
     if any(key.startswith("data.train.") for key in edited):  # still the sample, with other arguments
         return
     for split in ("val", "test"):
-        if (
-            isinstance(data.get(split), str | dict)
-            and data[split] == sample.get(split)
-            and f"data.{split}" not in edited
-        ):
+        value = data.get(split)
+        is_data = isinstance(value, str) or (isinstance(value, dict) and "_target_" in value)
+        if is_data and value == sample.get(split) and f"data.{split}" not in edited:
             data[split] = None

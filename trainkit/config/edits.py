@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from trainkit.config.data import RANGE
 from trainkit.errors import TrainkitError
 
 Settings = dict[str, Any]
@@ -12,16 +13,30 @@ _BY_MODULE_PATH = ("placement", "offload", "param_groups")
 
 
 def escape(override: str) -> str:
-    """Hide the characters of a glob, which Hydra's grammar has no room for in a key."""
+    """Hide what Hydra's grammar has no room for: a glob in a key, and a range of fields."""
     key, equals, value = override.partition("=")
     section, dot, path = key.partition(".")
+    if key.lstrip("+~").startswith("data.fields") or key == "data":
+        return re.sub(rf"""(["']?)(\w*{RANGE}\w*)\1""", lambda match: _hidden(match[2]), override)
     if section.lstrip("+~") not in _BY_MODULE_PATH or re.fullmatch(r"([A-Za-z_]\w*|\d)(\.([A-Za-z_]\w*|\d))*", path):
         return override
-    return f"{section}{dot}${path.encode().hex()}${equals}{value}" if path else override
+    return f"{section}{dot}{_hidden(path)}{equals}{value}" if path else override
+
+
+def _hidden(text: str) -> str:
+    return f"$_{text.encode().hex()}_"
 
 
 def unescape(text: str) -> str:
-    return re.sub(r"(?<=\.)\$((?:[0-9a-f]{2})+)\$", lambda match: bytes.fromhex(match[1]).decode(), text)
+    return re.sub(r"\$_((?:[0-9a-f]{2})+)_", lambda match: bytes.fromhex(match[1]).decode(), text)
+
+
+def unescaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {unescaped(name): unescaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [unescaped(item) for item in value]
+    return unescape(value) if isinstance(value, str) else value
 
 
 def merge(settings: Settings, layer: Settings) -> None:

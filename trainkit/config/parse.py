@@ -4,7 +4,8 @@ import dataclasses
 import types
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from trainkit.config.schema import Config, FieldConfig
+from trainkit.config.data import completed
+from trainkit.config.schema import Config, FieldConfig, PatchConfig, WindowConfig
 from trainkit.errors import TrainkitError, suggest
 
 _NAMES = {int: "a whole number", float: "a number", str: "text", bool: "true or false", type(None): "null"}
@@ -15,7 +16,8 @@ class _Mismatch(ValueError):
 
 
 def parse(settings: dict[str, Any]) -> Config:
-    return _checked(Config, settings, "")
+    config = _checked(Config, settings, "")
+    return dataclasses.replace(config, data=completed(config.data))
 
 
 def _checked(kind: Any, value: Any, key: str) -> Any:
@@ -79,6 +81,8 @@ def _list(kind: Any, value: Any, key: str) -> list[Any]:
 
 
 def _section(kind: Any, value: Any, key: str) -> Any:
+    if kind in (WindowConfig, PatchConfig) and value is None:
+        value = {}
     if kind is FieldConfig and not isinstance(value, dict):
         value = {"key": value}
     if not isinstance(value, dict):

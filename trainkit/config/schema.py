@@ -25,6 +25,20 @@ def _fraction(value: float) -> float:
     return value
 
 
+def _encoding(name: str) -> str:
+    try:
+        b"a".decode(name, "ignore")
+    except LookupError:
+        raise ValueError("the name of an encoding, such as utf-8, cp1252 or shift_jis") from None
+    return name
+
+
+def _one_character(text: str) -> str:
+    if len(text) != 1 or not text.isascii() or text.isspace():
+        raise ValueError("one character")
+    return text
+
+
 def _bytes(value: object) -> int:
     match = re.fullmatch(r"([\d.]+(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
     count = match and int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
@@ -48,11 +62,29 @@ DType = Literal["float16", "float32", "float64", "int8", "int16", "int32", "int6
 @dataclass(frozen=True)
 class FieldConfig:
     key: Key | list[Key] | None = None
-    category: bool = False
+    category: bool | str = False  # a name is that of the field whose vocabulary it shares
+    min_count: Count | None = None
+    max_size: Count | None = None
+    vocabulary: str | None = None
+    hash: Count | None = None
     dtype: DType | None = None
     shape: list[int] | None = None
-    fill: float | None = None
+    fill: int | float | None = None
     standardize: bool = False
+    unpack: bool = False
+    pad: bool = False
+    steps: list[int] | None = None
+
+    @property
+    def is_category(self) -> bool:
+        return bool(self.category or self.hash or self.vocabulary)
+
+    def keys(self, name: str) -> list[Key]:
+        return self.key if isinstance(self.key, list) else [name if self.key is None else self.key]
+
+    def owner(self, name: str) -> str:
+        """The field whose vocabulary this one uses."""
+        return self.category if isinstance(self.category, str) else name
 
 
 @dataclass(frozen=True)
@@ -60,6 +92,21 @@ class CsvConfig:
     separator: str | None = None
     decimal: Literal[".", ","] | None = None
     header: bool | None = None
+    encoding: Annotated[str, _encoding] | None = None
+    quote: Annotated[str, _one_character] | None = '"'
+
+
+@dataclass(frozen=True)
+class WindowConfig:
+    length: Count | None = None
+    stride: Count = 1
+
+
+@dataclass(frozen=True)
+class PatchConfig:
+    size: list[Count] | None = None
+    per_sample: Count = 1
+    fields: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -80,6 +127,12 @@ class DataConfig:
     workers: Natural = 0
     locking: bool = True
     csv: CsvConfig = CsvConfig()
+    cache: Literal[False] | str = "auto"
+    file_order: Literal["name", "natural"] = "name"
+    augment: Target | None = None
+    balance: Key | None = None
+    window: WindowConfig = WindowConfig()
+    patch: PatchConfig = PatchConfig()
 
 
 @dataclass(frozen=True)
@@ -91,6 +144,8 @@ class TaskConfig:
     weight: Target = "auto"
     metrics: dict[str, Target] = field(default_factory=dict)
     step: Target | None = None
+    sample_weight: Key | None = None
+    metric_inputs: dict[str, dict[str, Key] | list[Key]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -152,6 +207,13 @@ class CheckpointConfig:
     keep: Count = 2
     load: str | None = None
     weights: str | None = None
+    extend: str | None = None
+
+
+@dataclass(frozen=True)
+class PredictConfig:
+    keep: list[Key] = field(default_factory=list)
+    method: str | None = None
 
 
 @dataclass(frozen=True)
@@ -173,6 +235,7 @@ class Config:
     trainer: TrainerConfig = TrainerConfig()
     callbacks: dict[str, Target] = field(default_factory=dict)
     checkpoint: CheckpointConfig = CheckpointConfig()
+    predict: PredictConfig = PredictConfig()
     output: str | None = None
 
     def __post_init__(self) -> None:
@@ -181,9 +244,11 @@ class Config:
                 f"parallel.processes={self.parallel.processes} has no use under "
                 f"parallel.mode={self.parallel.mode}. Add parallel.mode=ddp, or use one process."
             )
-        if self.checkpoint.weights and self.checkpoint.load not in (None, "auto"):
+        starts = self.checkpoint.weights, self.checkpoint.extend, self.checkpoint.load not in (None, "auto")
+        if sum(map(bool, starts)) > 1:
             raise TrainkitError(
-                "checkpoint.load resumes a run and checkpoint.weights starts a new one. Set only one of them."
+                "checkpoint.load resumes a run, checkpoint.extend carries one on with new data, and checkpoint.weights "
+                "starts a new one. Set only one of them."
             )
         if isinstance(self.data.train, float):
             raise TrainkitError("data.train is a number. Give a file, folder, glob or Dataset.")

@@ -11,7 +11,7 @@ from typing import Any
 from trainkit.config.schema import Target
 from trainkit.errors import TrainkitError, one_line, suggest
 
-LATE = ("vocab", "width", "total_steps")  # interpolations that only the data can answer
+LATE = ("vocab", "width", "values", "ids", "total_steps")  # interpolations that only the data can answer
 _PLACEHOLDER = re.compile(rf"<({'|'.join(LATE)}):(.*)>")
 _SPECIAL = ("_target_", "_args_", "_partial_", "_convert_")
 

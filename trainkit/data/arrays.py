@@ -1,7 +1,6 @@
 """Batches from a store, read ahead on other threads and cut without touching single samples."""
 
 import contextlib
-import functools
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,15 +12,15 @@ from torch.utils.data import default_collate
 
 from trainkit.base.world import share
 from trainkit.data import order
+from trainkit.data.columns import GOOD, Rows, count_of
 from trainkit.data.fields import Field
 from trainkit.data.order import Cursor, Exact, Streams
 from trainkit.data.prefetch import ahead
-from trainkit.data.resident import Resident
 from trainkit.data.source import Batch, MicroBatch, Reading, Source
-from trainkit.data.stores import GOOD, Rows, RowStore, Store
+from trainkit.data.stores import Held, Store
+from trainkit.errors import TrainkitError
 
 _SLAB = 4 << 20  # bytes gathered at once, so that threads rarely take turns
-_LARGE_ROW = 1 << 20  # bytes; from here on, seeking to each sample costs next to nothing
 
 
 class ArraySource(Source):
@@ -31,82 +30,102 @@ class ArraySource(Source):
         self.buffer = buffer
         self.chosen = chosen
         self.samples: int = store.samples if chosen is None else len(chosen)
-        self.fits = isinstance(store, RowStore) and self.samples * store.row_bytes <= buffer
-        can_seek = not isinstance(store, RowStore) or (store.row_bytes >= _LARGE_ROW and store.chunk_rows == 1)
-        self.is_buffered = reading.shuffle and not self.fits and not can_seek
+        self.fits = store.starts is not None and self.samples * store.held_bytes <= buffer
+        self.is_buffered = reading.shuffle and not self.fits and not store.can_seek
         self.threads = reading.workers or min(torch.get_num_threads(), 4)
-        self._resident: Resident | None = None
+        self._held: Held | None = None
 
     def subset(self, mask: np.ndarray, reading: Reading) -> "ArraySource":
-        chosen = np.flatnonzero(mask) if self.chosen is None else self.chosen[mask]
-        return ArraySource(self.store, reading, self.buffer, chosen)
+        return ArraySource(self.store, reading, self.buffer, self.in_store(np.flatnonzero(mask)))
+
+    def in_store(self, samples: np.ndarray | None = None) -> np.ndarray:
+        """The store's numbers for some samples, or for all."""
+        if samples is None:
+            return np.arange(self.samples) if self.chosen is None else self.chosen
+        return samples if self.chosen is None else self.chosen[samples]
 
     @property
     def varies(self) -> bool:
         return super().varies or any(field.kind != "number" for field in self.store.fields.values())
 
+    def groups(self, key: str) -> np.ndarray:
+        return self.store.groups(self.in_store(), key)
+
     def read(self, samples: np.ndarray, names: list[str] | None = None) -> Rows:
-        return self.store.read(samples if self.chosen is None else self.chosen[samples], names)
+        return self.store.read(self.in_store(samples), names)
+
+    def steps_of(self, names: list[str] | None = None) -> Iterator[np.ndarray]:
+        """All samples in file order, as many at a time as it is good to read."""
+        row_bytes = sum(self.store.fields[name].row_bytes for name in names or self.store.fields)
+        step = max(1, 4 * _SLAB // max(row_bytes, 8) // self.store.chunk_rows) * self.store.chunk_rows
+        return (np.arange(first, min(first + step, self.samples)) for first in range(0, self.samples, step))
 
     def scan(self, names: list[str] | None = None) -> Iterator[Rows]:
         """All good samples in file order, in bounded memory."""
-        row_bytes = sum(self.store.fields[name].row_bytes for name in names or self.store.fields)
-        step = max(1, 4 * _SLAB // max(row_bytes, 8) // self.store.chunk_rows) * self.store.chunk_rows
-        for first in range(0, self.samples, step):
-            yield _good(self.read(np.arange(first, min(first + step, self.samples)), names))
+        return (_good(self.read(samples, names)) for samples in self.steps_of(names))
 
-    def _load(self) -> Resident:
-        assert isinstance(self.store, RowStore)
-        self._resident = self._resident or Resident(self.store, self.chosen, self.threads)
-        return self._resident
+    def _hold(self) -> Held:
+        self._held = self._held or self.store.hold(self.in_store(), self.threads)
+        return self._held
 
     def fingerprint(self) -> str:
         """Of all samples if they are in memory anyway, and otherwise of four runs of them."""
-        rows = max(1, _SLAB // 16 // self.store.row_bytes)
+        every = self.store.row_bytes // self.store.held_bytes  # windows that overlap need not all be seen
+        rows = max(1, _SLAB // 16 // self.store.row_bytes) * every
         starts = range(0, self.samples, rows) if self.fits else np.linspace(0, self.samples - 1, 4, dtype=np.int64)
-        read, digest = self._load().take if self.fits else self.read, xxhash.xxh3_64()
+        read, digest = self._hold() if self.fits else self.read, xxhash.xxh3_64()
         for start in starts:
-            for _, values in sorted(_good(read(np.arange(start, min(start + rows, self.samples)))).items()):
+            for _, values in sorted(_good(read(np.arange(start, min(start + rows, self.samples), every))).items()):
                 is_objects = values.dtype == object
                 digest.update(
                     repr([np.asarray(each).tolist() for each in values]).encode() if is_objects else values.tobytes()
                 )
         return digest.hexdigest()
 
-    def _order(self) -> Exact | Streams:
+    def _order(self, drawn: np.ndarray | None) -> Exact | Streams:
         store, seed = self.store, self.reading.seed
         if not self.is_buffered:
             return Exact(self.samples, seed if self.reading.shuffle else None)
-        assert isinstance(store, RowStore)
-        return order.by_blocks(store.starts, store.chunk_rows, self.buffer // (store.row_bytes + 32), self.chosen, seed)
+        assert store.starts is not None
+        subset = self.chosen if drawn is None else self.in_store(drawn)
+        return order.by_blocks(store.starts, store.chunk_rows, self.buffer // (store.held_bytes + 32), subset, seed)
 
-    def _slabs(self, plan: Exact | Streams, at: Cursor) -> Generator[Rows, None, None]:
-        rows = max(1, min(_SLAB // self.store.row_bytes, 1 << 16))
+    def _slabs(self, plan: Exact | Streams, at: Cursor, drawn: np.ndarray | None) -> Generator[Rows, None, None]:
+        """`drawn` stands in for the samples, if classes are balanced."""
+        store, rows = self.store.in_epoch(at.epoch), max(1, min(_SLAB // self.store.row_bytes, 1 << 16))
+
+        def own(samples: np.ndarray) -> np.ndarray:
+            return samples if drawn is None else drawn[samples]
+
+        def load(turn: int) -> tuple[Held, np.ndarray]:
+            assert isinstance(plan, Streams)
+            samples, places = plan.load(at, turn)
+            if drawn is not None:
+                samples, repeated = np.unique(drawn[samples], return_inverse=True)
+                places = repeated[places]
+            return store.hold(self.in_store(samples), min(self.threads, 2)), places
+
         if isinstance(plan, Streams):
-            with contextlib.closing(ahead(self._read_sorted, plan.loads(at))) as loads:
-                for load, places in loads:
-                    yield from ahead(functools.partial(_take, load), np.array_split(places, len(places) // rows + 1))
-                    del load, places
+            with contextlib.closing(ahead(load, plan.turns(at))) as loads:
+                for held, places in loads:
+                    yield from ahead(held, np.array_split(places, len(places) // rows + 1))
+                    del held, places
         elif self.fits:
             with ThreadPoolExecutor(1) as loader:  # reads the data while this thread draws the order
-                resident = loader.submit(self._load)
+                whole = loader.submit(self._hold)
                 batches = plan.loads(at, max(1, rows // at.batch_size))
-                yield from ahead(lambda places: resident.result().take(places), batches, min(self.threads, 2))
+                yield from ahead(lambda places: whole.result()(own(places)), batches, min(self.threads, 2))
         else:
-            rows = max(rows, self.store.chunk_rows) if isinstance(self.store, RowStore) else 1
-            yield from ahead(self.read, plan.loads(at, max(1, rows // at.batch_size)), self.threads)
-
-    def _read_sorted(self, load: np.ndarray) -> tuple[Rows, np.ndarray]:
-        ranks = load.argsort()
-        places = np.empty_like(ranks)
-        places[ranks] = np.arange(len(load))
-        return self.read(load[ranks]), places
+            rows = 1 if store.starts is None else max(rows, store.chunk_rows)
+            batches = plan.loads(at, max(1, rows // at.batch_size))
+            yield from ahead(lambda samples: store.read(self.in_store(own(samples))), batches, self.threads)
 
     def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]:
-        plan, reading = self._order(), self.reading
+        drawn = None if self.classes is None else order.balanced(self.classes, self.reading.seed, at.epoch)
+        plan, reading = self._order(drawn), self.reading
         lists = [field for field in self.store.fields.values() if field.kind != "number"]
         simple = parts == 1 and not (lists or reading.collate or reading.transform or self.store.skipped.allowed)
-        with contextlib.closing(self._slabs(plan, at)) as slabs:
+        with contextlib.closing(self._slabs(plan, at, drawn)) as slabs:
             for index, (rows, count) in enumerate(_cut(slabs, plan.counts(at)), at.start):
                 if not count:
                     yield []
@@ -120,7 +139,7 @@ class ArraySource(Source):
                     yield batch
 
     def _micro_batches(self, rows: Rows, parts: int) -> Batch:
-        count = len(next(iter(rows.values())))
+        count = count_of(rows)
         if self.reading.collate:
             samples = [{name: _item(values[i]) for name, values in rows.items()} for i in range(count)]
             return self.reading.micro_batches(samples, parts, default_collate)
@@ -129,6 +148,8 @@ class ArraySource(Source):
             field = self.store.fields[name]
             if field.kind == "ragged":
                 fields |= self._padded(field, values)
+            elif field.kind == "varying":
+                fields |= _padded_arrays(field, values)
             else:
                 fields[name] = values.tolist() if field.kind == "text" else torch.from_numpy(values)
         runs = filter(None, (share(count, index, parts) for index in range(parts)))
@@ -140,10 +161,26 @@ class ArraySource(Source):
     def _padded(self, field: Field, lists: np.ndarray) -> dict[str, torch.Tensor]:
         lengths = np.array([len(each) for each in lists], np.int64)
         width = field.config.shape[0] if field.config.shape else lengths.max()
-        filler = len(self.store.encoding.vocabularies[field.name]) - 1 if field.is_category else 0
+        filler = self.store.encoding.coders[field.name].padding if field.is_category else 0
         padded = np.full((len(lists), width), filler, field.dtype)
         padded[np.arange(width) < lengths[:, None]] = np.concatenate(lists)
         return {field.name: torch.from_numpy(padded), f"{field.name}_lengths": torch.from_numpy(lengths)}
+
+
+def _padded_arrays(field: Field, arrays: np.ndarray) -> dict[str, torch.Tensor]:
+    """To the largest of the batch along each axis, or to the field's `shape` where that is not -1."""
+    shapes = np.array([each.shape for each in arrays], np.int64)
+    largest, wanted = shapes.max(0), np.array(field.config.shape or [-1] * shapes.shape[1])
+    if len(wanted) != len(largest) or ((wanted < largest) & (wanted >= 0)).any():
+        raise TrainkitError(
+            f"data.fields.{field.name}.shape is {field.config.shape}, but its samples reach {largest.tolist()}. "
+            "Raise it, or remove it to pad each batch to its own largest."
+        )
+    padded = np.zeros((len(arrays), *np.maximum(largest, wanted)), field.dtype)
+    for row, each in zip(padded, arrays, strict=True):
+        row[tuple(map(slice, each.shape))] = each
+    lengths = shapes[:, 0] if len(largest) == 1 else shapes
+    return {field.name: torch.from_numpy(padded), f"{field.name}_lengths": torch.from_numpy(lengths)}
 
 
 def _item(value: Any) -> Any:
@@ -156,10 +193,6 @@ def _good(rows: Rows) -> Rows:
     return {name: values[kept] for name, values in rows.items() if name != GOOD}
 
 
-def _take(rows: Rows, places: np.ndarray) -> Rows:
-    return {name: values.take(places, axis=0) for name, values in rows.items()}
-
-
 def _cut(slabs: Iterator[Rows], counts: Iterator[int]) -> Iterator[tuple[Rows, int]]:
     """Slabs of any length, as batches of the given lengths."""
     slab: Rows = {}
@@ -169,7 +202,7 @@ def _cut(slabs: Iterator[Rows], counts: Iterator[int]) -> Iterator[tuple[Rows, i
         while wanted:
             if used == length:
                 slab, used = next(slabs), 0
-                length = len(next(iter(slab.values())))
+                length = count_of(slab)
             stop = min(used + wanted, length)
             runs.append({name: values[used:stop] for name, values in slab.items()})
             wanted, used = wanted - (stop - used), stop

@@ -1,24 +1,27 @@
 """What every file format is reduced to: parts, each with some rows of named columns."""
 
+from __future__ import annotations
+
 import contextlib
-import glob
-import math
-import mmap
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from trainkit.config.schema import FieldConfig, Key
+from trainkit.config.schema import FieldConfig
+from trainkit.data.files import Stamp
 from trainkit.errors import TrainkitError
 
-Kind = Literal["number", "text", "ragged"]  # the last two are read as arrays of objects
-_MAP_FROM = 1 << 20  # bytes; below this a read is cheaper than a mapping
-TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".jsonl", ".ndjson", ".json", ".parquet", ".pq"}
-HDF5_SUFFIXES = {".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat"}
+if TYPE_CHECKING:
+    from trainkit.data.words import Labels
+
+# All but the first are read as arrays of objects. Ragged rows are lists, and varying ones have any number of axes.
+Kind = Literal["number", "text", "ragged", "varying"]
+Rows = dict[str, np.ndarray]
+Box = tuple[slice, ...]  # of the last axes of one row
+GOOD = "\0good"  # an entry of `Rows` that marks which rows to keep
 
 
 class BadData(TrainkitError):
@@ -60,12 +63,16 @@ class Column:
     dtype: np.dtype
     shape: tuple[int, ...] = ()  # of one row; for a ragged column, the longest if known
     kind: Kind = "number"
-    labels: Sequence[str] | dict[int, str] | None = None  # what its integers stand for
+    labels: Labels | None = None  # what its integers stand for
     is_category: bool = False  # the file itself says so
-    stacked: bool = False  # `convert` made it from all of its field's keys
-    is_contiguous: bool = False  # so a long read maps the file instead of copying it
+    is_hashed: bool = False  # already, while it was parsed
+    is_floating: bool = False  # its integers were written as floats, or beside empty cells
+    stacked: bool = False  # it was made from all of its field's keys
     chunk_rows: int = 1
-    missing: float | None = None  # a value that the file uses for "none"
+    missing: tuple[Any, ...] = ()  # values that the file uses for "none"
+    is_packed: bool = False  # the file has a scale or an offset for it
+    read_into: Callable[[Handles, int, np.ndarray], object] | None = None  # from a row on, without a copy
+    read_box: Callable[[Handles, int, Box], np.ndarray] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +81,9 @@ class Part:
     rows: int
     columns: dict[str, list[Column]]  # by field
     first_row: int = 0  # in its file
+    stamps: tuple[Stamp, ...] = ()  # of the files that reading it opens
+    seams: Sequence[int] = ()  # further rows at which a block of the shuffled order starts
+    gaps: Sequence[int] = ()  # rows before which a line of the file was left out
 
 
 @dataclass
@@ -89,62 +99,38 @@ class Skipped:
         self.records[str(bad.record)] = bad.record
 
 
-def keys_of(name: str, config: FieldConfig) -> list[Key]:
-    return config.key if isinstance(config.key, list) else [name if config.key is None else config.key]
-
-
-def read_bytes(descriptor: int, offset: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    length = math.prod(shape) * dtype.itemsize
-    if os.fstat(descriptor).st_size < offset + length:
-        raise OSError("the file is truncated")
-    if length < _MAP_FROM:
-        return np.frombuffer(os.pread(descriptor, length, offset), dtype).reshape(shape)
-    lead = offset % mmap.ALLOCATIONGRANULARITY
-    pages = mmap.mmap(descriptor, lead + length, mmap.MAP_SHARED, mmap.PROT_READ, offset=offset - lead)
-    with contextlib.suppress(AttributeError, OSError):  # a cold file is then read 2 MB at a time
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.ndarray(shape, dtype, pages, lead)
+def fill_from(descriptor: int, offset: int, out: np.ndarray) -> np.ndarray:
+    """Files are never mapped, since a mapping kills the process if its file is cut short."""
+    rest = out.reshape(-1).view(np.uint8).data
+    while len(rest):
+        if not (count := os.preadv(descriptor, [rest], offset)):
+            raise OSError("the file is truncated")
+        rest, offset = rest[count:], offset + count
+    return out
 
 
 def objects(items: Sequence[Any]) -> np.ndarray:
     return np.fromiter(items, object, len(items))
 
 
-def is_hdf5(path: str) -> bool:
-    """The signature is at 0, or after a user block of 512 bytes times a power of two."""
-    with open(path, "rb") as file:
-        for offset in (0, *(512 << power for power in range(12))):
-            file.seek(offset)
-            if file.read(8) == b"\x89HDF\r\n\x1a\n":
-                return True
-    return False
+def is_internal(name: str) -> bool:
+    """A column that a setting such as data.balance needs is read as a field with that setting's name."""
+    return name.startswith(("data.val.by", "data.test.by", "data.balance", "predict.keep"))
 
 
-def suffix(path: str) -> str:
-    return Path(path.lower().removesuffix(".gz").removesuffix(".bz2").removesuffix(".zst")).suffix
+def key_of(field: str) -> str:
+    return field if is_internal(field) else f"data.fields.{field}"
 
 
-def list_files(patterns: str | list[str], key: str) -> list[str]:
-    """Files, folders (with those below them) and globs, each in sorted order."""
-    files = []
-    for given in [patterns] if isinstance(patterns, str) else patterns:
-        pattern = os.path.expanduser(given)
-        if not os.path.exists(pattern):
-            pattern = pattern.replace("\\", "/")  # written on Windows
-        matches = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
-        if not matches:
-            raise TrainkitError(f"{key}={given}: there is no such file or folder. Paths start from {os.getcwd()}.")
-        for match in matches:
-            found = _walk(match) if os.path.isdir(match) else [match]
-            if not found and len(matches) == 1:
-                raise TrainkitError(f"{key}={given}: the folder is empty. Put the data there, or correct the path.")
-            files += found
-    return files
+def or_all(fields: Mapping[str, FieldConfig], names: Callable[[], Iterable[str]]) -> dict[str, FieldConfig]:
+    """Without data.fields, every column is a field."""
+    return (dict.fromkeys(names(), FieldConfig()) if all(map(is_internal, fields)) else {}) | dict(fields)
 
 
-def _walk(folder: str) -> list[str]:
-    found = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [os.path.join(parent, name) for name in names if not name.startswith(".")]
-    return sorted(found)
+def within(array: Any, box: Iterable[slice]) -> np.ndarray:
+    """A box of the last axes."""
+    return array[(..., *box)]
+
+
+def count_of(rows: Rows) -> int:
+    return len(next(iter(rows.values())))

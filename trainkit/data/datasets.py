@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import signal
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,15 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
+from trainkit.base import randomness
 from trainkit.base.nested import tensors
+from trainkit.base.signals import STOP_SIGNALS
 from trainkit.base.world import share
-from trainkit.data.order import Cursor, Exact
+from trainkit.config.schema import Key
+from trainkit.data.order import Cursor, Exact, balanced
 from trainkit.data.prefetch import ahead
 from trainkit.data.source import Batch, MicroBatch, Reading, Source
-from trainkit.errors import TrainkitError, one_line
+from trainkit.errors import TrainkitError, one_line, suggest
 from trainkit.internals import pytorch
 
 _GATHERED = 2 << 20  # bytes
@@ -26,15 +29,32 @@ def is_indexed(dataset: Any) -> bool:
     return hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
 
 
+def item_of(sample: Any, key: Key, setting: str) -> Any:
+    try:
+        return sample[key]
+    except (KeyError, IndexError, TypeError):
+        known = sample if isinstance(sample, Mapping) else range(len(sample) if isinstance(sample, Sequence) else 0)
+        raise TrainkitError(f"{setting}: the Dataset's samples have no {key}. {suggest(key, known, 'keys')}") from None
+
+
 class DatasetSource(Source):
-    def __init__(self, dataset: Any, reading: Reading) -> None:
-        self.dataset, self.reading = dataset, reading
+    def __init__(self, dataset: Any, reading: Reading, given: Any = None, columns: Mapping[str, Key] = {}) -> None:
+        """`given` is the dataset before data.fields applied to it, and `columns` are keys into its samples."""
+        self.dataset, self.reading, self.given, self._columns = dataset, reading, given, columns
         self.samples = len(dataset) if hasattr(dataset, "__len__") else None
         if self.samples == 0:
             raise TrainkitError(f"{reading.key}: the dataset is empty. Give one with samples in it.")
 
     def subset(self, mask: np.ndarray, reading: Reading) -> "DatasetSource":
-        return DatasetSource(Subset(self.dataset, np.flatnonzero(mask).tolist()), reading)
+        chosen = np.flatnonzero(mask).tolist()
+        return DatasetSource(Subset(self.dataset, chosen), reading, Subset(self.given, chosen), self._columns)
+
+    def groups(self, key: str) -> np.ndarray:
+        with randomness.seeded(self.reading.seed):
+            items = [np.ravel(item_of(self.given[i], self._columns[key], key)) for i in range(len(self.given))]
+        if any(len(each) != 1 for each in items):
+            raise TrainkitError(f"{key} names something with several values for each sample. Name one with a single.")
+        return np.unique(np.concatenate(items), return_inverse=True)[1]
 
     def fingerprint(self) -> str:
         """Of tensors in memory, or else of a few samples, unless those differ each time that they are read."""
@@ -46,10 +66,12 @@ class DatasetSource(Source):
     def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]:
         workers = self.reading.workers if at.batch_size == self.reading.batch_size else 0
         order = Exact(self.samples or 0, self.reading.seed if self.reading.shuffle else None)
-        if parts == 1 and not (self.reading.collate or self.reading.transform) and (arrays := _arrays_of(self.dataset)):
+        is_plain = parts == 1 and not (self.reading.collate or self.reading.transform) and self.classes is None
+        if is_plain and (arrays := _arrays_of(self.dataset)):
             yield from _gathered(arrays, order, at)
         elif is_indexed(self.dataset):
-            loads = enumerate(order.loads(at), at.start)
+            drawn = None if self.classes is None else balanced(self.classes, self.reading.seed, at.epoch)
+            loads = enumerate((each if drawn is None else drawn[each] for each in order.loads(at)), at.start)
             indexed = _Indexed(self.dataset, self.reading, at, parts)
             yield from _in_workers(indexed, workers, loads) if workers else map(indexed.__getitem__, loads)
         else:
@@ -104,7 +126,7 @@ def _as_it_is(batch: Batch) -> Batch:
 
 def _outlast_signals(_: int) -> None:
     """The trainer finishes its step and saves, and then stops its workers itself."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 

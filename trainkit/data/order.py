@@ -1,6 +1,6 @@
 """The order of an epoch. It depends on the seed, the epoch, the storage layout and the buffer's size alone.
 
-An order gives each process a run of `loads`, arrays of samples to read together, and says how many of them
+An order gives each process a run of loads, arrays of samples to read together, and says how many of them
 belong to each batch.
 """
 
@@ -73,26 +73,54 @@ class Streams:
                 else int((self._owners(np.arange(first, stop), at.world) == at.rank).sum())
             )
 
-    def loads(self, at: Cursor, batches: int = 1) -> Iterator[np.ndarray]:
-        samples, each_round = int(self.bounds[-1]), self.streams * self.window
-        blocks = np.random.default_rng([self.seed, at.epoch]).permutation(len(self.bounds) - 1)
+    def turns(self, at: Cursor) -> range:
+        each = self.streams * self.window
+        return range(at.start * at.batch_size // each, -(-int(self.bounds[-1]) // each))
+
+    def load(self, at: Cursor, turn: int) -> tuple[np.ndarray, np.ndarray]:
+        """The samples that a process reads for one window of each stream, in rising order, and their places in turn."""
+        streams = (share(int(self.bounds[-1]), each, self.streams) for each in range(self.streams))
+        windows = [stream[turn * self.window :][: self.window] for stream in streams]
+        starts, lengths = self._spans(windows, at.epoch)
+        by_start = starts.argsort()
+        held_at = np.empty_like(starts)
+        held_at[by_start] = np.cumsum(lengths[by_start]) - lengths[by_start]
+        samples, in_streams = spanned(starts[by_start], lengths[by_start]), spanned(held_at, lengths)
+
+        shuffled, done = np.empty((self.streams, len(windows[0])), np.int64), 0
+        for stream, window in enumerate(windows):
+            own = shuffled[stream, : len(window)]
+            own[:], done = in_streams[done : done + len(window)], done + len(window)
+            np.random.default_rng([self.seed, at.epoch, turn, stream]).shuffle(own)
+        first = turn * self.streams * self.window
+        passed = max(0, at.start * at.batch_size - first)
+        places = shuffled.T.reshape(-1)[passed : len(samples)]
+        if at.world > 1:
+            places = places[self._owners(np.arange(first + passed, first + len(samples)), at.world) == at.rank]
+        if len(places) == len(samples):
+            return samples, places
+        is_used = np.zeros(len(samples), bool)
+        is_used[places] = True
+        return samples[is_used], (is_used.cumsum() - 1)[places]
+
+    def _spans(self, windows: list[range], epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Windows of the shuffled sequence of blocks, as the starts and lengths of runs of samples."""
+        blocks = np.random.default_rng([self.seed, epoch]).permutation(len(self.bounds) - 1)
         ends = np.cumsum(np.diff(self.bounds)[blocks])
-        shifts = self.bounds[blocks + 1] - ends
-        resume = at.start * at.batch_size
-        for turn in range(resume // each_round, -(-samples // each_round)):
-            load = np.empty(min(each_round, samples - turn * each_round), np.int64)
-            for stream in range(self.streams):
-                window = share(samples, stream, self.streams)[turn * self.window :][: self.window]
-                places = np.arange(window.start, window.stop)
-                places += shifts[np.searchsorted(ends, places, "right")]
-                load[stream :: self.streams] = np.random.default_rng([self.seed, at.epoch, turn, stream]).permutation(
-                    places
-                )
-            first = max(resume, turn * each_round)
-            load = load[first - turn * each_round :]
-            yield (
-                load if at.world == 1 else load[self._owners(np.arange(first, first + len(load)), at.world) == at.rank]
-            )
+        firsts, stops = np.array([(each.start, each.stop) for each in windows if each]).T
+        low, last = ends.searchsorted(np.array([firsts, stops - 1]), "right")
+        high = last + 1
+        touched, window = spanned(low, high - low), np.arange(len(low)).repeat(high - low)
+        shifts = self.bounds[blocks[touched] + 1] - ends[touched]
+        starts = np.maximum(self.bounds[blocks[touched]], firsts[window] + shifts)
+        return starts, np.minimum(ends[touched], stops[window]) + shifts - starts
+
+
+def spanned(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """All numbers of some runs, one run after another."""
+    numbers = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    numbers += np.arange(len(numbers))
+    return numbers
 
 
 def by_blocks(starts: np.ndarray, chunk_rows: int, buffer_rows: int, subset: np.ndarray | None, seed: int) -> Streams:
@@ -110,3 +138,17 @@ def choose(samples: int, fraction: float, seed: int, purpose: int) -> np.ndarray
     mask[: max(1, round(samples * fraction))] = True
     np.random.default_rng([seed, 0, 0, 0, purpose]).shuffle(mask)
     return mask
+
+
+def balanced(classes: np.ndarray, seed: int, epoch: int) -> np.ndarray:
+    """As many samples as there are, in rising order, with equally many of each class.
+
+    None is repeated before all of its class have been drawn. A large class is gone through over several epochs.
+    """
+    members = np.split(classes.argsort(kind="stable"), np.cumsum(np.unique_counts(classes).counts)[:-1])
+    drawn = []
+    for index, own in enumerate(members):
+        count = len(share(len(classes), index, len(members)))
+        order = np.random.default_rng([seed, 0, 0, 1, index]).permutation(own)
+        drawn.append(order.take(np.arange(epoch * count, (epoch + 1) * count) % len(own)))
+    return np.sort(np.concatenate(drawn))

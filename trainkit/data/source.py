@@ -49,6 +49,7 @@ class Reading:
 class Source(abc.ABC):
     reading: Reading
     samples: int | None  # unknown for a stream
+    classes: Any = None  # a number for each sample, if the classes are to be drawn equally often
 
     def batches(self, epoch: int, start: int, rank: int, world: int, parts: int = 1) -> Generator[Batch, None, None]:
         """A process's share of each batch from number `start` on, in at most `parts` micro-batches."""
@@ -77,6 +78,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def subset(self, mask: Any, reading: Reading) -> "Source":
         """The samples under a boolean mask."""
+
+    @abc.abstractmethod
+    def groups(self, key: str) -> Any:
+        """A number for each sample, from the column that a setting such as data.balance names, in sorted order."""
 
     @abc.abstractmethod
     def fingerprint(self) -> str:

@@ -2,43 +2,81 @@
 
 import abc
 import contextlib
+import functools
 import itertools
-import logging
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trainkit.base.world import share
-from trainkit.config.schema import DataConfig, FieldConfig
-from trainkit.data.columns import HDF5_SUFFIXES, TABLE_SUFFIXES, BadData, Handles, Part, Skipped, is_hdf5, suffix
-from trainkit.data.fields import Field, describe
-from trainkit.data.vocabularies import Encoding
-from trainkit.errors import TrainkitError, listing, one_line
+from trainkit.config.schema import DataConfig
+from trainkit.data.columns import GOOD, BadData, Handles, Part, Rows, Skipped, is_internal, or_all
+from trainkit.data.encoding import Encoding
+from trainkit.data.fields import Field
+from trainkit.data.files import Stamp, unchanged
+from trainkit.data.shapes import field_of
+from trainkit.errors import one_line
 
-log = logging.getLogger(__name__)
-Rows = dict[str, np.ndarray]
-GOOD = "\0good"  # a column that marks which rows to keep
+if TYPE_CHECKING:
+    from trainkit.data.words import Labels
+
+Held = Callable[[np.ndarray], Rows]  # from places among some samples to their values
 _SPAN = 16 << 20  # bytes in one read
 _GAP = 64 << 10  # bytes that are cheaper to read than to seek over
+_LARGE_ROW = 1 << 20  # bytes; from here on, seeking to each sample costs next to nothing
+_DESCRIBED = 32  # files that show what all look like
+_REMEMBERED = 4096  # files whose layout is kept; none of them stays open
 
 
 class Store(abc.ABC):
     samples: int
     fields: dict[str, Field]
+    encoding: Encoding
+    skipped: Skipped
     chunk_rows = 1
-
-    def __init__(self, configs: Mapping[str, FieldConfig], encoding: Encoding, skipped: Skipped) -> None:
-        self.configs, self.encoding, self.skipped = configs, encoding, skipped
+    can_seek = True  # reading one sample costs little more than reading it among its neighbours
+    starts: np.ndarray | None = None  # of the runs of samples that are stored together; None if each is by itself
 
     @abc.abstractmethod
-    def _runs(self, samples: np.ndarray, names: Collection[str]) -> Iterator[tuple[Part | None, np.ndarray]]:
-        """Cut samples, in their order, into rising runs within one part. A part that cannot be read is None."""
+    def read(self, samples: np.ndarray, names: Collection[str] | None = None, threads: int = 1) -> Rows: ...
+
+    @abc.abstractmethod
+    def groups(self, samples: np.ndarray, key: str) -> np.ndarray:
+        """As `Source.groups`."""
 
     @property
     def row_bytes(self) -> int:
         return max(1, sum(field.row_bytes for field in self.fields.values()))
+
+    @property
+    def held_bytes(self) -> int:
+        """What `hold` needs for each sample."""
+        return self.row_bytes
+
+    def hold(self, samples: np.ndarray, threads: int = 1) -> Held:
+        """Read samples, which are in rising order, to be taken in any other."""
+        rows = self.read(samples, None, threads)
+        return lambda places: {name: values.take(places, axis=0) for name, values in rows.items()}
+
+    def in_epoch(self, epoch: int) -> "Store":
+        return self
+
+
+class PartStore(Store):
+    """Reads the columns of parts."""
+
+    def __init__(self, config: DataConfig, encoding: Encoding, skipped: Skipped) -> None:
+        self.config, self.encoding, self.skipped = config, encoding, skipped
+        self.fields = {}
+
+    @abc.abstractmethod
+    def runs(self, samples: np.ndarray) -> Iterator[tuple[Part | None, np.ndarray]]:
+        """Cut samples, in their order, into rising runs within one part. A part that cannot be read is None."""
+
+    @abc.abstractmethod
+    def file_numbers(self, samples: np.ndarray) -> np.ndarray: ...
 
     def read(self, samples: np.ndarray, names: Collection[str] | None = None, threads: int = 1) -> Rows:
         out = {name: self.fields[name].empty(len(samples)) for name in (self.fields if names is None else names)}
@@ -53,192 +91,153 @@ class Store(abc.ABC):
             list((pool.map if threads > 1 else map)(fill, range(threads)))
         return out | {GOOD: good} if self.skipped.allowed else out
 
-    def _fill(self, samples: np.ndarray, out: Rows, good: np.ndarray) -> None:
+    def stored(self, samples: np.ndarray, name: str) -> Iterator[tuple[slice, np.ndarray, "Labels | None"]]:
+        """The values of a category as its files have them, flat, and the samples that they are of."""
+        for part, rows, here, handles in self._opened(samples):
+            if part is None:
+                continue
+            for column in part.columns[name]:
+                with unchanged(part.stamps), contextlib.suppress(OSError):  # `read` will explain
+                    raw = column.read(handles, int(rows[0]), int(rows[-1]) + 1)
+                    raw = raw if len(raw) == len(rows) else raw[rows - rows[0]]
+                    flat = np.concatenate(raw).astype(column.dtype) if column.kind == "ragged" else raw.reshape(-1)
+                    yield here, flat, column.labels
+
+    def groups(self, samples: np.ndarray, key: str) -> np.ndarray:
+        if key not in self.config.fields:
+            return self.file_numbers(samples)
+        from trainkit.data.groups import numbered
+
+        return numbered(self.stored(samples, key), len(samples), key)
+
+    def _opened(self, samples: np.ndarray) -> Generator[tuple[Part | None, np.ndarray, slice, Handles], None, None]:
         done, current = 0, None
         with Handles() as handles:
-            for part, rows in self._runs(samples, out.keys()):
-                here, done = slice(done, done + len(rows)), done + len(rows)
-                if part is None:
-                    good[here] = False
-                    continue
-                if part.file != current:
+            for part, rows in self.runs(samples):
+                if part and part.file != current:
                     current = part.file
                     handles.close()
-                for name, values in out.items():
-                    self._read_run(part, rows, self.fields[name], handles, values[here], good[here])
+                yield part, rows, slice(done, done + len(rows)), handles
+                done += len(rows)
+
+    def _fill(self, samples: np.ndarray, out: Rows, good: np.ndarray) -> None:
+        with contextlib.closing(self._opened(samples)) as opened:
+            for stamps, runs in itertools.groupby(opened, lambda run: run[0].stamps if run[0] else ()):
+                with unchanged(stamps):
+                    for part, rows, here, handles in runs:
+                        if part is None:
+                            good[here] = False
+                            continue
+                        for name, values in out.items():
+                            self._read_run(part, rows, self.fields[name], handles, values[here], good[here])
 
     def _read_run(
         self, part: Part, rows: np.ndarray, field: Field, handles: Handles, out: np.ndarray, good: np.ndarray
     ) -> None:
         start, stop = int(rows[0]), int(rows[-1]) + 1
-        columns = part.columns[field.name]
+        columns, is_dense = part.columns[field.name], len(rows) == stop - start
         try:
-            raws = [column.read(handles, start, stop) for column in columns]
+            if is_dense and columns[0].read_into and field.is_stored_as_it_is(columns):
+                columns[0].read_into(handles, start, out)
+                raws = [out]
+            else:
+                raws = [column.read(handles, start, stop) for column in columns]
         except OSError as error:
             where = f"rows {start} to {stop - 1} of " if part.rows > 1 else ""
-            self.skipped.add(
-                BadData(part.file, f"{where}{field.name} cannot be read ({one_line(error)})", "Replace the file")
-            )
+            self.skipped.add(unreadable(part, where + field.name, error))
             good[:] = False
             return
-        if len(rows) < stop - start:
-            raws = [raw[rows - start] for raw in raws]
+        if not is_dense:
+            raws = [raw.take(rows - start, axis=0) for raw in raws]
         for index, (reason, fix) in field.convert(raws, columns, self.encoding, out).items():
             good[index] = False
-            self.skipped.add(BadData(part.file, reason, fix, self._row_number(part, int(rows[index]))))
+            self.skipped.add(BadData(part.file, reason, fix, self.row_number(part, int(rows[index]))))
 
-    def _row_number(self, part: Part, row: int) -> int | None:
+    def row_number(self, part: Part, row: int) -> int | None:
         return part.first_row + row
 
     def _describe(self, parts: Sequence[Part]) -> None:
-        """By what most parts look like, so that an odd first file is the one at fault."""
-
-        def look(part: Part) -> tuple[object, ...]:
-            return tuple(
-                each.shape if each.kind == "number" else each.kind for group in part.columns.values() for each in group
-            )
-
-        usual = Counter(map(look, parts)).most_common(1)[0][0]
-        parts = [part for part in parts if look(part) == usual]
-        self.fields = {
-            name: describe(name, self.configs.get(name, FieldConfig()), parts, name in self.encoding.floats)
-            for name in parts[0].columns
-        }
+        names = itertools.filterfalse(is_internal, parts[0].columns)
+        self.fields = {name: field_of(name, parts, self.config, name in self.encoding.floats) for name in names}
 
     def _checked(self, load: Callable[[], Part]) -> Part | None:
         try:
             part = load()
-            for name in self.fields.keys() & part.columns.keys():
-                self.fields[name].check(part)
+            for field in self.fields.values():
+                field.check(part)
             return part
         except BadData as bad:
             self.skipped.add(bad)
             return None
 
 
-class RowStore(Store):
-    def __init__(
-        self, parts: list[Part], configs: Mapping[str, FieldConfig], encoding: Encoding, skipped: Skipped
-    ) -> None:
-        super().__init__(configs, encoding, skipped)
+def unreadable(part: Part, what: str, error: OSError) -> BadData:
+    return BadData(part.file, f"{what} cannot be read ({one_line(error)})", "Replace the file")
+
+
+class RowStore(PartStore):
+    def __init__(self, parts: list[Part], config: DataConfig, encoding: Encoding, skipped: Skipped) -> None:
+        super().__init__(config, encoding, skipped)
         self._describe(parts)
         self.parts = [part for part in parts if self._checked(lambda: part)]  # noqa: B023 - called at once
-        self.starts = np.cumsum([0, *(part.rows for part in self.parts)])
-        self.samples = int(self.starts[-1])
+        self._firsts = np.cumsum([0, *(part.rows for part in self.parts)])
+        seams = (first + seam for part, first in zip(self.parts, self._firsts, strict=False) for seam in part.seams)
+        self.starts, self.samples = np.union1d(self._firsts, np.fromiter(seams, np.int64)), int(self._firsts[-1])
         widest = max(self.fields.values(), key=lambda field: field.row_bytes)
         self.chunk_rows = parts[0].columns[widest.name][0].chunk_rows
+        self.can_seek = self.row_bytes >= _LARGE_ROW and self.chunk_rows == 1
+        is_new = (after.file != before.file or not after.first_row for before, after in itertools.pairwise(self.parts))
+        self._file_of_part = np.cumsum([0, *is_new])
 
-    def mapped(self, name: str) -> np.ndarray | None:
-        """All of a field, straight from the file cache, if it is stored just as batches want it."""
-        field, (column, *others) = self.fields[name], self.parts[0].columns[name]
-        needs_work = others or field.is_category or field.config.standardize or column.missing is not None
-        if len(self.parts) > 1 or needs_work or not column.is_contiguous or column.dtype != field.dtype:
-            return None
-        with contextlib.suppress(OSError), Handles() as handles:  # `read` will explain
-            values = column.read(handles, 0, self.samples)
-            pieces = np.array_split(values.reshape(-1), values.size // 2**17 + 1)
-            if values.flags.aligned and all(np.isfinite(piece).all() for piece in pieces):
-                return values.reshape(self.samples, *field.shape)
-        return None
+    def file_numbers(self, samples: np.ndarray) -> np.ndarray:
+        return self._file_of_part[self._firsts.searchsorted(samples, "right") - 1]
 
-    def _runs(self, samples: np.ndarray, names: Collection[str]) -> Iterator[tuple[Part | None, np.ndarray]]:
+    def breaks(self) -> np.ndarray:
+        """The rows that do not follow from the one before: a file's first, and those after a line that is left out."""
+        gaps = (first + gap for part, first in zip(self.parts, self._firsts, strict=False) for gap in part.gaps)
+        files = self._firsts[np.flatnonzero(np.diff(self._file_of_part, prepend=-1))]
+        return np.union1d(files, np.fromiter(gaps, np.int64))
+
+    def runs(self, samples: np.ndarray) -> Iterator[tuple[Part | None, np.ndarray]]:
         span = max(1, _SPAN // self.row_bytes // self.chunk_rows) * self.chunk_rows
         gap = max(_GAP // self.row_bytes, self.chunk_rows)
         steps = np.diff(samples)
         for run in np.split(samples, np.flatnonzero((steps < 1) | (steps > gap)) + 1):
             while len(run):
-                index = int(np.searchsorted(self.starts, run[0], "right")) - 1
-                first = int(self.starts[index])
-                stop = min(first + ((int(run[0]) - first) // span + 1) * span, int(self.starts[index + 1]))
-                count = int(np.searchsorted(run, stop))
-                yield self.parts[index], run[:count] - first
+                index = int(self._firsts.searchsorted(run[0], "right")) - 1
+                first = int(self._firsts[index])
+                stop = min(first + ((int(run[0]) - first) // span + 1) * span, int(self._firsts[index + 1]))
+                count = int(run.searchsorted(stop))
+                yield self.parts[index], run[:count] - first if first else run[:count]
                 run = run[count:]
 
 
-class FileStore(Store):
-    def __init__(
-        self, files: list[str], configs: Mapping[str, FieldConfig], encoding: Encoding, skipped: Skipped, locking: bool
-    ) -> None:
-        super().__init__(configs, encoding, skipped)
-        self.files = files
-        self.locking = locking
-        self.samples = len(files)
-        self.fields = {}
-        opened = filter(None, (self._open(file, configs) for file in files))
-        if first := list(itertools.islice(opened, 5)):
-            self._describe(first)
+class FileStore(PartStore):
+    def __init__(self, files: list[str], config: DataConfig, encoding: Encoding, skipped: Skipped) -> None:
+        super().__init__(config, encoding, skipped)
+        self.files, self.samples = files, len(files)
+        self._configs, self._stamps = config.fields, dict[int, Stamp]()
+        spread = np.linspace(0, len(files) - 1, _DESCRIBED, dtype=int).tolist()
+        opened = filter(None, map(self._open, dict.fromkeys([*spread, *range(len(files))])))
+        if some := list(itertools.islice(opened, _DESCRIBED)):
+            self._describe(some)
+        self._part = functools.lru_cache(_REMEMBERED)(self._open)
 
-    def _open(self, file: str, configs: Mapping[str, FieldConfig]) -> Part | None:
+    def _open(self, sample: int) -> Part | None:
         from trainkit.data.readers import hdf5
 
-        return self._checked(lambda: hdf5.open_part(file, configs, True, self.locking))
+        path = self.files[sample]
+        with unchanged([self._stamps.setdefault(sample, Stamp.of(path))]):
+            part = self._checked(lambda: hdf5.open_part(path, self._configs, self.config))
+        self._configs = or_all(self._configs, part.columns.keys) if part else self._configs
+        return part
 
-    def _runs(self, samples: np.ndarray, names: Collection[str]) -> Iterator[tuple[Part | None, np.ndarray]]:
-        configs = {name: self.fields[name].config for name in names}
-        for sample in samples:
-            yield self._open(self.files[sample], configs), np.zeros(1, np.int64)
+    def file_numbers(self, samples: np.ndarray) -> np.ndarray:
+        return samples
 
-    def _row_number(self, part: Part, row: int) -> int | None:
+    def runs(self, samples: np.ndarray) -> Iterator[tuple[Part | None, np.ndarray]]:
+        for sample in samples.tolist():
+            yield self._part(sample), np.zeros(1, np.int64)
+
+    def row_number(self, part: Part, row: int) -> int | None:
         return None
-
-
-def open_store(files: list[str], key: str, config: DataConfig, encoding: Encoding, skipped: Skipped) -> Store:
-    files, hdf5_files = _data_files(files, key)
-    store: Store | None
-    if config.layout == "files":
-        if not hdf5_files:
-            raise TrainkitError(
-                f"data.layout=files reads HDF5, but {files[0]} is not. For a table, set data.layout=rows."
-            )
-        store = FileStore(files, config.fields, encoding, skipped, config.locking)
-    else:
-        parts = list(_hdf5_parts(files, config, skipped) if hdf5_files else _table_parts(files, config, skipped))
-        store = RowStore(parts, config.fields, encoding, skipped) if parts else None
-    if store is None or not store.fields:
-        cause = next((f" For example, {each['file']}: {each['reason']}." for each in skipped.records.values()), "")
-        raise TrainkitError(
-            f"{key}: there is no usable sample in {listing(files, 3)}.{cause} Give data with rows in it."
-        )
-    return store
-
-
-def _data_files(files: list[str], key: str) -> tuple[list[str], bool]:
-    """The files that hold data, and whether they are HDF5. A damaged one is known by its name."""
-    try:
-        chosen = [file for file in files if suffix(file) in HDF5_SUFFIXES or is_hdf5(file)]
-    except OSError as error:
-        raise TrainkitError(f"{key}: cannot read {error.filename} ({error.strerror}). Repair or remove it.") from None
-    is_binary = bool(chosen)
-    if not chosen:
-        tables = [file for file in files if suffix(file) in TABLE_SUFFIXES]
-        chosen = [file for file in tables if suffix(file) != ".txt"] or tables or files
-    if others := sorted(set(files) - set(chosen)):
-        log.warning(
-            f"{key}: not reading {listing(others, 5)}, which are not {'HDF5' if is_binary else 'tables'} like the rest."
-        )
-    return chosen, is_binary
-
-
-def _hdf5_parts(files: list[str], config: DataConfig, skipped: Skipped) -> Iterator[Part]:
-    from trainkit.data.readers import hdf5
-
-    fields = config.fields
-    for file in files:
-        try:
-            part = hdf5.open_part(file, fields, False, config.locking)
-        except BadData as bad:
-            skipped.add(bad)
-            continue
-        fields = fields or dict.fromkeys(part.columns, FieldConfig())
-        if part.rows:
-            yield part
-
-
-def _table_parts(files: list[str], config: DataConfig, skipped: Skipped) -> Iterator[Part]:
-    from trainkit.data.readers.parse_cache import ParseCache
-
-    cache = ParseCache(config.fields, config.csv, skipped)
-    for file in files:
-        for part in cache.parts(file):
-            cache.fields = cache.fields or dict.fromkeys(part.columns, FieldConfig())
-            yield part

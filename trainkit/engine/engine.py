@@ -14,13 +14,14 @@ from trainkit.base.world import World
 from trainkit.data.source import Batch, MicroBatch
 from trainkit.engine.dense import DenseOptimizer
 from trainkit.engine.finite import FiniteCheck
+from trainkit.engine.means import Means
 from trainkit.engine.optimizers import Optimizers
 from trainkit.engine.precision import LossScale
 from trainkit.engine.transfers import Arriving
 from trainkit.parallel.ddp import Replication
 from trainkit.placement.router import Frame, router
 from trainkit.tables.optimizer import RowOptimizer
-from trainkit.tasks.task import Result, Task
+from trainkit.tasks.task import Moment, Result, Task, joined
 
 T = TypeVar("T")
 
@@ -31,10 +32,12 @@ class Weighed(NamedTuple):
     parts: list[tuple[MicroBatch, float]]  # each with its share of the whole batch's loss
     rows: int  # of the whole batch
     stop: bool  # some process wants to stop
+    whole: Any = None  # the fields of the whole batch, if the task asks for them
 
 
 class Outcome(NamedTuple):
     loss: float  # of the whole batch; it is read in every step, to check it
+    scalars: Means  # the task's further values
     norm: Tensor | None = None  # of the gradients, if it was needed or asked for
 
 
@@ -75,13 +78,18 @@ class Engine:
         weights = [weighting.of(each) for each in batch]
         total, rows, stops = self.world.sum(sum(weights), sum([each.rows for each in batch]), stop)
         parts = [each for each in zip(batch, weighting.shares(weights, total), strict=True) if each[1]]
-        return Weighed(parts, int(rows), bool(stops))
+        return Weighed(parts, int(rows), bool(stops), self._whole(batch))
+
+    def _whole(self, batch: Batch) -> Any:
+        if not self.task.needs_whole:
+            return None
+        return joined([fields for own in self.world.gather([each.fields for each in batch]) for fields in own])
 
     def train_batch(self, batch: Weighed, step: int, measure: bool = False) -> Outcome:
         if self.training.dense.needs_closure:
             return self._train_by_closure(batch, step)
         loss = self.compute_gradients(batch, step)
-        return Outcome(loss, self.update(step, measure))
+        return Outcome(loss, self._scalars, self.update(step, measure))
 
     def compute_gradients(self, batch: Weighed, step: int) -> float:
         """Leave the whole batch's gradient in every process, and return its loss."""
@@ -89,10 +97,16 @@ class Engine:
         for module in self._kept_in_eval:
             module.eval()  # in every step, since a callback may have called model.train()
         self.training.optimizers.zero_grad()
-        losses = []
+        losses, self._scalars = [], Means()
+        self.task.moment = Moment(step - 1, batch.whole)
         for index, (micro_batch, share) in enumerate(batch.parts, 1):
-            loss = self._run(self.task, micro_batch.fields, training=True).loss
+            result = self._run(self.task, micro_batch.fields, training=True)
+            loss = result.loss
             losses.append((Arriving(loss), share))
+            if result.scalars:
+                self._scalars.add(
+                    result.scalars, share, micro_batch.rows / batch.rows if self.task.weighting.is_sum else share
+                )
             if index == len(batch.parts):
                 tables.end_forward()
                 if replication:
@@ -100,7 +114,7 @@ class Engine:
             factor = share * loss_scale.value if loss_scale else share
             if loss.requires_grad:
                 tables.backward(loss if factor == 1 else loss.float() * factor)
-            del loss  # and with it the graph, before the next one is built
+            del loss, result  # and with them the graph, before the next one is built
         if not batch.parts:  # a process without rows still serves the others
             tables.end_forward()
         tables.end_backward()
@@ -148,12 +162,13 @@ class Engine:
         training.optimizers.advance()
         if training.replication:
             training.replication.share_buffers()
-        return Outcome(losses[0])
+        return Outcome(losses[0], self._scalars)
 
     @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self, step: int) -> Iterator[None]:
         """`eval_batch` and `predict_batch` run inside this."""
         self.settle()
+        self.task.moment = Moment(step)
         modes = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
         try:
@@ -165,14 +180,16 @@ class Engine:
             for module, training in modes:
                 module.training = training
 
-    def eval_batch(self, batch: Batch) -> Iterator[tuple[Result, float]]:
+    def eval_batch(self, batch: Batch) -> Iterator[tuple[MicroBatch, Result, float]]:
         """Each micro-batch's result, and its weight. Every process must take them all."""
+        self.task.moment = Moment(self.task.moment.step, self._whole(batch))
         for micro_batch in batch:
             weight = self.task.weighting.of(micro_batch)
-            yield self._run(self.task, micro_batch.fields, training=False), weight
+            yield micro_batch, self._run(self.task, micro_batch.fields, training=False), weight
         self.tables.end_forward()
 
     def predict_batch(self, batch: Batch) -> list[Any]:
+        self.task.moment = Moment(self.task.moment.step, self._whole(batch))
         outputs = [self._run(self.task.predict, each.fields, training=False) for each in batch]
         self.tables.end_forward()
         return outputs
@@ -188,6 +205,9 @@ class Engine:
             if self.devices != [CPU]:
                 stack.enter_context(router().running(Frame.across(CPU, tuple(self.devices))))
             return function(fields)
+
+    def read(self, scalars: Means, prefix: str) -> dict[str, float]:
+        return {f"{prefix}/{name}": value for name, value in scalars.read(self.world).items()}
 
     def rates(self) -> dict[str, float]:
         return self.training.optimizers.rates()

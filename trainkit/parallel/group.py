@@ -1,40 +1,55 @@
 """Joining the process group, whether torchrun or trainkit started the processes."""
 
 import contextlib
+import dataclasses
 import datetime
 import gc
 import hashlib
 import itertools
 import os
 import re
+import socket
 from collections.abc import Iterator
 
 import torch.distributed as dist
 
 from trainkit.base.world import World
+from trainkit.errors import TrainkitError, one_line, suggest
 from trainkit.internals import pytorch
+from trainkit.parallel.seats import Seat
 
 _JOBS = itertools.count()
 
 
+class SetUpFailed(TrainkitError):
+    """This rank's own, so it is always shown."""
+
+
 @contextlib.contextmanager
-def joined(timeout: float, store_file: str | None = None) -> Iterator[World]:
+def joined(seat: Seat, timeout: float, address: str | None = None) -> Iterator[World]:
     """Ranks talk over gloo. DDP adds a NCCL group for CUDA."""
-    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"
-    rank, size, local_rank, local_size, node = (int(os.environ.get(name, "SIZE" in name)) for name in names)
-    limit = datetime.timedelta(seconds=timeout)
-    world = World(rank, size, local_rank, local_size, node, limit)
-    if world.size == 1:
-        yield world
+    if seat.size == 1:
+        yield World()
         return
+    limit = datetime.timedelta(seconds=timeout)
     patient = max(limit, datetime.timedelta(minutes=5))  # processes start at different speeds
-    store, *_ = next(
-        dist.rendezvous(f"file://{store_file}" if store_file else "env://", world.rank, world.size, timeout=patient)
-    )
-    # torchrun's store outlives restarts, and a script may call `trainkit.run` more than once.
-    store = dist.PrefixStore(f"trainkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOBS)}", store)
-    _meet(store, "arrived", world, patient)
-    dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size, timeout=limit)
+    world = World(seat.rank, seat.size, node=seat.node, timeout=limit)
+    try:
+        store, *_ = next(dist.rendezvous(address or seat.address, seat.rank, seat.size, timeout=patient))
+        # torchrun's store outlives restarts, and a script may call `trainkit.run` more than once.
+        store = dist.PrefixStore(f"trainkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOBS)}", store)
+        _check_interfaces(seat, store)
+        _meet(store, "arrived", world, patient)
+        if store.check(["unfit"]):
+            raise TrainkitError(store.get("unfit").decode())
+        dist.init_process_group("gloo", store=store, rank=seat.rank, world_size=seat.size, timeout=limit)
+    except (RuntimeError, ValueError) as error:
+        raise SetUpFailed(
+            f"Rank {seat.rank} cannot join the others: {one_line(error)[:400]}. Check MASTER_ADDR, MASTER_PORT and "
+            "GLOO_SOCKET_IFNAME on its machine, and whether another rank has failed."
+        ) from None
+    local_rank, local_size = world.among((socket.gethostname(), seat.node))
+    world = dataclasses.replace(world, local_rank=local_rank, local_size=local_size)
     yield world
     # No rank may close its connections while another still reads. The last word goes through the store, and the groups
     # are collected now, because a gloo thread that is still busy when Python shuts down aborts the process.
@@ -42,6 +57,19 @@ def joined(timeout: float, store_file: str | None = None) -> Iterator[World]:
     _meet(store, "leaving", world, patient, waits=world.rank == 0)  # it may be the store's host
     dist.destroy_process_group()
     gc.collect()
+
+
+def _check_interfaces(seat: Seat, store: dist.Store) -> None:
+    """The others are told, or they would wait for this rank until their time ran out."""
+    present, named = [name for _, name in socket.if_nameindex()], os.environ.get("GLOO_SOCKET_IFNAME", "")
+    if wrong := [name for name in named.split(",") if name and name not in present]:
+        message = (
+            f"GLOO_SOCKET_IFNAME={named} on rank {seat.rank}, but {socket.gethostname()} has no network interface "
+            f"{wrong[0]}. {suggest(wrong[0], present, 'interfaces there')}"
+        )
+        store.set("unfit", message)
+        store.set(f"arrived{seat.rank}", "")
+        raise SetUpFailed(message)
 
 
 def _meet(store: dist.Store, point: str, world: World, timeout: datetime.timedelta, waits: bool = True) -> None:
@@ -59,7 +87,7 @@ def lost_a_peer(error: BaseException) -> bool:
 def first_to_report(error: BaseException) -> bool:
     """An error that several ranks meet is shown by only one."""
     if not dist.is_initialized():
-        return os.environ.get("LOCAL_RANK", "0") == "0"
+        return isinstance(error, SetUpFailed) or os.environ.get("LOCAL_RANK", "0") == "0"
     with contextlib.suppress(RuntimeError):  # the store's host has gone
         return pytorch.default_store().add(hashlib.sha256(str(error).encode()).hexdigest(), 1) == 1
     return True

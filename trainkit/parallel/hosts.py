@@ -4,6 +4,7 @@ import contextlib
 import logging
 import socket
 from pathlib import Path
+from typing import NamedTuple
 
 from trainkit.base import memory
 from trainkit.base.world import World
@@ -12,23 +13,32 @@ from trainkit.errors import TrainkitError, listing, size
 log = logging.getLogger(__name__)
 
 
+class _Member(NamedTuple):
+    kernel: str  # containers on one machine have their own names, but one kernel
+    name: str
+    node: int
+    limits: dict[int, int]
+
+
 class Hosts:
     def __init__(self, world: World) -> None:
-        self.world = world
-        identity = socket.gethostname()
-        with contextlib.suppress(OSError):  # containers on one machine have their own names, but one kernel
-            identity = Path("/proc/sys/kernel/random/boot_id").read_text()
-        self.members = world.gather((identity, socket.gethostname(), world.node, memory.limit()))
-        self.ranks: dict[str, list[int]] = {}
-        for rank, (host, *_) in enumerate(self.members):
-            self.ranks.setdefault(host, []).append(rank)
-        self.neighbours = len(self.ranks[identity])
+        self.world, kernel = world, socket.gethostname()
+        with contextlib.suppress(OSError):
+            kernel = Path("/proc/sys/kernel/random/boot_id").read_text()
+        limits = memory.limits()
+        self._members = world.gather(_Member(kernel, socket.gethostname(), world.node, limits))
+        self._under: dict[tuple[str, int], list[int]] = {}  # the ranks that each limit applies to
+        for rank, member in enumerate(self._members):
+            for group in member.limits:
+                self._under.setdefault((member.kernel, group), []).append(rank)
+        self.neighbours = len(self._under[kernel, min(limits, key=limits.__getitem__)])
 
     def announce(self) -> None:
-        for ranks in self.ranks.values():
-            _, name, _, room = self.members[ranks[0]]
-            log.info(f"Host {name}: ranks {listing(ranks, 64)}, {size(room)} of memory")
-            if len(nodes := sorted({self.members[rank][2] for rank in ranks})) > 1:
+        for ranks in (ranks for (_, group), ranks in self._under.items() if not group):
+            members = [self._members[rank] for rank in ranks]
+            name, rooms = members[0].name, dict.fromkeys(size(min(each.limits.values())) for each in members)
+            log.info(f"Host {name}: ranks {listing(ranks, 64)}, {listing(rooms)} of memory")
+            if len(nodes := sorted({each.node for each in members})) > 1:
                 log.warning(
                     f"NODES {listing(nodes)} ARE ALL THE SAME HOST, {name}. "
                     "They share its memory and cores, so more of them only make the job slower and larger. "
@@ -36,13 +46,13 @@ class Hosts:
                 )
 
     def require_room(self, needed: int) -> None:
-        """`needed` is this rank's estimate of its host memory."""
+        """`needed` is this rank's estimate of its host memory. Each container is held to its own limit."""
         needs = self.world.gather(needed)
-        for ranks in self.ranks.values():
-            _, name, _, room = self.members[ranks[0]]
-            if (total := sum(needs[rank] for rank in ranks)) > room:
+        for (_, group), ranks in self._under.items():
+            first = self._members[ranks[0]]
+            if (total := sum(needs[rank] for rank in ranks)) > first.limits[group]:
                 raise TrainkitError(
-                    f"The {len(ranks)} ranks on {name} need about {size(total)} of memory, but it allows {size(room)}. "
-                    "Lower parallel.processes, spread the job over more machines, or shard large tables with "
-                    "tables.modules."
+                    f"The {len(ranks)} ranks on {first.name} need about {size(total)} of memory, but it allows "
+                    f"{size(first.limits[group])}. Lower parallel.processes, spread the job over more machines, or "
+                    "shard large tables with tables.modules."
                 )

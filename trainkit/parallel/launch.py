@@ -10,14 +10,14 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
+from trainkit.base.signals import WARNINGS, on_stop_signals
 from trainkit.errors import Interrupted, TrainkitError
 
 _GRACE = 1.0  # seconds for the other ranks to say what they saw
@@ -27,16 +27,8 @@ class RankFailed(TrainkitError):
     """An error in the user's code, with the traceback from the process where it happened."""
 
 
-@contextlib.contextmanager
-def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    """Only the main thread can take signals."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda number, _: handler(number)) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, previous in before.items():
-            signal.signal(number, previous or signal.SIG_DFL)
+class RankLost(TrainkitError):
+    """A process ended or hung without a word."""
 
 
 def launch(work: Callable[[Any], Any], processes: int, timeout: float) -> Any:
@@ -67,7 +59,7 @@ def launch(work: Callable[[Any], Any], processes: int, timeout: float) -> Any:
             time.sleep(0.02)
         outcomes = [_outcome(folder, index) for index in range(processes)]
         if received:
-            raise Interrupted(received[0])
+            raise Interrupted(max(received, key=WARNINGS.__contains__))
         if any(kind != "done" for kind, _ in outcomes):
             raise _cause(ranks, outcomes, timeout)
         return outcomes[0][1]
@@ -121,12 +113,12 @@ def _cause(ranks: "list[subprocess.Popen[bytes]]", outcomes: list[tuple[str, Any
                 if rank.returncode < 0
                 else f"exited with {rank.returncode}"
             )
-            return TrainkitError(
+            return RankLost(
                 f"Rank {index} {how}, so the job was ended. A SIGKILL often means that memory ran out. "
                 "Resume from the last checkpoint with checkpoint.load."
             )
     silent = [str(index) for index, rank in enumerate(ranks) if rank.returncode is None]
-    return TrainkitError(
+    return RankLost(
         f"Rank {', '.join(silent) or 'to rank traffic'} did not answer within parallel.timeout={timeout:g} seconds, so "
         "the job was ended. Look for what hangs there, or raise parallel.timeout if it is only slow."
     )

@@ -9,8 +9,10 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from trainkit.base.console import outlive_the_terminal
 from trainkit.errors import Interrupted, TrainkitError
 from trainkit.imports import import_torch
+from trainkit.parallel.seats import Seat
 
 
 def _die_with_launcher() -> None:
@@ -23,7 +25,7 @@ def _run(folder: Path) -> tuple[str, Any]:
 
     try:
         work, timeout = pickle.loads((folder / "work").read_bytes())
-        with joined(timeout, str(folder / "store")) as world:
+        with joined(Seat.of_torchrun(), timeout, f"file://{folder}/store") as world:
             return "done", work(world)
     except KeyboardInterrupt as interrupt:
         return "interrupted", interrupt.signal if isinstance(interrupt, Interrupted) else signal.SIGINT
@@ -34,6 +36,7 @@ def _run(folder: Path) -> tuple[str, Any]:
 
 
 def main(folder: Path) -> None:
+    outlive_the_terminal()
     threading.Thread(target=_die_with_launcher, daemon=True).start()
     import_torch()
     kind, detail = _run(folder)

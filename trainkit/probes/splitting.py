@@ -16,6 +16,7 @@ from trainkit.internals import pytorch
 from trainkit.probes.process import ProbeFailed
 from trainkit.probes.steady import agree, steadily
 from trainkit.probes.subject import Subject
+from trainkit.tasks.task import Moment
 from trainkit.tasks.weighting import Weighting
 
 log = logging.getLogger(__name__)
@@ -108,6 +109,7 @@ class _Comparison:
 
     def __init__(self, subject: Subject, whole: Batch, split: Batch) -> None:
         self.subject, self.whole, self.split = subject, whole, split
+        subject.task.moment = Moment(whole=whole[0].fields)
 
     def _start(self) -> contextlib.AbstractContextManager[None]:
         return Snapshot(self.subject.model, _buffers(self.subject).values()).rewound()

@@ -63,9 +63,14 @@ class Records:
             self._files[0].flush()
             self.events.scalars(step, {**values, **gauges})
 
+    def text(self, step: int, tag: str, text: str) -> None:
+        with explaining(self.folder):
+            self.events.text(step, tag, text)
+
     def marks(self) -> list[int]:
-        for file in self._files:
-            os.fsync(file.fileno())
+        with explaining(self.folder):
+            for file in self._files:
+                os.fsync(file.fileno())
         return [file.tell() for file in self._files]
 
     def close(self) -> None:

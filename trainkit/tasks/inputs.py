@@ -13,12 +13,16 @@ from trainkit.tasks.task import pick
 Binding = tuple[list[Key], dict[str, Key]]  # positional, and by keyword
 
 
+def _from_start(key: Key | None, count: int) -> Key | None:
+    return key % count if isinstance(key, int) else key
+
+
 class Inputs:
     """Settled by the first batch. By default, all fields but the target: by name if forward knows the names."""
 
     def __init__(self, config: TaskConfig, model: nn.Module, passes_target: bool) -> None:
         self._listed, self._model, self._passes_target = config.inputs, model, passes_target
-        self._target = config.target
+        self._target, self._weight = config.target, config.sample_weight
         self._binding: Binding | None = None
 
     def call_model(self, fields: Any, has_target: bool = True) -> Any:
@@ -35,6 +39,7 @@ class Inputs:
 
     def _bind(self, fields: Any, has_target: bool) -> Binding:
         names: list[Any] = list(fields) if isinstance(fields, Mapping) else list(range(len(fields)))
+        names = [name for name in names if name not in (self._weight, _from_start(self._weight, len(names)))]
         if self._target is None and not self._passes_target and not isinstance(fields, Mapping):
             # Samples to predict on may come with or without their target.
             self._target = names[-1] if has_target or self._misfit(names, {}) else None

@@ -6,6 +6,7 @@ from torch import nn
 
 from trainkit.config.schema import TaskConfig
 from trainkit.config.targets import Targets
+from trainkit.errors import TrainkitError
 from trainkit.tasks import weighting
 from trainkit.tasks.own_loss import OwnLoss
 from trainkit.tasks.supervised import Supervised
@@ -16,6 +17,8 @@ log = logging.getLogger(__name__)
 
 def make_task(config: TaskConfig, targets: Targets, model: nn.Module) -> Task:
     given = weighting.configured(config, targets)
+    if config.sample_weight is not None and config.weight not in ("auto", "sum"):
+        raise TrainkitError("task.sample_weight says what the loss is a mean over. Remove task.weight.")
     if config.step:
         if config.loss:
             log.warning("task.step computes the loss, so task.loss is not used. Set task.loss=null to say so.")

@@ -1,47 +1,80 @@
 """The user's code returns the loss: `task.step`, or else the model itself."""
 
+import contextlib
+import functools
+import inspect
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from trainkit.config.schema import TaskConfig
+from trainkit.tasks import sample_weights
 from trainkit.tasks.inputs import Inputs
-from trainkit.tasks.task import Result, as_loss, pick, pick_output
+from trainkit.tasks.task import Result, Task, as_loss, pick, pick_output
 from trainkit.tasks.weighting import Weighting, of_own_loss
 
 
-class OwnLoss:
-    loss = None
-
+class OwnLoss(Task):
     def __init__(
         self, config: TaskConfig, model: nn.Module, step: Callable[..., Any] | None, weighting: Weighting | None
     ) -> None:
-        self.config, self.model, self._step = config, model, step
-        self.weighting = weighting or of_own_loss(config, model)
+        self.config, self.model, self._step, key = config, model, step, config.sample_weight
+        by_samples = None if key is None else Weighting(functools.partial(sample_weights.total, key=key))
+        self.weighting = weighting or by_samples or of_own_loss(config, model)
         self._inputs = Inputs(config, model, passes_target=True)
+        self._asked = _asked_for(step) if step else []
+        self.needs_whole, self.has_scalars = "whole" in self._asked, bool(step)
 
     def __call__(self, fields: Any) -> Result:
-        if self._step:
-            result = self._read(self._step(self.model, fields), "task.step")
-        else:
-            result = self._read(self._inputs.call_model(fields), "task.loss is not set, so the model")
-        if result.target is None and self.config.target is not None:
-            return result._replace(target=pick(fields, self.config.target, "task.target"))
-        return result
+        returned = self._call_step(fields) if self._step else self._inputs.call_model(fields)
+        who, named = "task.step" if self._step else "task.loss is not set, so the model", _by_name(returned)
+        loss = named.get("loss") if named else returned[0] if isinstance(returned, tuple | list) else returned
+        if (key := self.config.sample_weight) is not None:
+            total = None if self.weighting.is_sum else sample_weights.total(fields, key)
+            if total and isinstance(loss, Tensor) and loss.dim():
+                total *= loss[0].numel()
+            loss = sample_weights.weighted(loss, sample_weights.weights_of(fields, key), total, who)
+        target = named.get("target")
+        if target is None and self.config.target is not None:
+            target = pick(fields, self.config.target, "task.target")
+        scalars = {name: each for name, each in named.items() if self._step and _is_logged(name, each)}
+        return Result(as_loss(loss, who), self._output(returned), target, named, scalars)
 
     def predict(self, fields: Any) -> Any:
         if self._step and self.config.inputs is None:
-            return self._read(self._step(self.model, fields), "task.step").output
+            return self._output(self._call_step(fields))
         return pick_output(self._inputs.call_model(fields, has_target=False), self.config.output)
 
-    def _read(self, returned: Any, who: str) -> Result:
-        """The loss comes alone, first in a tuple, or under its name."""
-        named: Mapping[str, Any] = {}
-        if isinstance(returned, Mapping) or hasattr(returned, "loss"):
-            named = returned if isinstance(returned, Mapping) else getattr(returned, "__dict__", {})
-        loss = named.get("loss") if named else returned[0] if isinstance(returned, tuple | list) else returned
-        output = named.get("output", named.get("logits"))
+    def _call_step(self, fields: Any) -> Any:
+        assert self._step
+        known = {"step": self.moment.step, "whole": fields if self.moment.whole is None else self.moment.whole}
+        return self._step(self.model, fields, **{name: known[name] for name in self._asked})
+
+    def _output(self, returned: Any) -> Any:
         if self.config.output is not None:
-            output = pick_output(returned, self.config.output)
-        return Result(as_loss(loss, who), output, named.get("target"))
+            return pick_output(returned, self.config.output)
+        return _by_name(returned).get("output", _by_name(returned).get("logits"))
+
+
+def _by_name(returned: Any) -> Mapping[str, Any]:
+    """The loss comes alone, first in a tuple, or under its name."""
+    if isinstance(returned, Mapping):
+        return returned
+    return getattr(returned, "__dict__", {}) if hasattr(returned, "loss") else {}
+
+
+def _is_logged(name: str, value: Any) -> bool:
+    is_scalar = isinstance(value, numbers.Real) or (isinstance(value, Tensor) and not value.dim())
+    return is_scalar and name not in ("loss", "output", "target")
+
+
+def _asked_for(step: Callable[..., Any]) -> list[str]:
+    """An argument that the config sets, or that has a default of its own, is not ours to give."""
+    function = step.forward if isinstance(step, nn.Module) else step
+    with contextlib.suppress(ValueError):
+        further = list(inspect.signature(function).parameters.values())[2:]
+        free = [each for each in further if each.name not in getattr(step, "keywords", {})]
+        return [each.name for each in free if each.name in ("step", "whole") and each.default in (each.empty, None, 0)]
+    return []

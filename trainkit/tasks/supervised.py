@@ -1,17 +1,20 @@
 """`task.loss`: the model's output is compared with a target."""
 
+import copy
 import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainkit.config.schema import TaskConfig
+from trainkit.config.schema import Key, TaskConfig
 from trainkit.errors import TrainkitError
+from trainkit.tasks import sample_weights
 from trainkit.tasks.inputs import Inputs
-from trainkit.tasks.task import Result, as_loss, pick_output
+from trainkit.tasks.task import Result, Task, as_loss, pick_output
 from trainkit.tasks.weighting import Weighting
 
 _ELEMENTWISE = (
@@ -19,9 +22,10 @@ _ELEMENTWISE = (
     *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
     *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
 )
+_OVER_CLASSES = F.cross_entropy, F.nll_loss
 
 
-class Supervised:
+class Supervised(Task):
     def __init__(self, config: TaskConfig, model: nn.Module, loss: Any, weighting: Weighting | None) -> None:
         self.config, self.model, self.loss = config, model, loss
         self._inputs = Inputs(config, model, passes_target=False)
@@ -30,11 +34,33 @@ class Supervised:
         self._options = loss.keywords if is_function else getattr(loss, "__dict__", {})
         self._is_elementwise = self._kind in _ELEMENTWISE
         self._is_torchs = getattr(self._kind, "__module__", "").startswith("torch.nn")
+        self._is_over_classes = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or self._kind in _OVER_CLASSES
+        weights = self._options.get("weight", getattr(loss, "weight", None)) if self._is_over_classes else None
+        self._class_weights = None if weights is None else weights.double().numpy(force=True).copy()
         self.weighting = weighting or self._known_weighting()
 
     def __call__(self, fields: Any) -> Result:
-        output, target = self._output(self._inputs.call_model(fields)), self._inputs.target(fields)
-        return Result(as_loss(self.loss(output, self._fitted(target, output)), "task.loss"), output, target)
+        returned = self._inputs.call_model(fields)
+        output, target = self._output(returned), self._inputs.target(fields)
+        if self.config.sample_weight is None:
+            loss = as_loss(self.loss(output, self._fitted(target, output)), "task.loss")
+        else:
+            loss = self._weighted(output, self._fitted(target, output), fields, self.config.sample_weight)
+        return Result(loss, output, target, returned if isinstance(returned, Mapping) else {})
+
+    def _weighted(self, output: Any, target: Any, fields: Any, key: Key) -> Tensor:
+        if "reduction" not in self._options and not (self._is_torchs and isinstance(self.loss, functools.partial)):
+            losses = self.loss(output, target)
+        elif isinstance(self.loss, functools.partial):
+            losses = self.loss(output, target, reduction="none")
+        else:
+            unreduced = copy.copy(self.loss)
+            unreduced.reduction = "none"
+            losses = unreduced(output, target)
+        total = None if self.weighting.is_sum else self._count(fields)
+        if total and isinstance(losses, Tensor) and losses.dim() and not self._counts_classes(target):
+            total *= 1 if self._options.get("reduction") == "batchmean" else losses[0].numel()
+        return sample_weights.weighted(losses, sample_weights.weights_of(fields, key), total, "task.loss")
 
     def predict(self, fields: Any) -> Any:
         return self._output(self._inputs.call_model(fields, has_target=False))
@@ -71,16 +97,22 @@ class Supervised:
     def _known_weighting(self) -> Weighting:
         if self._options.get("reduction") == "sum":
             return Weighting(is_sum=True)
-        if isinstance(self.loss, nn.CrossEntropyLoss | nn.NLLLoss) or self._kind in (F.cross_entropy, F.nll_loss):
-            weights = self._options.get("weight", getattr(self.loss, "weight", None))
-            on_host = None if weights is None else weights.double().numpy(force=True).copy()
-            return Weighting(functools.partial(self._count_classes, on_host))
+        if self._is_over_classes or self.config.sample_weight is not None:
+            return Weighting(self._count)
         return Weighting(assumes_rows=not self._is_torchs)
 
-    def _count_classes(self, class_weights: Any, fields: Any) -> float:
+    def _counts_classes(self, target: Any) -> bool:
+        """A target of probabilities counts by its rows."""
+        return self._is_over_classes and isinstance(target, Tensor) and not target.is_floating_point()
+
+    def _count(self, fields: Any) -> float:
         target = self._inputs.target(fields)
-        if not isinstance(target, Tensor) or target.is_floating_point():  # probabilities
-            return len(target)
-        classes = target.numpy(force=True)
-        counted = classes != self._options.get("ignore_index", -100)
-        return counted.sum() if class_weights is None else class_weights.take(classes[counted], mode="clip").sum()
+        counts = np.ones(len(target))
+        if self._counts_classes(target):
+            classes = target.numpy(force=True).reshape(len(target), -1)
+            terms = classes != self._options.get("ignore_index", -100)
+            counts = (
+                terms if self._class_weights is None else terms * self._class_weights.take(classes, mode="clip")
+            ).sum(1)
+        key = self.config.sample_weight
+        return counts.sum() if key is None else sample_weights.total(fields, key, counts)

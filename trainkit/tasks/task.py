@@ -1,8 +1,10 @@
 """What all tasks have in common."""
 
+import abc
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from trainkit.config.schema import Key
@@ -14,18 +16,51 @@ class Result(NamedTuple):
     loss: Tensor
     output: Any
     target: Any
+    named: Mapping[str, Any] = {}  # all that the step or the model returned by name
+    scalars: Mapping[str, Tensor | float] = {}  # to log
 
 
-class Task(Protocol):
+class Moment(NamedTuple):
+    """What a step function may ask for besides its batch."""
+
+    step: int = 0  # that have been taken
+    whole: Any = None  # the batch of all processes and micro-batches; None where this part is all of it
+
+
+class Task(abc.ABC):
     model: nn.Module
-    loss: Any  # a function or module outside the model, whose tensors must be placed and trained too; or None
     weighting: Weighting
+    loss: Any = None  # a function or module outside the model, whose tensors must be placed and trained too
+    moment = Moment()  # the engine keeps it current
+    needs_whole = False
+    has_scalars = False  # it may give values to log
 
+    @abc.abstractmethod
     def __call__(self, fields: Any) -> Result:
         """The forward pass of a micro-batch."""
 
+    @abc.abstractmethod
     def predict(self, fields: Any) -> Any:
         """The output for fields that may lack the target."""
+
+
+def joined(parts: list[Any]) -> Any:
+    """The fields of several micro-batches, as those of one."""
+    if len(parts) < 2:
+        return next(iter(parts), None)
+    first = parts[0]
+    if isinstance(first, Mapping):
+        return {name: joined([part[name] for part in parts]) for name in first}
+    if isinstance(first, Tensor) and all(part.shape[1:] == first.shape[1:] for part in parts):
+        return torch.cat(parts)
+    if isinstance(first, Tensor):
+        raise TrainkitError(
+            "task.step asks for the whole batch, but its parts are padded to different lengths. "
+            "Give those fields a shape under data.fields."
+        )
+    if isinstance(first, list | tuple) and first and isinstance(first[0], Tensor):
+        return [joined(list(each)) for each in zip(*parts, strict=True)]
+    return [item for part in parts for item in part]
 
 
 def pick(holder: Any, key: Key | None, setting: str, kind: str = "batch") -> Any:

@@ -10,21 +10,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trainkit.base.console import Progress, values_text
+from trainkit.base.signals import on_stop_signals
 from trainkit.callback import Callback
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.schema import Config
 from trainkit.data.source import Batch
 from trainkit.data.splits import Splits
 from trainkit.engine.engine import Engine, Outcome, Weighed
+from trainkit.engine.means import Means
 from trainkit.errors import Interrupted, TrainkitError
-from trainkit.parallel.launch import on_stop_signals
-from trainkit.report.console import Progress, values_text
 from trainkit.report.gauges import Gauges
 from trainkit.report.records import Records
 from trainkit.report.summary import Summary
 from trainkit.trainer.audits import Audit
+from trainkit.trainer.metrics import Metrics
 from trainkit.trainer.saving import Position, Saving
-from trainkit.trainer.scoring import Best, score
+from trainkit.trainer.scoring import Abandoned, Best, score
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ class Trainer:
         self,
         engine: Engine,
         splits: Splits,
-        metrics: dict[str, Any],
+        metrics: Metrics,
         best: Best,
         callbacks: Mapping[str, Callback],
         config: Config,
@@ -57,6 +59,7 @@ class Trainer:
             self._saving = Saving(folder, engine, splits, callbacks, config)
         self._at, self._best = Position(), best
         self._records: Records | None = None
+        self._scalars = Means()  # of the last step
         self._stopping, self._signal, self._signalled = False, 0, 0.0
 
     @property
@@ -70,28 +73,44 @@ class Trainer:
     def stop(self) -> None:
         self._stopping = True
 
-    def fit(self, resume: Checkpoint | None, plan_text: str) -> Summary:
+    def fit(self, resume: Checkpoint | None, extended: Checkpoint | None, plan_text: str) -> Summary:
         marks, total_steps = None, self._config.total_steps(self._splits.get("train").steps)
         if resume:
             with self._gauges.paused():
                 self._at, self._best, marks = self._saving.restore(resume, self._best)
             log.info(f"Resuming from {resume.path}, at step {self.step}.")
+        elif extended:
+            with self._gauges.paused():
+                self._saving.inherit(extended)
+            log.info(f"Carrying on from {extended.path}, with its weights and optimizer state.")
         with contextlib.ExitStack() as stack:
             if self.rank == 0:
                 self._records = stack.enter_context(contextlib.closing(Records(self.folder, marks)))
                 if not marks:
-                    self._records.events.text(self.step, "plan", plan_text)
+                    self._records.text(self.step, "plan", plan_text)
             stack.enter_context(on_stop_signals(self._on_signal))
             self._progress = stack.enter_context(Progress("training", total_steps, self.step, self.rank == 0))
             self._call("on_start")
             with self._gauges.paused():
                 self._audit = Audit(self._engine)
-            self._gauges.restart()
-            while self._has_more() and self._run_epoch():
-                pass
+            with contextlib.suppress(Abandoned):
+                self._train()
             with self._gauges.paused():
                 best = self._finish()
         return {"steps": self.step, "samples": self._at.samples, "metrics": self._at.metrics, "best": best.record()}
+
+    def _train(self) -> None:
+        every = self._config.val_every
+        if every and self.step % every == 0 and self._at.validated != self.step > 0:  # a signal cut it short
+            with self._gauges.paused():
+                self._validate_and_keep()
+        self._gauges.restart()
+        while self._has_more() and self._run_epoch():
+            pass
+
+    def _validate_and_keep(self) -> None:
+        if self._validate():
+            self._save()
 
     def _has_more(self) -> bool:
         config = self._config
@@ -134,7 +153,7 @@ class Trainer:
         logs = (at.step + 1) % config.log_every == 0
         rates = self._engine.rates() if logs else {}
         outcome = self._audited_step(weighed, logs)
-        at.metrics["train/loss"] = outcome.loss
+        at.metrics["train/loss"], self._scalars = outcome.loss, outcome.scalars
         at.step, at.samples = at.step + 1, at.samples + weighed.rows
         self._gauges.samples += weighed.rows
         self._progress.advance(at.step)
@@ -164,7 +183,7 @@ class Trainer:
 
     def _log_training(self, extra: dict[str, float]) -> None:
         gauges, words = self._gauges.read()
-        values = {"train/loss": self._at.metrics["train/loss"], **extra}
+        values = {"train/loss": self._at.metrics["train/loss"], **self._engine.read(self._scalars, "train"), **extra}
         loss = f"loss {values['train/loss']:.4g}"
         epoch = self.epoch - (not self._at.batch)  # the closing line may come after the epoch's end
         self._progress.note(f"step {self.step}  epoch {epoch}  {loss}  {words}", loss)
@@ -180,7 +199,10 @@ class Trainer:
         """Returns whether this is the best so far. With a `best` of its own, it changes nothing of the run."""
         if not self._splits.has("val"):
             return False
-        values = score(self._engine, self._splits.get("val"), self._metrics, "val", self._config.micro_batches)
+        parts = self._config.micro_batches
+        values = score(
+            self._engine, self._splits.get("val"), self._metrics, self.step, parts, lambda: bool(self._signal)
+        )
         log.info(f"step {self.step}  epoch {self.epoch}  {values_text(values)}")
         improved = (best or self._best).consider(values, self.step)
         if improved:
@@ -199,19 +221,24 @@ class Trainer:
     def _finish(self) -> Best:
         """Save, then run the closing validation. A resume discards that, as an unbroken run would not make it."""
         path = self._save()
-        if number := max(self._engine.world.gather(self._signal)):
-            log.info(f"Interrupted. Step {self.step} is saved in {path}.")
-            raise Interrupted(number)
+        self._end_if_signalled(path)
         self._audit.finish()
         if self._config.patience and self._best.checks_since >= self._config.patience:
             log.info(f"Stopping early: {self._best.metric} has not improved in {self._best.checks_since} validations.")
         if self.step % self._config.log_every:
             self._log_training({})
         best = dataclasses.replace(self._best)
-        if self._at.validated != self.step and self._validate(best):
-            self._saving.arrange(best, self._best)
+        with contextlib.suppress(Abandoned):
+            if self._at.validated != self.step and self._validate(best):
+                self._saving.arrange(best, self._best)
+        self._end_if_signalled(path)
         self._call("on_end")
         return best
+
+    def _end_if_signalled(self, path: Path) -> None:
+        if number := max(self._engine.world.gather(self._signal)):
+            log.info(f"Interrupted. Step {self.step} is saved in {path}.")
+            raise Interrupted(number)
 
     def _call(self, hook: str, *arguments: Any) -> None:
         for callback in self._callbacks:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,9 @@ from trainkit.errors import TrainkitError, listing
 from trainkit.internals.pytorch import stored_values
 from trainkit.probes.process import ProbeFailed, apart
 from trainkit.trainer.scoring import Best
+
+_LEARNT = "state", "own", "attributes", "inner"  # of a dense optimizer
+_SAMPLING = "data.balance", "data.window", "data.patch"
 
 
 @dataclass
@@ -72,9 +75,10 @@ class Saving:
                 "records": marks,
                 "resumes_only_with": self._conditions,
                 "config": dataclasses.asdict(self._config),
+                "fields": self._fields(),
             }
             weights = self._engine.model.state_dict(keep_vars=True)
-            path = self._writer.save(position.step, weights, state, self._splits.encoding.to_json())
+            path = self._writer.save(position.step, weights, state, self._splits.encoding)
             self._last_step = position.step
             if self._retention:
                 self._retention.add(path.name)
@@ -95,6 +99,11 @@ class Saving:
         states = {name: each.state_dict() for name, each in self._callbacks.items() if hasattr(each, "state_dict")}
         return self._engine.state_dict() | {"callbacks": states}
 
+    def _fields(self) -> dict[str, Any]:
+        source = self._splits.get("train")
+        fields = source.store.fields if isinstance(source, ArraySource) else {}
+        return {name: {"kind": f.kind, "dtype": str(f.dtype), "shape": list(f.shape)} for name, f in fields.items()}
+
     @functools.cached_property
     def _conditions(self) -> dict[str, Any]:
         """What must not change for the saved position and optimizer state to mean the same."""
@@ -103,6 +112,9 @@ class Saving:
             "the number of samples in data.train": source.samples,
             "data.batch_size": data.batch_size,
             "data.shuffle": data.shuffle,
+            "data.balance": data.balance,
+            "data.window": dataclasses.asdict(data.window) if data.window.length else None,
+            "data.patch": dataclasses.asdict(data.patch) if data.patch.size else None,
             "seed": self._config.seed,
             "tables.optimizer": {table.name: table.rule for table in self._engine.tables.tables},
             **self._engine.training.dense.kinds(),
@@ -115,14 +127,9 @@ class Saving:
     def restore(self, checkpoint: Checkpoint, best: Best) -> tuple[Position, Best, list[int] | None]:
         """All but the weights. The marks of the records are given only if the checkpoint is this run's own."""
         saved, decode = self._with_schedule(checkpoint), checkpoint.decode
-        self._check_conditions(checkpoint)
+        self._check_conditions(checkpoint, self._conditions, "load")
         self._engine.load_state_dict(saved, decode)
-        for table in self._engine.tables.tables:
-            table.steps, parts = checkpoint.tables[table.name]["steps"], checkpoint.tables[table.name]["state"]
-            if parts or table.steps:
-                table.make_state()
-            for part in parts:
-                checkpoint.read_table(table.name, part, table.state[part], table.own.start)
+        self._restore_tables(checkpoint)
         for name in self._callbacks.keys() & saved["callbacks"].keys():
             self._callbacks[name].load_state_dict(decode(saved["callbacks"][name]))
 
@@ -140,13 +147,37 @@ class Saving:
                 best.checkpoint = str(checkpoint.path.parent / folder.name_of(best.step))
         return position, best, saved["records"] if is_own else None
 
-    def _check_conditions(self, checkpoint: Checkpoint) -> None:
-        then = checkpoint.decode(checkpoint.state["resumes_only_with"])
-        changed = {key: now for key, now in self._conditions.items() if then.get(key, now) != now}
+    def inherit(self, checkpoint: Checkpoint) -> None:
+        """For `checkpoint.extend`: what the optimizers have learnt. Steps, schedules and settings start afresh."""
+        kinds = [key for key in self._conditions if key.startswith(("optimizer", "tables."))]
+        self._check_conditions(checkpoint, kinds, "extend")
+        state, saved = self._engine.state_dict(), checkpoint.state
+        for name, fresh in state.items():
+            if name in saved and isinstance(fresh, dict) and "configured" in fresh:
+                state[name] = fresh | {key: each for key, each in saved[name].items() if key in _LEARNT}
+            elif name in saved and name != "tables":
+                state[name] = saved[name]
+        self._engine.load_state_dict(state, checkpoint.decode)
+        self._restore_tables(checkpoint)
+
+    def _restore_tables(self, checkpoint: Checkpoint) -> None:
+        for table in self._engine.tables.tables:
+            table.steps, parts = checkpoint.tables[table.name]["steps"], checkpoint.tables[table.name]["state"]
+            if parts or table.steps:
+                table.make_state()
+            for part in parts:
+                checkpoint.read_table(table.name, part, table.state[part], table.own.start)
+
+    def _check_conditions(self, checkpoint: Checkpoint, keys: Iterable[str], how: str) -> None:
+        then, conditions = checkpoint.decode(checkpoint.state["resumes_only_with"]), self._conditions
+        then = dict.fromkeys(_SAMPLING) | then
+        changed = {key: conditions[key] for key in keys if then.get(key, conditions[key]) != conditions[key]}
         if differences := [f"{key} was {then[key]} and is {now}" for key, now in changed.items()]:
             raise TrainkitError(
-                f"checkpoint.load: {checkpoint.path} cannot be resumed, because {listing(differences)}. Restore those "
-                "settings, or start a new run from its weights with checkpoint.weights."
+                f"checkpoint.{how}: {checkpoint.path} cannot be resumed, because {listing(differences)}. Restore "
+                "those settings, or start a new run from its weights with checkpoint.weights"
+                + ", or with checkpoint.extend for new data" * (how == "load")
+                + "."
             )
 
     def _with_schedule(self, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -3,49 +3,45 @@
 import contextlib
 import logging
 import math
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from trainkit.base import randomness
-from trainkit.base.nested import map_tensors
-from trainkit.config.schema import Config, Target
-from trainkit.config.targets import Targets
+from trainkit.config.schema import Config
 from trainkit.data.source import Source
 from trainkit.engine.engine import Engine
-from trainkit.errors import TrainkitError, listing, one_line, suggest
-from trainkit.internals import torchmetrics
+from trainkit.engine.means import Means
+from trainkit.errors import TrainkitError, listing, suggest
 from trainkit.report.summary import BestRecord
-from trainkit.tasks.task import Result
+from trainkit.trainer.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 
-def make_metrics(specs: dict[str, Target], targets: Targets) -> dict[str, Any]:
-    metrics = {name: targets.create(spec, f"task.metrics.{name}") for name, spec in specs.items()}
-    for name, metric in metrics.items():
-        if not hasattr(metric, "metric_state"):
-            raise TrainkitError(f"task.metrics.{name} is a {type(metric).__name__}. Give a torchmetrics.Metric.")
-        torchmetrics.keep_local(metric)
-    return metrics
+class Abandoned(Exception):
+    """A signal cut a validation short."""
 
 
-def monitor_mode(config: Config, metrics: dict[str, Any]) -> str:
-    monitor = config.trainer.monitor
-    name = monitor.removeprefix("val/").partition("/")[0]
-    if not monitor.startswith("val/") or name not in ("loss", *metrics):
-        known = [f"val/{each}" for each in ("loss", *metrics)]
-        raise TrainkitError(f"trainer.monitor is {monitor}, which is not measured. {suggest(monitor, known)}")
+def monitor_mode(config: Config, metrics: Mapping[str, Any], scalars: Collection[str] | None = ()) -> str:
+    """`scalars` are the task's own values, or None if they are not known yet."""
+    monitor, name = config.trainer.monitor, config.trainer.monitor.removeprefix("val/")
+    metric = next((each for key, each in metrics.items() if f"{name}/".startswith(f"{key}/")), None)
+    known = ["loss", *metrics, *(scalars or ())]
+    if scalars is not None and (not monitor.startswith("val/") or (metric is None and name not in known)):
+        hint = suggest(monitor, [f"val/{each}" for each in known])
+        raise TrainkitError(f"trainer.monitor is {monitor}, which is not measured. {hint}")
     if config.trainer.monitor_mode != "auto":
         return config.trainer.monitor_mode
-    higher_is_better = False if name == "loss" else metrics[name].higher_is_better
-    if higher_is_better is None:
+    if metric is None and "loss" not in name:
+        log.warning(
+            f"trainer.monitor: a lower {monitor} counts as better. If that is wrong, set trainer.monitor_mode=max."
+        )
+    if metric is not None and metric.higher_is_better is None:
         raise TrainkitError(
             f"trainer.monitor: {monitor} does not say which way is better. Set trainer.monitor_mode to min or max."
         )
-    return "max" if higher_is_better else "min"
+    return "max" if metric is not None and metric.higher_is_better else "min"
 
 
 @dataclass
@@ -77,72 +73,28 @@ class Best:
         return improved
 
 
-def score(engine: Engine, source: Source, metrics: dict[str, Any], prefix: str, parts: int) -> dict[str, float]:
-    world, is_sum = engine.world, engine.task.weighting.is_sum
-    sums: dict[torch.device, Tensor] = {}
-    weight = 0.0
-    for metric in metrics.values():
-        metric.reset()
+def score(
+    engine: Engine, source: Source, metrics: Metrics, step: int, parts: int, stopping: Callable[[], bool] | None = None
+) -> dict[str, float]:
+    """Raises Abandoned, in all processes, once any of them is `stopping`."""
+    world, is_sum, means = engine.world, engine.task.weighting.is_sum, Means()
+    prefix = source.reading.key.removeprefix("data.")
+    metrics.reset()
     batches = source.batches(0, 0, world.rank, world.size, parts)
-    with engine.evaluating(), randomness.preserved(engine.devices), contextlib.closing(batches):
+    with engine.evaluating(step), randomness.preserved(engine.devices), contextlib.closing(batches):
         for batch in batches:
-            for result, count in engine.eval_batch(batch):
+            if stopping and world.sum(stopping())[0]:
+                raise Abandoned
+            for micro_batch, result, count in engine.eval_batch(batch):
                 if count:
-                    term = result.loss.float() * (1 if is_sum else count)
-                    term = term if term.device.type == "mps" else term.double()
-                    sums[term.device], weight = sums.get(term.device, 0) + term, weight + count
-                for name, metric in metrics.items():
-                    _update(name, metric, result)
+                    means.add({"loss": result.loss, **result.scalars}, 1 if is_sum else count, count)
+                metrics.update(result, micro_batch.fields)
                 del result
-    total, weight = world.sum(sum(map(float, sums.values())), weight)
-    values = {f"{prefix}/loss": total / weight if weight else math.nan}
-    for name, metric in metrics.items():
-        metric.cpu()
-        if world.size > 1:
-            torchmetrics.merge(metric, world.gather)
-        values |= _flattened(f"{prefix}/{name}", metric.compute())
+    found = {"loss": math.nan} | means.read(world) | metrics.compute(world)
+    values = {f"{prefix}/{name}": value for name, value in found.items()}
     if undefined := [name for name, value in values.items() if math.isnan(value)]:
         log.warning(
             f"{listing(undefined)}: the value is NaN, which never counts as the best. Look for NaN in the model's "
             f"output in eval mode, or for a class or group that data.{prefix} lacks."
         )
     return values
-
-
-def _update(name: str, metric: Any, result: Result) -> None:
-    if result.output is None:
-        raise TrainkitError(
-            f"task.metrics.{name} has no output to score. "
-            "Return `output` and `target` from task.step, or set task.output."
-        )
-    device = result.output.device if isinstance(result.output, Tensor) else metric.device
-    halves = torch.float16, torch.bfloat16
-    output, target = map_tensors(
-        lambda t: t.to(device, torch.float32 if t.dtype in halves else t.dtype), (result.output, result.target)
-    )
-    if isinstance(output, Tensor) and isinstance(target, Tensor):
-        if output.shape != target.shape and output.dim() == target.dim() + 1 and output.shape[-1] == 1:
-            output = output.squeeze(-1)
-        elif target.dim() == output.dim() + 1 and target.shape[-1] == 1:
-            target = target.squeeze(-1)
-        if target.is_floating_point() and type(metric).__module__.startswith("torchmetrics.classification"):
-            target = target.long()  # torch's binary losses want floats, and these metrics integers
-    try:
-        (metric if metric.device == device else metric.to(device)).update(
-            *([output] if target is None else [output, target])
-        )
-    except (ValueError, RuntimeError, TypeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        raise TrainkitError(
-            f"task.metrics.{name} cannot score this output: {one_line(error)}. Check its arguments."
-        ) from error
-
-
-def _flattened(name: str, value: Any) -> dict[str, float]:
-    if isinstance(value, Tensor) and value.numel() > 1:
-        value = value.flatten().tolist()
-    if isinstance(value, dict | list | tuple):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return {key: number for part, item in items for key, number in _flattened(f"{name}/{part}", item).items()}
-    return {name: float(value)}

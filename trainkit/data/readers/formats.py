@@ -1,157 +1,116 @@
-"""CSV, JSON Lines and Parquet as one stream of Arrow blocks."""
+"""Telling CSV, JSON Lines and Parquet apart, and reading the last two."""
 
 import itertools
 import json
-import logging
+import os
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
 
-from trainkit.config.schema import CsvConfig, FieldConfig
-from trainkit.data.columns import BadData, Skipped, keys_of
-from trainkit.data.readers.dialect import ONE_CHARACTER, Dialect, describe, position, sniff, text_blocks
+from trainkit.data.columns import BadData
+from trainkit.data.files import File, Stamp, suffix, unchanged
+from trainkit.data.readers.blocks import Block, Header, Request
+from trainkit.data.readers.delimited import Delimited
+from trainkit.data.readers.text import TextFile
 from trainkit.errors import TrainkitError, one_line
 
-log = logging.getLogger(__name__)
-Fields = Mapping[str, FieldConfig]
-_LONGEST_RECORD = 64 << 20  # characters
 
-
-@dataclass(frozen=True)
-class Block:
-    cells: dict[str, list[tuple[str, Any]]]  # by field: each column's name and Arrow array
-    lines: np.ndarray  # where each row is in the file
-    unit: str = "line"
-    decimal: str | None = "."
-
-
-def blocks(path: str, fields: Fields, config: CsvConfig, skipped: Skipped) -> Iterator[Block]:
+def blocks(file: File, request: Request) -> Iterator[Block]:
     try:
-        with open(path, "rb") as file:
-            is_parquet = file.read(4) == b"PAR1"
-        if is_parquet:
-            yield from _parquet(path, fields)
-        elif re.match(r'\s*\{\s*"', start := next(filter(None, text_blocks(path)), "")):
-            yield from _json_lines(path, fields, skipped)
-        elif re.match(r"\s*\[\s*\{", start):
-            raise TrainkitError(f"{path} is one JSON array. Save it as JSON Lines, with one object on each line.")
-        else:
-            yield from _csv(path, fields, config, skipped)
+        with unchanged([Stamp.of(file.path)]):
+            yield from _by_format(file, request)
     except (OSError, pa.ArrowException) as error:
-        raise TrainkitError(f"{path} is truncated or cannot be read ({one_line(error)}). Replace the file.") from None
+        reason = one_line(error)[:300]
+        raise TrainkitError(f"{file.path} is truncated or cannot be read ({reason}). Replace the file.") from None
 
 
-def _positions(fields: Fields, names: list[str], path: str) -> dict[str, list[int]]:
-    fields = fields or {name: FieldConfig() for name in names if name}
-    return {name: [position(key, names, path, name) for key in keys_of(name, each)] for name, each in fields.items()}
+def _by_format(file: File, request: Request) -> Iterator[Block]:
+    with open(file.path, "rb") as raw:
+        if raw.read(4) == b"PAR1":
+            return _parquet(file, request)
+    text = TextFile(file.path, request.csv.encoding, request.warn)
+    rest = text.blocks()
+    start = next(rest, "")
+    if re.match(r"\s*\[\s*\{", start):
+        raise TrainkitError(f"{file.path} is one JSON array. Save it as JSON Lines, with one object on each line.")
+    if re.match(r'\s*\{\s*"', start) or (suffix(file.path) in (".jsonl", ".ndjson") and re.search(r"(?m)^\{", start)):
+        return _json_lines(file, text, itertools.chain([start], rest), request)
+    return Delimited(file, text, start, request).blocks(itertools.chain([start], rest))
 
 
-def _parquet(path: str, fields: Fields) -> Iterator[Block]:
+def _parquet(file: File, request: Request) -> Iterator[Block]:
     import pyarrow.parquet
 
-    with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20) as file:
-        names, row = file.schema_arrow.names, 0
-        wanted = {name: [names[i] for i in found] for name, found in _positions(fields, names, path).items()}
-        for batch in file.iter_batches(1 << 15, columns=sorted({each for group in wanted.values() for each in group})):
-            cells = {name: [(each, batch[each]) for each in group] for name, group in wanted.items()}
-            yield Block(cells, np.arange(row, row + len(batch)), "row")
+    with pyarrow.parquet.ParquetFile(file.path, buffer_size=1 << 20) as parquet:
+        header, row = Header(file.path, parquet.schema_arrow.names, file.partition), 0
+        used = header.used(wanted := header.positions(request))
+        for batch in parquet.iter_batches(1 << 15, columns=sorted(set(used.values()))):
+            cells = header.cells(wanted, len(batch), {index: batch[name] for index, name in used.items()})
+            position = os.path.getsize(file.path) * (row + len(batch)) // parquet.metadata.num_rows
+            yield Block(cells, np.arange(row, row + len(batch)), position, "row")
             row += len(batch)
 
 
-def _json_lines(path: str, fields: Fields, skipped: Skipped) -> Iterator[Block]:
+def _json_lines(file: File, text: TextFile, texts: Iterator[str], request: Request) -> Iterator[Block]:
     """Numbers are kept as written, so that they pass through the same checks as a CSV's."""
-    numbers, wanted = itertools.count(1), None
-    for text in text_blocks(path):
-        records, lines = [], []
-        for line, number in zip(text.split("\n")[:-1], numbers, strict=False):
+    as_text: Any = None if request.as_stored else str
+    decoder = json.JSONDecoder(parse_int=as_text, parse_float=as_text, parse_constant=as_text)
+    numbers, header, wanted = itertools.count(1), None, {}
+    are_lists: dict[str, bool] = {}
+    for block in texts:
+        lines = {number: line for line, number in zip(block.split("\n")[:-1], numbers, strict=False) if line.strip()}
+        records: dict[int, dict[str, Any]] = {}
+        for number, line in lines.items():
             try:
-                record = json.loads(line, parse_int=str, parse_float=str, parse_constant=str) if line.strip() else None
-            except ValueError as error:
-                skipped.add(BadData(path, f"this is not JSON ({error})", row=number, unit="line"))
-                continue
-            if isinstance(record, dict):
-                records.append(record)
-                lines.append(number)
-            elif record is not None:
-                skipped.add(BadData(path, "this is not a JSON object", row=number, unit="line"))
-        if records:
-            names = list(dict.fromkeys(name for record in records for name in record))
-            wanted = wanted or {name: [names[i] for i in at] for name, at in _positions(fields, names, path).items()}
-            cells = {
-                name: [(each, _array([r.get(each) for r in records])) for each in group]
-                for name, group in wanted.items()
-            }
-            yield Block(cells, np.array(lines))
+                records[number] = _record(decoder, line)
+            except (ValueError, RecursionError) as error:
+                request.skipped.add(BadData(file.path, f"this is not JSON ({error})", row=number, unit="line"))
+        if records and not header:
+            names = list(dict.fromkeys(name for record in records.values() for name in record))
+            header = Header(file.path, names, file.partition)
+            wanted = header.positions(request)
+        used = header.used(wanted) if header else {}
+        for number, record in list(records.items()):
+            if problem := next(filter(None, (_problem(n, record.get(n), are_lists) for n in used.values())), None):
+                request.skipped.add(BadData(file.path, problem, "Correct it", number, "line"))
+                del records[number]
+        if header and records:
+            arrays = {i: _array([each.get(name) for each in records.values()], as_text) for i, name in used.items()}
+            cells = header.cells(wanted, len(records), arrays)
+            yield Block(cells, np.array(list(records)), text.position, dropped=list(lines.keys() - records.keys()))
 
 
-def _array(values: list[Any]) -> Any:
-    return pa.array([str(value).lower() if isinstance(value, bool) else value for value in values])
+def _record(decoder: json.JSONDecoder, line: str) -> dict[str, Any]:
+    record = decoder.decode(line)
+    if not isinstance(record, dict):
+        raise ValueError("it is no object")
+    return record
 
 
-def _whole_records(path: str, skip: int) -> Iterator[str]:
-    """Blocks of text that do not end inside quotes."""
-    held = ""
-    for index, text in enumerate(filter(None, text_blocks(path))):
-        held += text if index else text.split("\n", skip)[-1]
-        if held.count('"') % 2 == 0 or len(held) > _LONGEST_RECORD:
-            yield held
-            held = ""
-    yield held
+def _problem(name: str, value: Any, are_lists: dict[str, bool]) -> str | None:
+    if value is None:
+        return None
+    is_list = isinstance(value, list)
+    if are_lists.setdefault(name, is_list) != is_list:
+        return f"{name} is {'a list' if is_list else 'one value'} here, but not on the lines before"
+    for item in value if is_list else [value]:
+        if isinstance(item, list | dict):
+            return f"{name} is nested, and must be one value or one flat list"
+        if isinstance(item, str) and not item.isascii() and re.search("[\ud800-\udfff]", item):
+            return f"{name} holds half of a character, as when an emoji is cut in two"
+    return None
 
 
-def _csv(path: str, fields: Fields, config: CsvConfig, skipped: Skipped) -> Iterator[Block]:
-    dialect = sniff(path, [key for name, each in fields.items() for key in keys_of(name, each)], config)
-    wanted, before = _positions(fields, dialect.names, path), dialect.skip
-    for text in filter(None, _whole_records(path, dialect.skip)):
-        table, misfits = _parse(text, dialect)
-        for row in (row for row in misfits if row.text.strip(dialect.separator + ONE_CHARACTER + " \t")):
-            reason = f"this has {row.actual_columns} cells, but the table has {describe(dialect)}"
-            fix = "Quote cells that hold the separator, set data.csv.separator"
-            skipped.add(BadData(path, reason, fix, before + row.number, "line"))
-        lines = before + np.delete(np.arange(len(table) + len(misfits)), [row.number - 1 for row in misfits]) + 1
-        before += text.count("\n")
-        cells = [pc.utf8_trim_whitespace(column.combine_chunks()) for column in table.columns]
-        filled = np.any([pc.binary_length(column).to_numpy() > 0 for column in cells], axis=0)
-        if filled.any():
-            last = int(np.flatnonzero(filled)[-1])
-            if re.fullmatch(r"(grand )?total:?|sum", cells[0][last].as_py(), re.IGNORECASE):
-                log.warning(
-                    f"{path}, line {lines[last]} looks like a row of totals, but is read as a sample. If so, delete it."
-                )
-            chosen = {name: [(dialect.names[i], cells[i].filter(filled)) for i in at] for name, at in wanted.items()}
-            has_points = dialect.separator != ";" and not _has_commas(chosen, fields)
-            yield Block(chosen, lines[filled], decimal=dialect.decimal or ("." if has_points else None))
+def _array(values: list[Any], as_text: bool) -> Any:
+    def written(value: Any) -> Any:
+        if isinstance(value, list):
+            return [written(item) for item in value]
+        return value if isinstance(value, str | None) else json.dumps(value)
 
-
-def _parse(text: str, dialect: Dialect) -> tuple[Any, list[Any]]:
-    """A table of text, and the rows that have another number of cells."""
-    separator = dialect.separator if len(dialect.separator) == 1 else ONE_CHARACTER
-    data = text.replace(dialect.separator, separator).encode()
-    columns, misfits = [str(index) for index in range(len(dialect.names))], []
-
-    def misfit(row: Any) -> str:
-        misfits.append(row)
-        return "skip"
-
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(data),
-        pyarrow.csv.ReadOptions(column_names=columns, block_size=len(data) + 1, use_threads=False),
-        pyarrow.csv.ParseOptions(
-            delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=misfit
-        ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.string())),
-    )
-    return table, misfits
-
-
-def _has_commas(cells: dict[str, list[tuple[str, Any]]], fields: Fields) -> bool:
-    numeric = (
-        array for name, group in cells.items() if not fields.get(name, FieldConfig()).category for _, array in group
-    )
-    return any(pc.any(pc.match_substring_regex(array, r"^[-+]?[\d.]*,\d+$")).as_py() for array in numeric)
+    try:
+        return pa.array(map(written, values) if as_text else values)
+    except (pa.ArrowException, OverflowError):  # numbers beside text, which only text can hold
+        return pa.array(map(written, values))

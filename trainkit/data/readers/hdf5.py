@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,9 +10,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from trainkit.config.schema import FieldConfig
-from trainkit.data.columns import BadData, Column, Handles, Kind, Part, keys_of, objects, read_bytes
-from trainkit.data.readers.hdf5_checks import check_filters, check_virtual_sources, keys_present
+from trainkit.config.schema import DataConfig, FieldConfig, Key
+from trainkit.data.columns import BadData, Box, Column, Handles, Kind, Part, is_internal, key_of, objects, or_all
+from trainkit.data.files import Stamp, unchanged
+from trainkit.data.readers import conventions, direct
+from trainkit.data.readers.conventions import decoded
+from trainkit.data.readers.hdf5_checks import check_filters, keys_present, refuse_pandas, virtual_sources
 from trainkit.errors import TrainkitError, listing, one_line, size, suggest
 
 LARGEST_SAMPLE = 4 << 30  # bytes
@@ -24,7 +26,12 @@ def open_file(path: str, locking: bool) -> h5py.File:
     try:
         return h5py.File(path, "r", locking=None if locking else False)
     except OSError as error:
-        if "to lock" in str(error) or "already open for write" in str(error):
+        if "already open for write" in str(error):
+            raise TrainkitError(
+                f"{path} is marked as open for writing, as a live SWMR writer keeps it, so its rows may still change. "
+                f"Wait for the writer to close it. If the writer has crashed, run h5clear -s {path}."
+            ) from None
+        if "to lock" in str(error):
             raise TrainkitError(
                 f"{path} is locked by a writer, or its file system has no locks ({one_line(error)}). "
                 "Close the writer, or set data.locking=false."
@@ -33,22 +40,12 @@ def open_file(path: str, locking: bool) -> h5py.File:
         raise BadData(path, f"the file {state} ({one_line(error)})", "Replace it") from None
 
 
-def open_part(path: str, fields: Mapping[str, FieldConfig], whole: bool, locking: bool) -> Part:
-    """`whole` takes the file as one sample; otherwise the first axis counts samples."""
-    with open_file(path, locking) as file:
+def open_part(path: str, fields: Mapping[str, FieldConfig], data: DataConfig) -> Part:
+    stamp = Stamp.of(path)
+    with open_file(path, data.locking) as file, unchanged([stamp]):
         try:
-            converted = json.loads(file.attrs[SOURCE_KEYS]) if SOURCE_KEYS in file.attrs else {}
-            found: dict[str, list[tuple[str, int | None, Column]]] = {}
-            for name, config in (fields or _default_fields(file)).items():
-                keys = keys_of(name, config)
-                if converted.get(name) == keys:
-                    rows, column = _column(file, path, name, name, whole, locking, True)
-                    found[name] = [(name, rows, replace(column, stacked=True))]
-                else:
-                    found[name] = [
-                        (str(key), *_column(file, path, name, str(key), whole, locking, bool(converted)))
-                        for key in keys
-                    ]
+            opened = _Opened(file, path, data)
+            found = {name: opened.columns(name, each) for name, each in or_all(fields, opened.default_fields).items()}
         except (OSError, KeyError, RuntimeError) as error:
             raise BadData(path, f"the file is damaged ({one_line(error)})", "Replace it") from None
     lengths = {key: rows for group in found.values() for key, rows, _ in group if rows is not None}
@@ -58,77 +55,96 @@ def open_part(path: str, fields: Mapping[str, FieldConfig], whole: bool, locking
             path, f"the fields differ in length: {counts}", "If each file is one sample, set data.layout=files"
         )
     columns = {name: [column for *_, column in group] for name, group in found.items()}
-    return Part(path, next(iter(lengths.values()), 1), columns)
+    stamps = stamp, *map(Stamp.of, sorted(opened.other_files - {path}))
+    return Part(path, next(iter(lengths.values()), 1), columns, stamps=stamps)
 
 
-def _default_fields(file: h5py.File) -> dict[str, FieldConfig]:
-    fields = {name: FieldConfig() for name in file if isinstance(file.get(name), h5py.Dataset)}
-    if not fields:
-        raise TrainkitError(
-            f"{file.filename}: name what to read in data.fields. The keys are: {listing(keys_present(file))}."
-        )
-    return fields
+class _Opened:
+    def __init__(self, file: h5py.File, path: str, data: DataConfig) -> None:
+        self._file, self._path, self._data = file, path, data
+        self._whole = data.layout == "files"  # otherwise the first axis counts samples
+        self._converted: dict[str, list[Key]] = json.loads(file.attrs[SOURCE_KEYS]) if SOURCE_KEYS in file.attrs else {}
+        self.other_files: set[str] = set()  # behind links and virtual datasets
 
+    def default_fields(self) -> list[str]:
+        if not (names := [name for name in self._file if isinstance(self._file.get(name), h5py.Dataset)]):
+            refuse_pandas(self._file, self._path)
+            keys = listing(keys_present(self._file))
+            raise TrainkitError(f"{self._path}: name what to read in data.fields. The keys are: {keys}.")
+        return names
 
-def _column(
-    file: h5py.File, path: str, field: str, key: str, whole: bool, locking: bool, converted: bool
-) -> tuple[int | None, Column]:
-    """A column and its length, which is None for a single value that all rows share."""
-    node, members = _walk(file, path, field, key)
-    if not isinstance(node, h5py.HLObject):
-        return _constant(node, whole)
-    attributes = node.attrs if h5py.h5a.get_num_attrs(node.id) else {}  # each look-up costs, in each file
-    words = file.get(f"{VOCABULARIES}/{key}") if converted else None
-    labels = _labels(file, node, attributes, words)
-    if isinstance(node, h5py.Group):
-        if labels is None:
-            encoding = attributes.get("encoding-type")
-            what = f"a {encoding} group" if encoding else "a group"
-            raise TrainkitError(
-                f"{path}: {key} is {what}, not a dataset. "
-                f"Name one of its members ({listing(node)}), or store it densely."
-            )
-        node = node["codes"]
-    dtype, shape = node.dtype, node.shape
-    if shape is None:
-        raise BadData(path, f"{key} is empty")
-    for member in members:
-        dtype, shape = dtype.base[member], shape + dtype.shape
-    dtype, shape = dtype.base, shape + dtype.shape
-    if dtype.names:
-        raise TrainkitError(
-            f"{path}: {key} is compound. Name one of its fields: {listing(f'{key}/{n}' for n in dtype.names)}."
-        )
-    single = whole or not node.shape
-    row_shape = shape if single else shape[1:]
-    if math.prod(row_shape) * dtype.itemsize > LARGEST_SAMPLE:
-        raise BadData(
-            path, f"one sample of {key} has shape {row_shape}, past the limit of {size(LARGEST_SAMPLE)} (4 GiB)"
-        )
-    kind, element = _kind(dtype, row_shape, path, key)
-    offset = _offset(node, file)
-    if offset is not None:
-        read = functools.partial(_read_direct, path, offset, dtype, row_shape)
-    else:
+    def columns(self, name: str, config: FieldConfig) -> list[tuple[str, int | None, Column]]:
+        """Each with its key and its length, which is None for a single value that all rows share."""
+        keys = config.keys(name)
+        for stored in self._converted if is_internal(name) else [name]:
+            if self._converted.get(stored) == keys:
+                rows, column = self._column(name, stored, replace(config, unpack=False))
+                return [(stored, rows, replace(column, stacked=True))]
+        return [(str(key), *self._column(name, str(key), config)) for key in keys]
+
+    def _column(self, field: str, key: str, config: FieldConfig) -> tuple[int | None, Column]:
+        file = self._file
+        node, members = _walk(file, self._path, field, key)
+        if not isinstance(node, h5py.HLObject):
+            return _constant(node, self._whole)
+        attributes = node.attrs if h5py.h5a.get_num_attrs(node.id) else {}  # each look-up costs, in each file
+        words = file.get(f"{VOCABULARIES}/{key}") if self._converted else None
+        labels = conventions.labels(file, node, attributes, words) if config.is_category or words is not None else None
+        if isinstance(node, h5py.Group) and conventions.is_csr(node) and not self._whole:
+            return conventions.csr_column(node, functools.partial(_dataset, self._home(node), self._data.locking))
+        rows, column = self._dataset(self._codes(node, key) if isinstance(node, h5py.Group) else node, members, key)
+        column = replace(column, labels=labels, is_category=words is not None)
+        return rows, conventions.with_packing(column, attributes, config.unpack) if column.kind == "number" else column
+
+    def _codes(self, group: h5py.Group, key: str) -> h5py.Dataset:
+        if "codes" in group and "categories" in group:
+            return group["codes"]
+        refuse_pandas(self._file, self._path)
+        encoding = group.attrs.get("encoding-type")
+        fix = {
+            "csc_matrix": "Its rows cannot be read one by one, so save it again after .tocsr()",
+            "csr_matrix": "Read it with data.layout=rows",
+        }.get(encoding, f"Name one of its members ({listing(group)}), or store it densely")
+        what = f"a {encoding} group" if encoding else "a group"
+        raise TrainkitError(f"{self._path}: {key} is {what}, not a dataset. {fix}.")
+
+    def _home(self, node: h5py.HLObject) -> str:
+        home = self._path if node.id.fileno == self._file.id.fileno else node.file.filename
+        self.other_files.add(home)
+        return home
+
+    def _dataset(self, node: h5py.Dataset, members: list[str], key: str) -> tuple[int | None, Column]:
+        path, locking, dtype, shape = self._path, self._data.locking, node.dtype, node.shape
+        if shape is None:
+            raise BadData(path, f"{key} is empty")
+        for member in members:
+            dtype, shape = dtype.base[member], shape + dtype.shape
+        dtype, shape = dtype.base, shape + dtype.shape
+        if dtype.names:
+            names = listing(f"{key}/{name}" for name in dtype.names)
+            raise TrainkitError(f"{path}: {key} is compound. Name one of its fields: {names}.")
+        single = self._whole or not node.shape
+        row_shape = shape if single else shape[1:]
+        if math.prod(row_shape) * dtype.itemsize > LARGEST_SAMPLE and not self._data.patch.size:
+            limit = f"past the limit of {size(LARGEST_SAMPLE)} (4 GiB)"
+            raise BadData(path, f"one sample of {key} has shape {row_shape}, {limit}", "Use data.patch")
+        kind, element = _kind(dtype, row_shape, path, key)
         check_filters(node, path, key)
-        check_virtual_sources(node, path, key, locking)
-        read = functools.partial(_read, node.file.filename, node.name, tuple(members), single, locking)
-    if not node.shape and not whole:
-        value = np.asarray(node[()])
-        return _constant(functools.reduce(np.ndarray.__getitem__, members, value), False, row_shape)
-    missing = attributes.get("_FillValue") if dtype.kind == "f" else None
-    column = Column(
-        read,
-        element,
-        () if kind == "ragged" else row_shape,
-        kind,
-        labels,
-        is_category=words is not None,
-        is_contiguous=offset is not None,
-        chunk_rows=node.chunks[0] if not single and node.chunks else 1,
-        missing=None if missing is None else float(np.ravel(missing)[0]),
-    )
-    return 1 if single else shape[0], column
+        self.other_files.update(virtual_sources(node, path, key, locking))
+        if not node.shape and not self._whole:
+            return _constant(functools.reduce(np.ndarray.__getitem__, members, np.asarray(node[()])), False, row_shape)
+
+        home = self._home(node)
+        dataset = functools.partial(_dataset, home, locking, node.name)
+        column = Column(
+            functools.partial(_read, dataset, tuple(members), single),
+            element,
+            () if kind == "ragged" else row_shape,
+            kind,
+            chunk_rows=node.chunks[0] if not single and node.chunks else 1,
+            read_box=functools.partial(_read_box, dataset, single) if shape == node.shape and not members else None,
+        )
+        return 1 if single else shape[0], direct.where_possible(column, node, dataset, home, single)
 
 
 def _walk(file: h5py.File, path: str, field: str, key: str) -> tuple[Any, list[str]]:
@@ -153,24 +169,14 @@ def _walk(file: h5py.File, path: str, field: str, key: str) -> tuple[Any, list[s
     if not attribute:
         return node, members
     if attribute == "\0" or attribute not in node.attrs:
+        refuse_pandas(file, path)
         hint = suggest(key, keys_present(file), "keys present").rstrip(".")
-        raise BadData(path, f"there is no key {key}. {hint}", f"Correct data.fields.{field}")
+        raise BadData(path, f"there is no key {key}. {hint}", f"Correct {key_of(field)}")
     return node.attrs[attribute], []
 
 
 def _member_type(dataset: h5py.Dataset, members: list[str]) -> np.dtype:
     return functools.reduce(lambda dtype, member: dtype[member].base, members, dataset.dtype.base)
-
-
-def _labels(file: h5py.File, node: Any, attributes: Any, names: Any) -> list[str] | dict[int, str] | None:
-    """The names behind an enum, a converted vocabulary or an AnnData categorical."""
-    if isinstance(node, h5py.Group):
-        names = node.get("categories") if "codes" in node else None
-    elif members := h5py.check_enum_dtype(node.dtype):
-        return {int(value): name for name, value in members.items()}
-    elif isinstance(reference := attributes.get("categories"), h5py.Reference):
-        names = file[reference]
-    return None if names is None else list(_decoded(names[()]))
 
 
 def _kind(dtype: np.dtype, row_shape: tuple[int, ...], path: str, key: str) -> tuple[Kind, np.dtype]:
@@ -186,18 +192,10 @@ def _kind(dtype: np.dtype, row_shape: tuple[int, ...], path: str, key: str) -> t
     return "number", dtype
 
 
-def _offset(dataset: h5py.Dataset, file: h5py.File) -> int | None:
-    """Where it starts, if its bytes in this very file are a NumPy array."""
-    stored, dtype = dataset.id, dataset.dtype
-    if dtype.kind not in "iuf" or stored.fileno != file.id.fileno or not stored.get_storage_size():
-        return None
-    return stored.get_offset() if stored.get_type() == h5py.h5t.py_create(dtype) else None
-
-
 def _constant(value: Any, whole: bool, shape: tuple[int, ...] | None = None) -> tuple[int | None, Column]:
     array = np.asarray(value)
     kind: Kind = "text" if array.dtype.kind in "OSU" else "number"
-    array = _decoded(array) if kind == "text" else array
+    array = decoded(array) if kind == "text" else array
     column = Column(
         lambda _, start, stop: np.broadcast_to(array, (stop - start, *array.shape)), array.dtype, array.shape, kind
     )
@@ -206,23 +204,20 @@ def _constant(value: Any, whole: bool, shape: tuple[int, ...] | None = None) -> 
     return len(array), replace(column, read=lambda _, start, stop: array[start:stop], shape=array.shape[1:])
 
 
-def _decoded(array: np.ndarray) -> np.ndarray:
-    words = [each.decode("utf-8", "backslashreplace") if isinstance(each, bytes) else str(each) for each in array.flat]
-    return objects(words).reshape(array.shape)
-
-
-def _read_direct(
-    path: str, offset: int, dtype: np.dtype, shape: tuple[int, ...], handles: Handles, start: int, stop: int
-) -> np.ndarray:
-    descriptor = handles.get(("bytes", path), lambda: os.open(path, os.O_RDONLY), os.close)
-    return read_bytes(descriptor, offset + start * math.prod(shape) * dtype.itemsize, dtype, (stop - start, *shape))
-
-
-def _read(
-    path: str, name: str, members: tuple[str, ...], single: bool, locking: bool, handles: Handles, start: int, stop: int
-) -> np.ndarray:
+def _dataset(path: str, locking: bool, name: str, handles: Handles) -> h5py.Dataset:
     file = handles.get(path, lambda: open_file(path, locking), h5py.File.close)
-    dataset = handles.get((path, name), lambda: file[name])
+    try:
+        return handles.get((path, name), lambda: file[name])
+    except KeyError:
+        raise OSError(f"{name} is gone") from None
+
+
+def _read_box(opened: Any, single: bool, handles: Handles, row: int, box: Box) -> np.ndarray:
+    return opened(handles)[(*[row] * (not single), ..., *box)]
+
+
+def _read(opened: Any, members: tuple[str, ...], single: bool, handles: Handles, start: int, stop: int) -> np.ndarray:
+    dataset = opened(handles)
     if single and not dataset.shape and dataset.dtype.kind == "O":
         values = objects([dataset[()]])
     else:
@@ -232,4 +227,4 @@ def _read(
     is_text = values.dtype.kind == "S" or (
         values.dtype.kind == "O" and values.size and isinstance(values.flat[0], bytes | str)
     )
-    return _decoded(values) if is_text else values
+    return decoded(values) if is_text else values

@@ -1,6 +1,7 @@
 """Faults that HDF5 would report late, obscurely or not at all."""
 
 import os
+from collections.abc import Iterator
 
 import h5py
 
@@ -25,8 +26,17 @@ def check_filters(dataset: h5py.Dataset, path: str, key: str) -> None:
             )
 
 
-def check_virtual_sources(dataset: h5py.Dataset, path: str, key: str, locking: bool, depth: int = 8) -> None:
-    """HDF5 reads a missing source as fill values, without a word."""
+def refuse_pandas(file: h5py.File, path: str) -> None:
+    """For a key that leads nowhere. Its columns are packed into blocks, and their names may be pickled."""
+    if file.visititems(lambda _, node: "pandas_type" in node.attrs or None):
+        raise TrainkitError(
+            f"{path} is a pandas HDFStore, whose columns are not datasets. Save it again as Parquet, with "
+            f"pandas.read_hdf({path!r}).to_parquet(...)."
+        )
+
+
+def virtual_sources(dataset: h5py.Dataset, path: str, key: str, locking: bool, depth: int = 8) -> Iterator[str]:
+    """The files behind a virtual dataset. HDF5 reads a missing one as fill values, without a word."""
     if not dataset.is_virtual:
         return
     own = dataset.file.filename
@@ -44,7 +54,8 @@ def check_virtual_sources(dataset: h5py.Dataset, path: str, key: str, locking: b
                 if not isinstance(file.get(source), h5py.Dataset) or not depth:
                     raise missing
                 check_filters(file[source], path, key)
-                check_virtual_sources(file[source], path, key, locking, depth - 1)
+                yield file.filename
+                yield from virtual_sources(file[source], path, key, locking, depth - 1)
         except OSError:
             raise missing from None
 

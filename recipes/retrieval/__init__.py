@@ -1,0 +1,1 @@
+"""Two towers that find the items that a user will choose next."""

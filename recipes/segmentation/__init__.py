@@ -1,0 +1,1 @@
+"""A 3D U-Net that labels each voxel of a scan."""

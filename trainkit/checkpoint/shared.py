@@ -1,0 +1,69 @@
+"""What does not change is stored once for a run, in checkpoints/shared/, under a digest of its contents."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from trainkit.base.files import replacing, sync
+from trainkit.checkpoint import tensorfile
+from trainkit.checkpoint.blocks import Record
+from trainkit.checkpoint.manifest import SHARED
+from trainkit.checkpoint.tensorfile import Stream
+
+_SMALLEST = 4096  # bytes of frozen weights that are worth a file
+
+
+class Shared:
+    def __init__(self, checkpoints: Path) -> None:
+        self._folder = checkpoints / SHARED
+        self.records: dict[str, Record] = {}  # by the path from a checkpoint
+        self._vocabularies: dict[object, str] = {}
+        self._frozen_file, self._frozen = "", dict[str, str]()  # and the digest of each weight in it
+
+    def vocabulary(self, owner: object, arrays: Callable[[], Mapping[str, np.ndarray]]) -> str:
+        if not self._exists(self._vocabularies.get(owner, "")):
+            parts = arrays()
+            digests = {name: _digest(_stream(each)) for name, each in parts.items()}
+            self._vocabularies[owner] = self._put({name: _stream(each) for name, each in parts.items()}, digests)
+        return self._vocabularies[owner]
+
+    def split(self, weights: dict[str, Tensor]) -> tuple[str | None, dict[str, Tensor]]:
+        """The file of frozen weights, and the others. Each save reads them again, since code may have changed one."""
+        frozen = {
+            name: each for name, each in weights.items() if isinstance(each, nn.Parameter) and not each.requires_grad
+        }
+        if sum(each.nbytes for each in frozen.values()) < _SMALLEST:
+            return None, weights
+        digests = {name: _digest(Stream.of(each)) for name, each in frozen.items()}
+        if not self._exists(self._frozen_file) or not self._frozen.keys() <= weights.keys():
+            self._frozen_file, self._frozen = self._put(frozen, digests), digests
+        unchanged = {name for name, digest in digests.items() if self._frozen.get(name) == digest}
+        return self._frozen_file, {name: each for name, each in weights.items() if name not in unchanged}
+
+    def _exists(self, file: str) -> bool:
+        return file in self.records and (self._folder / Path(file).name).is_file()
+
+    def _put(self, tensors: Mapping[str, Tensor | Stream], digests: dict[str, str]) -> str:
+        file = f"../{SHARED}/{xxhash.xxh3_128_hexdigest(repr(digests).encode())}.safetensors"
+        if not self._exists(file):
+            with replacing(self._folder / Path(file).name) as aside:
+                self.records[file] = tensorfile.write(aside, tensors)
+            sync(self._folder)
+        return file
+
+
+def _stream(array: np.ndarray) -> Stream:
+    """Arrow's memory is read-only, which torch does not allow for."""
+    slices = (torch.tensor(array[start : start + 2**20]) for start in range(0, len(array), 2**20))
+    return Stream(torch.tensor(array[:0]).dtype, array.shape, slices)
+
+
+def _digest(stream: Stream) -> str:
+    digest = xxhash.xxh3_128(repr((stream.dtype, stream.shape)).encode())
+    for piece in stream.pieces():
+        digest.update(piece.data)
+    return digest.hexdigest()

@@ -1,0 +1,145 @@
+"""The data section, made whole: ranges of fields are written out, and settings that clash are refused."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainkit.config.schema import DataConfig, FieldConfig, Key, PatchConfig, WindowConfig
+from trainkit.errors import TrainkitError, suggest
+
+RANGE = r"\{(\d+)\.\.(\d+)\}"
+Fields = Mapping[str, FieldConfig]
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """A share of data.train: single samples at random, whole groups `by` a column, or the `last` ones."""
+
+    share: float
+    by: Key | None = None
+    last: bool = False
+
+    @classmethod
+    def of(cls, value: Any, key: str) -> "Holdout | None":
+        """None for a split that has data of its own."""
+        if isinstance(value, float):
+            return cls(value)
+        if not isinstance(value, dict) or "_target_" in value:
+            return None
+        given = {name: each for name, each in value.items() if each is not None}
+        share = given.get("fraction", given.get("last"))
+        is_known = set(given) in ({"fraction"}, {"fraction", "by"}, {"last"})
+        if not is_known or not isinstance(share, float) or not 0 < share < 1:
+            raise TrainkitError(
+                f"{key} is {value}. Give a _target_, or a share between 0 and 1 of data.train: "
+                "{fraction: 0.2, by: patient} for whole groups, or {last: 0.1} for its end."
+            )
+        return cls(share, given.get("by"), "last" in given)
+
+    def __str__(self) -> str:
+        if self.by is not None:
+            return f"{{fraction:{self.share},by:{self.by}}}"
+        return f"{{last:{self.share}}}" if self.last else str(self.share)
+
+
+def completed(data: DataConfig) -> DataConfig:
+    fields: dict[str, FieldConfig] = {}
+    for pattern, config in data.fields.items():
+        for name, each in _written_out(pattern, config).items():
+            if name in fields:
+                raise TrainkitError(f"data.fields.{name} is given twice, once in a range. Narrow the range.")
+            fields[name] = each
+    data = replace(data, fields={name: _with_shared_hash(name, fields) for name in fields})
+    for name, each in data.fields.items():
+        _check_field(f"data.fields.{name}", each, data.window)
+    for name in ("val", "test"):
+        Holdout.of(getattr(data, name), f"data.{name}")
+    _check_sampling(data)
+    return data
+
+
+def _members(text: str) -> list[str]:
+    """C{1..3} is C1, C2 and C3, and C{01..03} keeps its zeros."""
+    found = re.search(RANGE, text)
+    if not found:
+        return [text]
+    if int(found[1]) > int(found[2]):
+        raise TrainkitError(f"data.fields: the range in {text} is empty. Put the lower number first.")
+    numbers = range(int(found[1]), int(found[2]) + 1)
+    return [f"{text[: found.start()]}{number:0{len(found[1])}}{text[found.end() :]}" for number in numbers]
+
+
+def _is_range(key: object) -> bool:
+    return isinstance(key, str) and bool(re.search(RANGE, key))
+
+
+def _keys(key: Key) -> list[Key]:
+    if isinstance(key, int):
+        return [key]
+    return [int(each) if re.fullmatch(RANGE, key) else each for each in _members(key)]
+
+
+def _written_out(pattern: str, config: FieldConfig) -> dict[str, FieldConfig]:
+    names, key = _members(pattern), config.key
+    if isinstance(key, list) or _is_range(key):
+        key = [each for item in config.keys(pattern) for each in _keys(item)]
+    if not _is_range(pattern) or key is None:
+        return dict.fromkeys(names, replace(config, key=key))
+    keys: Any = range(key, key + len(names)) if isinstance(key, int) else key
+    if isinstance(keys, str) or len(keys) != len(names):
+        raise TrainkitError(
+            f"data.fields.{pattern} is {len(names)} fields, but its key is {config.key}. "
+            "Give the position of the first, or a range or list with a key for each."
+        )
+    return {name: replace(config, key=each) for name, each in zip(names, keys, strict=True)}
+
+
+def _with_shared_hash(name: str, fields: Fields) -> FieldConfig:
+    config, owner = fields[name], fields[name].owner(name)
+    if owner == name:
+        return config
+    owners = [each for each, other in fields.items() if other.is_category and other.owner(each) == each]
+    if owner not in owners:
+        raise TrainkitError(
+            f"data.fields.{name}.category={owner} shares a vocabulary that does not exist. "
+            f"{suggest(owner, owners, 'fields with one of their own')}"
+        )
+    for option in ("min_count", "max_size", "vocabulary", "hash"):
+        if getattr(config, option) not in (None, getattr(fields[owner], option)):
+            raise TrainkitError(f"data.fields.{name} shares the rows of {owner}. Move its {option} to that field.")
+    return replace(config, hash=fields[owner].hash)
+
+
+def _check_field(key: str, config: FieldConfig, window: WindowConfig) -> None:
+    counted = config.min_count or config.max_size
+    if sum(map(bool, (counted, config.vocabulary, config.hash))) > 1:
+        raise TrainkitError(
+            f"{key} can count its ids (min_count, max_size), list them (vocabulary) or hash them, but only one of "
+            "these. Remove the others."
+        )
+    if counted and not config.category:
+        raise TrainkitError(f"{key} has min_count or max_size, which limit a vocabulary. Add category: true.")
+    if config.unpack and config.is_category:
+        raise TrainkitError(f"{key} is a category, so it has no numbers to unpack. Remove one of the two.")
+    if config.steps is None:
+        return
+    if not window.length:
+        raise TrainkitError(f"{key}.steps is a part of each window, but there are none. Set data.window.length.")
+    if len(config.steps) != 2 or not 0 <= config.steps[0] < config.steps[1] <= window.length:
+        raise TrainkitError(
+            f"{key}.steps is {config.steps}. Give a start and a later stop, from 0 to the window's {window.length}."
+        )
+
+
+def _check_sampling(data: DataConfig) -> None:
+    if data.window != WindowConfig() and not data.window.length:
+        raise TrainkitError("data.window has no length. Set data.window.length to the rows in a sample.")
+    if data.patch != PatchConfig() and not data.patch.size:
+        raise TrainkitError("data.patch has no size. Set data.patch.size, as in [64,64,64].")
+    if data.window.length and data.patch.size:
+        raise TrainkitError("data.window and data.patch both say what a sample is. Remove one.")
+    if data.window.length and data.layout == "files":
+        raise TrainkitError("data.window slides over the rows of each file. Set data.layout=rows.")
+    if data.balance is not None and not data.shuffle:
+        raise TrainkitError("data.balance draws samples at random, so it needs data.shuffle=true. Change one of them.")

@@ -1,0 +1,166 @@
+"""Finding the files that a setting names, and noticing when one of them changes."""
+
+import contextlib
+import glob
+import itertools
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from trainkit.errors import TrainkitError, listing
+
+log = logging.getLogger(__name__)
+
+TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".jsonl", ".ndjson", ".json", ".parquet", ".pq"}
+HDF5_SUFFIXES = {".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat"}
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_SPARKS_OWN = r"_(SUCCESS|(common_)?metadata|started_\d+|committed_\w+)"
+
+
+class File(NamedTuple):
+    path: str
+    root: str  # the folder that was named, or the part of a glob before its first wildcard
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """Its path from the root."""
+        return Path(os.path.relpath(self.path, self.root or ".")).parts
+
+    @property
+    def partition(self) -> dict[str, str | None]:
+        """The columns that folders such as day=1 give to all of its rows."""
+        pairs = (unquote(step).partition("=") for step in self.steps[:-1] if "=" in step)
+        return {name: None if value == _NULL_PARTITION else value for name, _, value in pairs}
+
+
+class Stamp(NamedTuple):
+    """What a file was when it was opened."""
+
+    path: str
+    state: tuple[int, int, int] | None  # its size, inode and time of change
+
+    @classmethod
+    def of(cls, path: str) -> "Stamp":
+        try:
+            found = os.stat(path)
+        except OSError:
+            return cls(path, None)
+        return cls(path, (found.st_size, found.st_ino, found.st_mtime_ns))
+
+    def change(self) -> str | None:
+        now = Stamp.of(self.path).state
+        if now == self.state or self.state is None:
+            return None
+        if now is None:
+            return f"{self.path} was removed during the run"
+        if now[1] != self.state[1]:
+            return f"{self.path} was replaced during the run"
+        return f"{self.path} was {'truncated' if now[0] < self.state[0] else 'changed'} during the run"
+
+
+@contextlib.contextmanager
+def unchanged(stamps: Sequence[Stamp]) -> Iterator[None]:
+    """Checks after the reading, so that no other bytes get through. Any error in it may be only a symptom."""
+    try:
+        yield
+    finally:
+        if change := next(filter(None, map(Stamp.change, stamps)), None):
+            raise TrainkitError(
+                f"{change}, so it can no longer be read as the same data. "
+                "Restore it and resume with checkpoint.load, or train on a copy that nothing writes to."
+            ) from None
+
+
+def is_hdf5(path: str) -> bool:
+    """The signature is at 0, or after a user block of 512 bytes times a power of two."""
+    with open(path, "rb") as file:
+        for offset in (0, *(512 << power for power in range(12))):
+            file.seek(offset)
+            if file.read(8) == b"\x89HDF\r\n\x1a\n":
+                return True
+    return False
+
+
+def suffix(path: str) -> str:
+    return Path(path.lower().removesuffix(".gz").removesuffix(".bz2").removesuffix(".zst")).suffix
+
+
+def natural(path: str) -> list[str | int]:
+    """A key by which day_2 comes before day_10."""
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", path))]
+
+
+def list_files(patterns: str | list[str], key: str, order: str = "name") -> list[File]:
+    """Files, folders (with those below them) and globs. Those of each pattern are in sorted order."""
+    files: list[File] = []
+    for given in [patterns] if isinstance(patterns, str) else patterns:
+        pattern = os.path.expanduser(given)
+        if not os.path.exists(pattern):
+            pattern = pattern.replace("\\", "/")  # written on Windows
+        if os.path.exists(pattern):
+            matches, root = [pattern], pattern if os.path.isdir(pattern) else os.path.dirname(pattern)
+        else:
+            matches, root = sorted(glob.glob(pattern, recursive=True)), os.path.dirname(re.split(r"[*?[]", pattern)[0])
+        if not matches:
+            raise TrainkitError(f"{key}={given}: there is no such file or folder. Paths start from {os.getcwd()}.")
+        paths = list(dict.fromkeys(path for match in matches for path in _walk(match)))
+        if not paths:
+            raise TrainkitError(f"{key}={given}: the folder is empty. Put the data there, or correct the path.")
+        files += [File(path, root) for path in (sorted(paths, key=natural) if order == "natural" else paths)]
+    return files
+
+
+def _walk(path: str) -> list[str]:
+    if not os.path.isdir(path):
+        return [path]
+    found = []
+    for parent, folders, names in os.walk(path, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [os.path.join(parent, name) for name in names if not name.startswith(".")]
+    return sorted(found)
+
+
+def data_files(files: list[File], key: str, warn: bool = True) -> tuple[list[File], bool]:
+    """The files that hold data, and whether they are HDF5. A damaged one is known by its name."""
+    files = [file for file in files if not re.fullmatch(_SPARKS_OWN, os.path.basename(file.path))] or files
+    try:
+        chosen = [file for file in files if suffix(file.path) in HDF5_SUFFIXES or is_hdf5(file.path)]
+    except OSError as error:
+        raise TrainkitError(f"{key}: cannot read {error.filename} ({error.strerror}). Repair or remove it.") from None
+    are_hdf5 = bool(chosen)
+    if not chosen:
+        tables = [file for file in files if suffix(file.path) in TABLE_SUFFIXES]
+        chosen = [file for file in tables if suffix(file.path) != ".txt"] or tables or files
+    if warn and (others := sorted(file.path for file in set(files) - set(chosen))):
+        kind = "HDF5" if are_hdf5 else "tables"
+        log.warning(f"{key}: not reading {listing(others, 5)}, which are not {kind} like the rest.")
+    finished = [file for file in chosen if not _is_work_in_progress(file, are_hdf5)] or chosen
+    if warn and (others := sorted(file.path for file in set(chosen) - set(finished))):
+        log.warning(
+            f"{key}: not reading {listing(others, 5)}, since a name that starts with _ marks unfinished work, as in "
+            f"Spark and pandas. To read such a file, name it in {key}."
+        )
+    return finished, are_hdf5
+
+
+def _is_work_in_progress(file: File, is_hdf5: bool) -> bool:
+    *folders, name = file.steps
+    if is_hdf5:
+        return "_temporary" in folders
+    is_parquet = suffix(name) in (".parquet", ".pq")
+    return any(step.startswith("_") and "=" not in step for step in [*folders, *[name] * is_parquet])
+
+
+def warn_of_order(files: list[File], key: str) -> None:
+    """For data whose order matters."""
+    for before, after in itertools.pairwise(file.path for file in files):
+        if before < after and natural(before) > natural(after):
+            log.warning(
+                f"{key} is read in the order of its names, so {before} comes before {after}. "
+                "If the numbers count time, set data.file_order=natural."
+            )
+            return

@@ -1,0 +1,136 @@
+"""The ids of a category as text, in Arrow arrays, which cost an id its length and eight bytes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+Words = Any  # an Arrow array of TEXT, without nulls
+TEXT = pa.large_string()
+_AT_ONCE = 1 << 16  # words that are Python objects at one time
+
+
+class Labels:
+    """The words that a column's integers stand for. They are read when needed, and not kept."""
+
+    def __init__(
+        self, count: int, load: Callable[[], Words], is_sorted: bool = False, codes: np.ndarray | None = None
+    ) -> None:
+        """`codes` are the integers, in rising order, unless those count from 0."""
+        self.count, self.load, self.is_sorted, self._codes = count, load, is_sorted, codes
+        self.rows: dict[object, np.ndarray] = {}  # of each word, for each vocabulary that has been asked
+
+    def places(self, codes: np.ndarray) -> np.ndarray:
+        """A code that has no word, such as -1, stands for the empty one, which comes after the last."""
+        if self._codes is not None:
+            found = self._codes.searchsorted(codes)
+            return np.where(self._codes.take(found, mode="clip") == codes, found, self.count)
+        if not codes.size or 0 <= codes.min() <= codes.max() < self.count:
+            return codes
+        return np.where((codes < 0) | (codes >= self.count), self.count, codes.astype(np.int64))
+
+    def with_empty(self) -> Words:
+        return pa.concat_arrays([self.load(), pa.array([""], TEXT)])
+
+
+def mask(array: Any) -> np.ndarray:
+    return array.to_numpy(zero_copy_only=False)
+
+
+def as_words(array: Any) -> Words:
+    """Any Arrow array. An id that was saved as a float is the same as one saved as an integer."""
+    if pa.types.is_floating(array.type):
+        array = array.cast(pa.float64()) if array.type == pa.float16() else array
+        array = pc.if_else(pc.is_nan(array), None, array)
+        is_whole = pc.and_(pc.equal(pc.floor(array), array), pc.less(pc.abs(array), 2.0**63))
+        array = pc.if_else(is_whole, array.cast(pa.int64(), safe=False).cast(TEXT), array.cast(TEXT))
+    return array.cast(TEXT).fill_null("")
+
+
+def distinct(values: np.ndarray, labels: Labels | None = None) -> tuple[Words, np.ndarray]:
+    """The different words among some stored values, and the place of each value among them."""
+    if labels:
+        used, places = np.unique(labels.places(values), return_inverse=True)
+        return labels.with_empty().take(used), places
+    flat = values.reshape(-1)
+    flat = flat.astype(np.float64 if flat.dtype.kind == "f" else flat.dtype.newbyteorder("="), copy=False)
+    encoded = pa.array(flat, TEXT if flat.dtype == object else None).dictionary_encode()
+    return as_words(encoded.dictionary), encoded.indices.to_numpy().reshape(values.shape)
+
+
+def in_order(words: Words) -> np.ndarray:
+    """The places that sort them: numbers in their order, then other words in theirs."""
+    is_number = mask(pc.ascii_is_decimal(words))
+    numbers, others = np.flatnonzero(is_number), np.flatnonzero(~is_number)
+    digits = pc.ascii_ltrim(written := words.take(numbers), "0")
+    keys = pa.table({"length": pc.binary_length(digits), "digits": digits, "written": written})
+    by_value = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names])
+    return np.concatenate([numbers[by_value.to_numpy()], others[pc.sort_indices(words.take(others)).to_numpy()]])
+
+
+def hashes(words: Words) -> np.ndarray:
+    """XXH3-64 of each word's UTF-8."""
+    out, raw = np.empty(len(words), np.uint64), words.view(pa.large_binary())
+    for start in range(0, len(words), _AT_ONCE):
+        some = raw[start : start + _AT_ONCE].to_numpy(zero_copy_only=False)
+        out[start : start + len(some)] = np.fromiter(map(xxhash.xxh3_64_intdigest, some), np.uint64, len(some))
+    return out
+
+
+def hashed(words: Words, rows: int) -> np.ndarray:
+    return (hashes(as_integers(words)) % np.uint64(rows)).astype(np.int64)
+
+
+def as_integers(words: Words) -> Words:
+    """7.0 becomes 7. pandas writes the first for an integer column that has a gap."""
+    if not pc.any(pc.ends_with(words, ".0")).as_py():
+        return words
+    return pc.replace_substring_regex(words, r"^(-?[0-9]+)\.0$", r"\1")
+
+
+def respelled(words: Words) -> Words:
+    """7.0 becomes 7, and 7 becomes 7.0."""
+    with_point = pc.replace_substring_regex(words, r"^(-?[0-9]+)$", r"\1.0")
+    return pc.if_else(pc.ends_with(words, ".0"), as_integers(words), with_point)
+
+
+def to_arrays(words: Words) -> dict[str, np.ndarray]:
+    """Word `i` is the UTF-8 in `text[offsets[i] : offsets[i + 1]]`."""
+    _, offsets, text = words.buffers()
+    bounds = np.frombuffer(offsets, np.int64)[words.offset :][: len(words) + 1] if len(words) else np.zeros(1, np.int64)
+    return {"offsets": bounds - bounds[0], "text": np.frombuffer(text or b"", np.uint8)[bounds[0] : bounds[-1]]}
+
+
+def from_arrays(offsets: np.ndarray, text: np.ndarray) -> Words:
+    return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text))
+
+
+class Dictionary:
+    """Numbers words in the order in which they first come, in memory that grows only with the distinct ones.
+
+    Arrow cannot add to a hash table, so words wait until they outweigh the known ones, and all are hashed again.
+    """
+
+    def __init__(self, patience: int = 1 << 20) -> None:
+        """`patience` is the bytes that may always wait."""
+        self.words: Words = pa.array([], TEXT)
+        self._patience, self._waiting_bytes = patience, 0
+        self._waiting: list[tuple[Words, Callable[[np.ndarray], None]]] = []
+
+    def add(self, words: Words, take_codes: Callable[[np.ndarray], None]) -> None:
+        self._waiting.append((words, take_codes))
+        self._waiting_bytes += words.nbytes
+        if self._waiting_bytes > max(self._patience, 2 * self.words.nbytes):
+            self.flush()
+
+    def flush(self) -> None:
+        waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        encoded = pa.chunked_array([self.words, *(words for words, _ in waiting)]).dictionary_encode()
+        chunks = [chunk for chunk in encoded.chunks if len(chunk)]
+        codes = iter(chunks[bool(len(self.words)) :])
+        self.words = chunks[-1].dictionary if chunks else self.words
+        for words, take_codes in waiting:
+            take_codes(next(codes).indices.to_numpy() if len(words) else np.empty(0, np.int32))

@@ -1,0 +1,1 @@
+"""`-m`: trials in processes of their own, ending in a ranked table."""

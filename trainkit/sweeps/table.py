@@ -1,0 +1,70 @@
+"""The results of a sweep's trials: ranked, as text and JSON, and in TensorBoard."""
+
+import contextlib
+import json
+import logging
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from trainkit.base.console import shown
+from trainkit.base.files import replacing, write_json
+from trainkit.errors import size
+from trainkit.report.records import Events
+from trainkit.report.text import columns, rate
+
+log = logging.getLogger(__name__)
+
+TRIAL = "trial.json"
+
+
+def ranked(folder: Path) -> list[dict[str, Any]]:
+    trials = [json.loads(path.read_text()) | {"folder": str(path.parent)} for path in folder.rglob(TRIAL)]
+
+    def rank(trial: dict[str, Any]) -> tuple[float, int]:
+        return math.inf if trial["value"] is None else trial["value"] * (-1 if trial["mode"] == "max" else 1), trial[
+            "number"
+        ]
+
+    return sorted(trials, key=rank)
+
+
+def report(folder: Path) -> list[dict[str, Any]]:
+    trials = ranked(folder)
+    if not trials:
+        return []
+    common = set.intersection(*(set(trial["overrides"]) for trial in trials)) if len(trials) > 1 else set()
+    rows = [["rank", "overrides", trials[0]["metric"] or "metric", "samples/s", "peak memory", "folder"]]
+    for place, trial in enumerate(trials, 1):
+        own = [each for each in trial["overrides"] if each not in common]
+        value = "failed" if trial["error"] else "" if trial["value"] is None else f"{trial['value']:.4g}"
+        speed = rate(trial["samples_per_second"]) if trial["samples_per_second"] else ""
+        peaks = ", ".join(f"{device} {size(count)}" for device, count in (trial["peak_bytes"] or {}).items())
+        rows.append([str(place), " ".join(own), value, speed, peaks, os.path.relpath(trial["folder"])])
+        if trial["value"] is not None:
+            _write_hparams(trial, own)
+    table = columns(rows, right=(0, 2, 3))
+    write_json(folder / "sweep.json", trials)
+    with replacing(folder / "sweep.txt") as aside:
+        aside.write_text(table + "\n")
+    log.info(
+        f"\n{table}\n\nThis table is in {shown(folder / 'sweep.txt')}. To compare the trials: "
+        f"tensorboard --logdir {shown(folder)}"
+    )
+    return trials
+
+
+def _write_hparams(trial: dict[str, Any], overrides: list[str]) -> None:
+    from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+    values: dict[str, Any] = {}
+    for key, _, value in (each.lstrip("+").partition("=") for each in overrides):
+        values[key] = value
+        with contextlib.suppress(ValueError):
+            values[key] = float(value)
+    path = Path(trial["folder"], "tensorboard", "events.out.tfevents.trial")
+    with replacing(path) as aside, open(aside, "wb") as file:
+        events = Events(file)
+        events.summary(hparams_pb(values, trial_id=Path(trial["folder"]).name))
+        events.scalars(0, {f"best/{trial['metric'].partition('/')[2]}": trial["value"]})
