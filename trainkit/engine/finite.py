@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trainkit.engine.transfers import Arriving
+from trainkit.base.transfers import Arriving
 from trainkit.errors import TrainkitError, listing
 from trainkit.internals import pytorch
 

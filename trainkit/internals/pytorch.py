@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -32,6 +33,12 @@ def base(tensor: Tensor) -> Tensor:
 def storage_key(tensor: Tensor) -> int:
     """Equal for tensors that share memory."""
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether any other tensor shares its memory, such as a view of it or its `data`."""
+    storage = tensor.untyped_storage()
+    return _C._storage_Use_Count(storage._cdata) > 2  # the tensor, and `storage`
 
 
 def stored_values(tensor: Tensor) -> Tensor:
@@ -115,6 +122,28 @@ def is_whole_backward() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
+def is_plain_autograd() -> bool:
+    """False under `torch.func`, forward-mode differentiation and compilation, which want more of a custom Function."""
+    is_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return not (torch.compiler.is_compiling() or is_forward_mode or _C._are_functorch_transforms_active())
+
+
+def running_backward() -> int | None:
+    """The number of the backward pass that this thread is working for, if any."""
+    number = _C._current_graph_task_id()
+    return None if number < 0 else number
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the running backward pass has finished."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks() -> tuple[Function, Function] | None:
+    """The pair that autograd would pack and unpack a saved tensor with."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def is_fork_refusal(error: BaseException) -> bool:
     """Once a process with accelerators has run a backward pass, torch refuses one in its forked children."""
     return "autograd's threading in combination with fork" in str(error)
@@ -186,6 +215,19 @@ def own_attributes(optimizer: Any) -> dict[str, Any]:
         for name, each in named
         if name not in ("defaults", "state", "param_groups") and not name.startswith(torchs)
     }
+
+
+def is_step_watched(optimizer: Any) -> bool:
+    """Whether anything but a scheduler has hooked or replaced its `step`."""
+    module: Any = sys.modules[torch.optim.Optimizer.__module__]
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    is_replaced = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    return is_replaced or any((*own, module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks))
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Or its scheduler would warn that it has not been."""
+    optimizer._opt_called = True
 
 
 def scheduler_settings(state: dict[str, Any]) -> dict[str, Any]:

@@ -2,21 +2,36 @@
 
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainkit.internals.pytorch import version
+from trainkit.base.transfers import CARDS, send
+from trainkit.internals.pytorch import is_plain_autograd, version
 
 
 def transfer(tensor: Tensor, device: torch.device) -> Tensor:
     """A differentiable copy. Only one to the host makes the host wait."""
-    if not (tensor.is_cpu and device.type in ("cuda", "sim") and tensor.layout == torch.strided):
-        return tensor.to(device)
-    # From pageable memory the copy would block. It reads its source later, so that must be memory of our own:
-    # a tensor that is pinned already may be changed or freed by its owner in the meantime.
-    staged = (tensor.clone() if tensor.is_pinned() else tensor.contiguous()).pin_memory()
-    return staged.to(device, non_blocking=True)
+    goes_to_card = tensor.is_cpu and device.type in CARDS and tensor.layout == torch.strided
+    if goes_to_card and tensor.requires_grad and is_plain_autograd():
+        return _ToCard.apply(tensor, device)
+    return send(tensor, device)
+
+
+class _ToCard(torch.autograd.Function):
+    """Its gradient returns into one of torch's reused pinned buffers. That of `to` would go into pageable memory."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, card: torch.device) -> Tensor:
+        ctx.card = card
+        return send(tensor, card)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        on_host = grad.to("cpu", non_blocking=grad.layout == torch.strided)
+        torch.get_device_module(ctx.card).current_stream(ctx.card).synchronize()
+        return on_host, None
 
 
 @dataclass

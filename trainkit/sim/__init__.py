@@ -12,8 +12,11 @@ import torch
 from trainkit.errors import TrainkitError
 from trainkit.sim import backend, streams
 from trainkit.sim.counters import counters
+from trainkit.sim.kernel import as_one_kernel, for_interpreter
+from trainkit.sim.link import register
+from trainkit.sim.streams import pinned_like
 
-__all__ = ["counters", "start"]
+__all__ = ["as_one_kernel", "counters", "for_interpreter", "pinned_like", "register", "start"]
 
 
 def start(count: int, memory: int | None = None, strict: bool | None = None) -> None:

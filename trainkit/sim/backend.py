@@ -175,7 +175,7 @@ class _Guard(_C._acc.DeviceGuard):
 
 
 def _patch_single_device_assumptions() -> None:
-    """Torch takes a Python backend to have one device, with index 0."""
+    """Torch takes a Python backend to have one device, with index 0, and no streams."""
     autograd: Any = torch.autograd
     run_backward, new_tensor, new = autograd._engine_run_backward, Tensor.new_tensor, Tensor.new
 
@@ -193,7 +193,11 @@ def _patch_single_device_assumptions() -> None:
 
         return patched
 
+    def record_stream(self: Tensor, stream: Any, own: Any = Tensor.record_stream) -> None:
+        return None if isinstance(stream, runtime.Stream) else own(self, stream)
+
     autograd._engine_run_backward = backward_on_this_thread
+    Tensor.record_stream = record_stream  # type: ignore[method-assign, assignment]
     Tensor.new_tensor, Tensor.new = on_own_device(new_tensor), on_own_device(new)  # type: ignore[method-assign, assignment]
 
 

@@ -14,17 +14,20 @@ class Counters:
         self.count = 0
         self.capacity: int | None = None
         self.strict = False
+        self.most_registered: int | None = None  # bytes; the host refuses to register more at once
         self.used: Counter[int] = Counter()
         self.peak: Counter[int] = Counter()
         self.copies: Counter[tuple[str, str]] = Counter()  # by (source, destination)
         self.bytes: Counter[tuple[str, str]] = Counter()
         self.syncs = 0
+        self.has_side_streams = False  # until then, there can be no races to look for
 
     def reset(self, count: int, capacity: int | None) -> None:
         """Tensors that are still alive stay usable, but are no longer counted."""
         self.count, self.capacity = max(count, self.count), capacity
         self.used, self.peak = Counter(), Counter()
         self.copies, self.bytes, self.syncs = Counter(), Counter(), 0
+        self.has_side_streams = False
 
     def transfers(self) -> dict[str, int]:
         return {"copies": self.copies.total(), "bytes": self.bytes.total(), "syncs": self.syncs}

@@ -1,13 +1,15 @@
 """One kernel for every operator: check the devices as CUDA does, then let the CPU compute."""
 
 import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainkit.internals.pytorch import stored_values
-from trainkit.sim import generators, runtime, streams
+from trainkit.sim import generators, link, runtime, streams
 from trainkit.sim.counters import counters
 from trainkit.sim.storage import CPU, follow, on_device, on_host
 
@@ -32,6 +34,23 @@ _WAIT_FOR_DEVICE = {
     "unique_consecutive",
     "unique_dim",
 }
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def as_one_kernel() -> Iterator[None]:
+    """For operators that stand in for a custom kernel, which would run on the card without the host waiting."""
+    _thread.is_in_kernel = True
+    try:
+        yield
+    finally:
+        _thread.is_in_kernel = False
+
+
+def for_interpreter(tensor: Tensor) -> Tensor:
+    """A card's tensor, as Triton's interpreter can use it."""
+    streams.deliver(tensor)
+    return on_host(tensor)
 
 
 def each_tensor(function: Any, value: Any) -> Any:
@@ -40,6 +59,12 @@ def each_tensor(function: Any, value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)([each_tensor(function, item) for item in value])
     return value
+
+
+def _dense_on_cards(values: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    each_tensor(found.append, values)
+    return [each for each in found if not each.is_cpu and each.layout == torch.strided]
 
 
 def _is_non_blocking(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -94,8 +119,13 @@ class Kernel:
             if "device" in kwargs:
                 host_kwargs["device"] = CPU
         self._count(args, kwargs, device)
-        if self.name in _WAIT_FOR_DEVICE or (self.name in _COPIES and len({*devices, device}) > 1):
-            self._wait(args, kwargs, {*devices, device})
+        crosses = self.name in _COPIES and len({*devices, device}) > 1
+        if self._reads_a_value(args):
+            counters.syncs += 1
+            streams.wait(device.index)
+        elif crosses and CPU in {*devices, device} and not _is_non_blocking(args, kwargs):
+            for card in {*devices, device} - {CPU}:
+                streams.wait(card.index)
 
         # A number that C++ wrapped as a tensor arrives as a number, and needs another overload.
         exact = all(isinstance(args[i], Tensor) for i in self.tensor_slots)
@@ -114,7 +144,13 @@ class Kernel:
                 return aliases[id(host)][1]
             return on_device(host, device) if device.type == "sim" else host
 
-        return each_tensor(wrap, result)
+        result = each_tensor(wrap, result)
+        operands = _dense_on_cards([tensor for _, tensor in aliases.values()])
+        if not crosses:  # that has been counted
+            link.count(self.name, args, operands, _dense_on_cards(written), result)
+        if counters.strict and counters.has_side_streams and device.type == "sim":
+            runtime.current_stream(device).timeline.uses(operands, _dense_on_cards([*written, result]))
+        return result
 
     def _queue(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """Queue a non-blocking copy between pinned memory and a card. Returns None for any other copy."""
@@ -136,10 +172,11 @@ class Kernel:
         streams.queue(source, target)
         return target
 
-    def _wait(self, args: tuple[Any, ...], kwargs: dict[str, Any], devices: set[torch.device]) -> None:
-        if self.name in _WAIT_FOR_DEVICE or (CPU in devices and not _is_non_blocking(args, kwargs)):
-            for device in devices - {CPU}:
-                streams.wait(device.index)
+    def _reads_a_value(self, args: tuple[Any, ...]) -> bool:
+        """Whether the host must wait for the card, to learn a number or the shape of the result."""
+        indices = args[1] if self.name == "index" else ()
+        has_mask = any(each is not None and each.dtype == torch.bool and not each.is_cpu for each in indices)
+        return (has_mask or self.name in _WAIT_FOR_DEVICE) and not getattr(_thread, "is_in_kernel", False)
 
     def _generator(self, device: torch.device, kwargs: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
         if not (self.is_random and counters.strict and device.type == "sim"):
@@ -149,9 +186,7 @@ class Kernel:
         return generators.drawing_on(device.index)
 
     def _count(self, args: tuple[Any, ...], kwargs: dict[str, Any], destination: torch.device) -> None:
-        if self.name in _WAIT_FOR_DEVICE:
-            counters.syncs += 1
-        elif self.name in ("copy_", "_to_copy"):
+        if self.name in ("copy_", "_to_copy"):
             source = args[1] if self.name == "copy_" else args[0]
             if isinstance(source, Tensor) and source.device != destination:
                 parts = (source._indices(), source._values()) if source.is_sparse else (stored_values(source),)

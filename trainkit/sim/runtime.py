@@ -1,13 +1,14 @@
 """`torch.sim`: the counterpart of `torch.cuda`."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from trainkit.sim import generators, streams
+from trainkit.sim import generators, races, streams
 from trainkit.sim.counters import counters
 
 _thread = threading.local()
@@ -60,28 +61,46 @@ def synchronize(where: Any = None) -> None:
 
 
 class Event:
-    def __init__(self, card: int) -> None:
-        self._card, self._moment = card, streams.now()
+    def __init__(self, stream: "Stream") -> None:
+        self._card, self._moment, self.follows = stream.card, streams.now(), stream.timeline.now()
 
     def synchronize(self) -> None:
         streams.wait(self._card, self._moment)
 
 
 class Stream:
-    """Each card has one."""
-
-    def __init__(self, card: int) -> None:
-        self._card = card
+    def __init__(self, where: Any) -> None:
+        self.card, self.timeline = indexed(where).index, races.Timeline()
 
     def record_event(self) -> Event:
-        return Event(self._card)
+        return Event(self)
+
+    def wait_event(self, event: Event) -> None:
+        self.timeline.wait_for(event.follows)
+
+    def wait_stream(self, other: "Stream") -> None:
+        self.wait_event(other.record_event())
 
     def synchronize(self) -> None:
-        synchronize(self._card)
+        synchronize(self.card)
+
+
+_default_stream = functools.cache(Stream)
 
 
 def current_stream(where: Any = None) -> Stream:
-    return Stream(indexed("sim" if where is None else where).index)
+    card, chosen = indexed("sim" if where is None else where).index, getattr(_thread, "stream", None)
+    return chosen if chosen and chosen.card == card else _default_stream(card)
+
+
+@contextlib.contextmanager
+def stream(chosen: Stream) -> Iterator[None]:
+    previous, _thread.stream = getattr(_thread, "stream", None), chosen
+    counters.has_side_streams = True
+    try:
+        yield
+    finally:
+        _thread.stream = previous
 
 
 def max_memory_allocated(where: Any = "sim") -> int:

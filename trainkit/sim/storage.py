@@ -18,10 +18,10 @@ _DLPACK_EXTENSION_DEVICE = 12
 storage_at: Any = torch._C._construct_storage_from_data_pointer
 
 
-def adopt(host: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
-    """A device's storage over host bytes, which it keeps alive and is charged for."""
+def adopt(host: torch.UntypedStorage, device: torch.device, charged: bool = True) -> torch.UntypedStorage:
+    """A device's storage over host bytes, which it keeps alive."""
     storage = storage_at(host.data_ptr(), device, host.nbytes())
-    storage.host, storage.allocation = host, Allocation(device.index, host.nbytes())
+    storage.host, storage.allocation = host, Allocation(device.index, host.nbytes() * charged)
     storage.clone = lambda: adopt(host.clone(), device)  # for deepcopy: the backend has no allocator
     return storage
 
@@ -77,7 +77,7 @@ def on_host(tensor: Tensor) -> Tensor:
     return alias
 
 
-def on_device(host: Tensor, device: torch.device) -> Tensor:
+def on_device(host: Tensor, device: torch.device, charged: bool = True) -> Tensor:
     if host._is_zerotensor():  # has no bytes
         host = torch.zeros(host.shape, dtype=host.dtype, device=CPU)
     if host.is_sparse:
@@ -91,7 +91,7 @@ def on_device(host: Tensor, device: torch.device) -> Tensor:
         options = {"dtype": host.dtype, "layout": host.layout, "device": device}
         return aten._sparse_compressed_tensor_unsafe(*compressed, host.shape, **options)
     blank = aten.alias.default.redispatch(DENSE_CPU, _template(device, host.dtype))
-    return _point(blank, adopt(host.untyped_storage(), device), host)
+    return _point(blank, adopt(host.untyped_storage(), device, charged), host)
 
 
 def follow(tensor: Tensor, alias: Tensor) -> None:

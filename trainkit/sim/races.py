@@ -1,0 +1,42 @@
+"""Streams, for strict simulation. Work runs at once, and it is an error if a real card could have run it in another
+order: that is, if two streams use a tensor, one of them writes it, and neither has waited for the other.
+"""
+
+import itertools
+from collections.abc import Iterable
+
+from torch import Tensor
+
+_moments = itertools.count()
+
+
+class Timeline:
+    """One stream's work."""
+
+    def __init__(self) -> None:
+        self._has_seen: dict[Timeline, int] = {}  # the moment up to which it has waited for each of the others
+
+    def now(self) -> dict["Timeline", int]:
+        return self._has_seen | {self: next(_moments)}
+
+    def wait_for(self, moments: dict["Timeline", int]) -> None:
+        for other, moment in moments.items():
+            self._has_seen[other] = max(moment, self._has_seen.get(other, -1))
+
+    def uses(self, read: Iterable[Tensor], written: Iterable[Tensor]) -> None:
+        for tensors, writes in ((read, False), (written, True)):
+            for tensor in tensors:
+                self._use(tensor, writes)
+
+    def _use(self, tensor: Tensor, writes: bool) -> None:
+        start = tensor.storage_offset() * tensor.element_size()
+        span = (start, start + tensor.nbytes) if tensor.is_contiguous() else (0, tensor.untyped_storage().nbytes())
+        history = vars(tensor.untyped_storage()).setdefault("uses", {})
+        for (other, wrote, (first, last)), moment in list(history.items()):
+            is_unordered = other is not self and moment > self._has_seen.get(other, -1)
+            if is_unordered and (writes or wrote) and first < span[1] and span[0] < last:
+                raise RuntimeError(
+                    "sim error: two streams use one tensor, and neither has waited for the other. "
+                    "A real card may run them in either order."
+                )
+        history[self, writes, span] = next(_moments)
