@@ -2,19 +2,24 @@
 
 import functools
 import re
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 from trainkit.assemble.context import Context
 from trainkit.assemble.faults import explained
-from trainkit.assemble.planning import Planned
+from trainkit.assemble.planning import Planned, table_rule
+from trainkit.base import memory
 from trainkit.base.devices import CPU
+from trainkit.base.transfers import CARDS
 from trainkit.base.wrappers import wrap
 from trainkit.checkpoint import weights
 from trainkit.engine.engine import Engine
 from trainkit.engine.precision import PRECISIONS
-from trainkit.errors import one_line
+from trainkit.errors import TrainkitError, one_line, size
+from trainkit.offload import state
+from trainkit.offload.weights import lent
 from trainkit.parallel.dp import DataParallel
 from trainkit.placement.compile import Compile
 from trainkit.placement.inputs import route
@@ -26,6 +31,7 @@ from trainkit.plan.plan import Plan
 from trainkit.report import plan_text
 from trainkit.tables import setup
 from trainkit.tables.construct import require_room
+from trainkit.tables.optimizer import Cards, RowOptimizer
 
 
 def place_model(context: Context, planned: Planned) -> Engine:
@@ -34,13 +40,16 @@ def place_model(context: Context, planned: Planned) -> Engine:
     host = plan.estimate.memory[CPU]
     if world.size > 1:
         context.hosts.require_room(host.peak)
+    elif host.registered:
+        _require_room_to_offload(host.parameters + host.optimizer + host.registered)
     elif built.tables:
         require_room(host.parameters + host.optimizer, "The model, with its tables and their optimizer state,")
     setup.make_rows(built.tables, config.tables.init_scale, config.seed, world, fill=not context.checkpoint)
     apply_plan(built.inventory, plan)
     _place_loss(planned)
     _wrap(context, planned)
-    tables = context.cleanup.enter_context(setup.attached(built.tables, config.tables, world, len(plan.devices) > 1))
+    _offload(context, planned)
+    tables = _attach_tables(context, planned)
     if context.weights:
         shards = {id(table.weight): (table.rows, table.own) for table in tables.tables}
         weights.load(built.model, context.weights, shards, strict=context.checkpoint is not None)
@@ -48,7 +57,8 @@ def place_model(context: Context, planned: Planned) -> Engine:
 
 
 def apply_plan(inventory: Inventory, plan: Plan) -> None:
-    move_model(inventory, {path: module.storage for path, module in plan.modules.items()})
+    offloaded = {path for path, module in plan.modules.items() if module.storage != module.compute}
+    move_model(inventory, {path: module.compute for path, module in plan.modules.items()}, offloaded)
     route(inventory, plan)
 
 
@@ -62,6 +72,36 @@ def _wrap(context: Context, planned: Planned) -> None:
     replicated = {modules[path]: path for path, each in planned.plan.modules.items() if each.parallel.replicas}
     for module, path in replicated.items():
         context.cleanup.callback(wrap(module, DataParallel(path, planned.plan.modules[path].parallel.replicas)))
+
+
+def _offload(context: Context, planned: Planned) -> None:
+    built, inventory = planned.built, planned.built.inventory
+    dense = {path: each for path, each in planned.plan.modules.items() if each.offload and path not in built.tables}
+    parameters = (each for path in dense for each in inventory.modules[path].parameters(recurse=False))
+    context.cleanup.enter_context(state.marked(parameters))
+    if paths := [path for path, each in dense.items() if each.offload == "weights"]:
+        context.cleanup.enter_context(lent(inventory, paths, built.selected("recompute")))
+
+
+def _require_room_to_offload(needed: int) -> None:
+    if needed > memory.limit():
+        raise TrainkitError(
+            f"offload: with all that is offloaded, the model needs {size(needed)} of host memory, but this machine has "
+            f"{size(memory.limit())}. Offload less, choose an optimizer with less state, or shard tables over more "
+            "machines with parallel.mode=ddp."
+        )
+
+
+def _attach_tables(context: Context, planned: Planned) -> RowOptimizer:
+    built, plan = planned.built, planned.plan
+    cards = Cards(
+        first=next((each for each in plan.devices if each.type in CARDS), None),
+        offloaded=[path for path in built.tables if plan.modules[path].offload],
+        cache={card: each.cache for card, each in plan.estimate.memory.items()},
+    )
+    config = replace(context.config.tables, optimizer=table_rule(built))
+    attached = setup.attached(built.tables, config, context.world, len(plan.devices) > 1, cards)
+    return context.cleanup.enter_context(attached)
 
 
 def _place_loss(planned: Planned) -> None:

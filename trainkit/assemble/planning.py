@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,24 +13,25 @@ from trainkit.assemble.context import Context
 from trainkit.base import memory, wrappers
 from trainkit.base.devices import CPU, Machine
 from trainkit.base.files import write_json
-from trainkit.config.paths import lineage
+from trainkit.config.paths import label, lineage
 from trainkit.data.source import Source
 from trainkit.errors import TrainkitError
 from trainkit.parallel import ddp
 from trainkit.placement.inputs import unroute
 from trainkit.placement.move import move_model
-from trainkit.plan import auto
+from trainkit.plan import auto, offload
 from trainkit.plan.assign import Choice, assign
-from trainkit.plan.costs import Costs, Layout, OptimizerCost
+from trainkit.plan.costs import Costs, Layout, OptimizerCost, Passes
 from trainkit.plan.inventory import Inventory
-from trainkit.plan.make import layout_of, make_plan
-from trainkit.plan.plan import Parallelism, Plan
+from trainkit.plan.make import layout_of, make_plan, with_caches
+from trainkit.plan.plan import Offloaded, Parallelism, Plan
 from trainkit.probes import replicas
 from trainkit.probes.memory import optimizer_cost, trace_step
 from trainkit.probes.splitting import check_splitting
 from trainkit.probes.subject import Subject
 from trainkit.report import plan_text
-from trainkit.tables import rules
+from trainkit.tables import rules, setup
+from trainkit.tables.cache import slot_bytes
 
 log = logging.getLogger(__name__)
 
@@ -53,18 +55,22 @@ def plan_model(context: Context, built: Subject, source: Source | None) -> Plann
     if not only_planning and (uses_cards or processes > 1 or config.trainer.micro_batches > 1):
         _bring_to_host(built.inventory)
 
-    costs = _costs(context, built, source, processes, traced=uses_cards or only_planning)
+    offloads = offload.resolve(built.inventory, config.offload)
+    kinds = {path: each.kind for path, each in offloads.items() if choices[path].device != CPU}
+    costs = _costs(context, built, source, processes, kinds, traced=uses_cards or only_planning)
     has_choice = any(each.device is None for each in choices.values())
     count, room = _least_of(context, context.machine.own if has_choice else ())
     choices = auto.complete(choices, context.machine.own[:count], room, costs)
     layout = layout_of(choices)
-    _check_wrappers(built, layout)
+    offload.check(built.inventory, config.offload, offloads, choices)
+    lent = [path for path, kind in kinds.items() if kind == "weights" and layout[path] != CPU]
+    _check_wrappers(built, layout, lent)
     parallel: dict[str, Parallelism] = {}
     if config.parallel.mode == "dp":
-        parallel = _data_parallel(built, source, layout, context.machine)
+        parallel = _data_parallel(built, source, layout, lent, context.machine)
     elif config.parallel.mode == "ddp":
-        parallel = _distributed(built, layout)
-    plan = make_plan(choices, costs, parallel)
+        parallel = _distributed(built, layout, lent)
+    plan = with_caches(make_plan(choices, costs, parallel), config.tables.cache, _cacheable(built, processes))
     if source and not only_planning:
         world.first(lambda: check_splitting(built, source, processes))
 
@@ -92,15 +98,22 @@ def _bring_to_host(inventory: Inventory) -> None:
         move_model(inventory, dict.fromkeys(inventory.modules, CPU))
 
 
-def _costs(context: Context, built: Subject, source: Source | None, processes: int, traced: bool) -> Costs:
+def _costs(
+    context: Context,
+    built: Subject,
+    source: Source | None,
+    processes: int,
+    kinds: Mapping[str, Offloaded],
+    traced: bool,
+) -> Costs:
     config, world, inventory = context.config, context.world, built.inventory
     optimizer = OptimizerCost(0, False)
     if built.trains:
         make = context.targets.partial(config.optimizer, "optimizer")
         optimizer = world.first(lambda: optimizer_cost(make))
-    rule = config.tables.optimizer if built.trains else "sgd"
-    ratios = {path: rules.state_ratio(rule, module.embedding_dim) for path, module in built.tables.items()}
-    trace = world.first(lambda: trace_step(built, source, processes)) if any(world.gather(bool(traced))) else None
+    ratios = {path: rules.state_ratio(table_rule(built), each.embedding_dim) for path, each in built.tables.items()}
+    lent = [path for path, kind in kinds.items() if kind == "weights"]
+    trace = world.first(lambda: trace_step(built, source, processes, lent)) if any(world.gather(bool(traced))) else None
     # Weights that were never written, as in `plan` or with tables.init_scale, take no memory yet.
     resident = sum(memory.resident(each) for own in inventory.tensors.values() for each in own)
     overhead = max(0, memory.usage()[0] - resident)
@@ -109,7 +122,23 @@ def _costs(context: Context, built: Subject, source: Source | None, processes: i
     def capacity(device: torch.device) -> int | None:
         return host_limit if device == CPU else context.machine.capacity(device)
 
-    return Costs(inventory, capacity, trace, optimizer, ratios, processes, overhead)
+    recomputed = {path for each in built.selected("recompute") for path in inventory.tree.subtree(each)}
+    passes = Passes(config.trainer.micro_batches, built.trains, bool(config.trainer.clip_norm), recomputed)
+    return Costs(inventory, capacity, trace, optimizer, ratios, processes, overhead, kinds, passes)
+
+
+def table_rule(built: Subject) -> Any:
+    """A command that does not train needs no state, as SGD does not."""
+    return built.config.tables.optimizer if built.trains else "sgd"
+
+
+def _cacheable(built: Subject, processes: int) -> dict[str, int]:
+    """For each table that could have a cache, the size of one that holds all of this process's rows."""
+    return {
+        path: -(-table.num_embeddings // processes) * slot_bytes(table_rule(built), table.embedding_dim)
+        for path, table in setup.distinct(built.tables).items()
+        if table.weight.dtype == torch.float32
+    }
 
 
 def _room(machine: Machine, accelerators: tuple[torch.device, ...]) -> float:
@@ -126,8 +155,15 @@ def _least_of(context: Context, accelerators: tuple[torch.device, ...]) -> tuple
     return min(counts), min(rooms)
 
 
-def _check_wrappers(built: Subject, layout: Layout) -> None:
+def _check_wrappers(built: Subject, layout: Layout, lent: Collection[str]) -> None:
     built.selected("eval")
+    for path in built.selected("compile"):
+        if held := next((each for each in built.inventory.tree.subtree(path) if each in lent), None):
+            raise TrainkitError(
+                f"trainer.compile: {label(held)} is under offload with its weights, which come to the card operator by "
+                f"operator, and compiled code has no such steps. Offload only its optimizer state, or take "
+                f"{label(path)} out of trainer.compile."
+            )
     for key in ("compile", "recompute"):
         for path in built.selected(key):
             inside = built.inventory.holders_within(path)
@@ -142,14 +178,16 @@ def _check_wrappers(built: Subject, layout: Layout) -> None:
                 raise TrainkitError(f"trainer.{key}: {path} {problem}. Name modules inside it, as in {path}.*.")
 
 
-def _data_parallel(built: Subject, source: Source | None, layout: Layout, machine: Machine) -> dict[str, Parallelism]:
+def _data_parallel(
+    built: Subject, source: Source | None, layout: Layout, lent: Collection[str], machine: Machine
+) -> dict[str, Parallelism]:
     if len(machine.own) < 2:
         raise TrainkitError(
             f"parallel.mode=dp needs two or more accelerators, and this process has {len(machine.own)}. "
             "To rehearse, set simulate.devices=2; on CPUs, use parallel.mode=ddp."
         )
     decided = {}
-    for path, verdict in replicas.choose(built, source, layout).items():
+    for path, verdict in replicas.choose(built, source, layout, lent).items():
         decided[path] = Parallelism("none", verdict.reason)
         if verdict.is_wrapped:
             home = layout[next(iter(built.inventory.holders_within(path)), path)]
@@ -157,10 +195,11 @@ def _data_parallel(built: Subject, source: Source | None, layout: Layout, machin
     return decided
 
 
-def _distributed(built: Subject, layout: Layout) -> dict[str, Parallelism]:
+def _distributed(built: Subject, layout: Layout, lent: Collection[str]) -> dict[str, Parallelism]:
     inventory, wanted = built.inventory, built.config.parallel.modules
     named = inventory.tree.select_all(wanted, "parallel.modules") if isinstance(wanted, list) else [""]
     allowed = {path for each in named for path in inventory.tree.subtree(each)}
+    allowed -= set(lent)  # a bucket would hold their gradients on the card
     own = {
         path: [each for each in held if isinstance(each, nn.Parameter) and each.requires_grad]
         for path, held in inventory.tensors.items()

@@ -25,6 +25,7 @@ class Level(enum.IntEnum):
     OFFLOAD = enum.auto()
     DATA_PARALLEL = enum.auto()
     RECOMPUTE = enum.auto()
+    OFFLOAD_RECOMPUTED = enum.auto()  # a recomputation starts here, and needs the weights too
     COMPILE = enum.auto()
     TABLE = enum.auto()
 

@@ -77,11 +77,8 @@ class Comparison:
         """Copies of the engine's, on the host. A table's is sparse, with the rows of all processes."""
         found = {name: each.grad for name, each in self._engine.training.parameters.items() if each.grad is not None}
         found = {name: grad.to("cpu", copy=True) for name, grad in found.items()}
-        own = {
-            table.name: (lookup.ids.cpu() + table.own.start, lookup.grad.cpu())
-            for table, lookup in self._engine.tables.merged().items()
-            if lookup.grad is not None
-        }
+        merged = {table: lookup.on_host() for table, lookup in self._engine.tables.merged().items()}
+        own = {table.name: (ids + table.own.start, grads) for table, (ids, grads) in merged.items()}
         shares = self._engine.world.gather(own)
         for name in (name for name in self._tables if any(name in share for share in shares)):
             ids, grads = map(torch.cat, zip(*(share[name] for share in shares if name in share), strict=True))

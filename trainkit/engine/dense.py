@@ -16,6 +16,7 @@ from trainkit.engine.groups import Groups
 from trainkit.engine.schedules import Schedule
 from trainkit.errors import TrainkitError, listing, suggest
 from trainkit.internals.pytorch import are_finite, stored_values
+from trainkit.offload.state import OffloadedState
 
 log = logging.getLogger(__name__)
 Options = dict[str, dict[str, Any]]  # by group
@@ -31,13 +32,20 @@ class DenseOptimizer:
         key: str = "optimizer",
     ) -> None:
         self.parameters, self._listed, self._names = parameters, list(parameters.values()), list(groups)
-        self.optimizer = call(make, key, [copy.copy(group) for group in groups.values()])
+        self._offloaded = OffloadedState(parameters)
+        with self._offloaded.being_made():
+            self.optimizer = call(make, key, [copy.copy(group) for group in groups.values()])
         for pattern, group in groups.items():
             for name in group.keys() - {"params", *self.optimizer.defaults}:
                 hint = suggest(name, self.optimizer.defaults, "arguments")
                 raise TrainkitError(f"param_groups.{pattern}.{name}: the optimizer takes no such argument. {hint}")
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
+        if self.needs_closure and self._offloaded.names:
+            raise TrainkitError(
+                f"{key}: this one takes all gradients as one vector on the card, so it cannot be used with offload. "
+                "Remove those keys, or choose another optimizer."
+            )
         self._state = DenseState(self.optimizer, parameters, make, key)
         self._configured = self._options()
         self._has_quick_check = all(each.is_cpu for each in self._listed)
@@ -70,7 +78,7 @@ class DenseOptimizer:
     def step(self, scale: Tensor | None = None) -> None:
         if scale is not None:
             norms.multiply([grad for _, grad in self._gradients()], scale)
-        self.optimizer.step()
+        self._offloaded.step(self.optimizer)
 
     def advance(self) -> None:
         self.schedule.advance()

@@ -13,6 +13,7 @@ from trainkit.base.devices import CPU
 from trainkit.base.nested import leaves, map_tensors
 from trainkit.errors import TrainkitError, one_line
 from trainkit.internals import pytorch
+from trainkit.offload.state import put_beside
 
 _Decode = Callable[[Any], Any]
 
@@ -131,7 +132,7 @@ class DenseState:
                     samples[parameter.device] = sample_state(self._make, parameter.device, group)
                 like, name = samples[parameter.device], self._names[parameter]
                 state[name] = {
-                    key: _to(value, like[key].device if isinstance(like.get(key), Tensor) else parameter.device)
+                    key: value if _is_on_host(like.get(key)) else _beside(parameter, value)
                     for key, value in decode(saved[name]).items()
                 }
         return state
@@ -139,9 +140,11 @@ class DenseState:
     def _placed(self, value: Any, like: Any) -> Any:
         """Other tensors go where the new optimizer has their counterparts, or beside the parameter that they mirror."""
         parameters = [each for group in self._optimizer.param_groups for each in group["params"]]
+        if isinstance(value, Tensor) and isinstance(like, Tensor):
+            return put_beside(like, value)
         if isinstance(value, Tensor):
             places = {each.device for each in parameters if each.shape == value.shape and each.dim()}
-            return value.to(like.device if isinstance(like, Tensor) else places.pop() if len(places) == 1 else CPU)
+            return value.to(places.pop() if len(places) == 1 else CPU)
         if isinstance(value, dict):
             like = like if isinstance(like, Mapping) else {}
             return {key: self._placed_item(item, like.get(key), key, parameters) for key, item in value.items()}
@@ -180,5 +183,9 @@ def _has_tensors(value: Any) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in leaves(value))
 
 
-def _to(value: Any, device: torch.device) -> Any:
-    return map_tensors(lambda each: each.to(device), value)
+def _is_on_host(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_cpu
+
+
+def _beside(parameter: Tensor, value: Any) -> Any:
+    return map_tensors(lambda each: put_beside(parameter, each), value)

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -81,6 +81,13 @@ def mutates(operator: Any) -> bool:
 def is_in_place(operator: Any) -> bool:
     """Whether it writes to its first argument, as opposed to an `out=`."""
     return mutates(operator) and operator._opname.endswith("_")
+
+
+def written(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that this call changes."""
+    schema = enumerate(operator._schema.arguments)
+    changed = [(index, each.name) for index, each in schema if each.alias_info and each.alias_info.is_write]
+    return [args[index] if index < len(args) else kwargs.get(name) for index, name in changed]
 
 
 def push_mode(mode: TorchFunctionMode) -> None:

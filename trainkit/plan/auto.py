@@ -40,6 +40,7 @@ class _Planner:
             for path, module in self.inventory.modules.items()
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and path not in decided
         ]
+        tables = [path for path in tables if path not in self.costs.offload]
         tables.sort(key=lambda path: -self.inventory.sizes[path][1])
         while tables and self.costs.training_bytes(tables[:1]) > self.room * _LOADS[-1]:
             decided = self._to_host(decided, tables.pop(0), "more than a device holds")

@@ -3,10 +3,9 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -15,17 +14,30 @@ from trainkit.base.nested import nbytes
 from trainkit.config.paths import lineage
 from trainkit.plan.activity import Activity, Devices, Timeline
 from trainkit.plan.inventory import Inventory
-from trainkit.plan.plan import DeviceMemory, Estimate
+from trainkit.plan.offload import slice_bytes
+from trainkit.plan.plan import DeviceMemory, Estimate, Offloaded
 from trainkit.plan.trace import HOST, Site, Trace
 
 Layout = Mapping[str, torch.device]  # modules that it leaves out cost nothing
 Replicas = Mapping[str, Devices]
+_SORTED_ID = 100  # bytes that a card needs to sort and sum each id, beside its gradient
 
 
 @dataclass(frozen=True)
 class OptimizerCost:
     state: float = 2.0  # copies of each parameter
     takes_roots: bool = True  # Adam and its kin make temporary square roots of their state
+    is_elementwise: bool = True  # so it can update offloaded parameters in slices
+
+
+@dataclass(frozen=True)
+class Passes:
+    """How often a step goes over the weights and their gradients."""
+
+    micro_batches: int = 1
+    trains: bool = True
+    clips: bool = False
+    recomputed: Collection[str] = ()
 
 
 class _Held(NamedTuple):
@@ -35,6 +47,7 @@ class _Held(NamedTuple):
     state: float
     trained: int  # of parameters with dense gradients
     largest: int  # of those
+    parameters: float  # the weights, without buffers
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,8 @@ class Costs:
     tables: Mapping[str, float] = field(default_factory=dict)  # path -> state per byte of weight
     processes: int = 1
     overhead: int = 0  # host memory that is not the model's
+    offload: Mapping[str, Offloaded] = field(default_factory=dict)  # for a module that is on a card
+    passes: Passes = Passes()
 
     def estimate(self, layout: Layout, replicas: Replicas | None = None) -> Estimate:
         spread: dict[str, Devices] = {path: (device,) for path, device in layout.items()}
@@ -60,39 +75,101 @@ class Costs:
                 copied[device] += subtree
         timelines, copies = self._activity.under(self._where(spread | {HOST[1]: (CPU,)}))
         memory = {each: self._memory(each, own[each], copied[each], timelines[each]) for each in [*(own | copied)]}
-        return Estimate(memory, len(copies), sum(copies))
+        offloaded = [path for path in self.offload if layout.get(path, CPU) != CPU]
+        registered = int(sum(map(self._registered, offloaded)))
+        memory[CPU] = replace(memory[CPU], registered=registered, peak=memory[CPU].peak + registered)
+        return Estimate(memory, len(copies), sum(copies), int(sum(map(self._crossing, offloaded))))
 
     def training_bytes(self, paths: Collection[str]) -> int:
-        """What these modules hold throughout training."""
-        held = self._memory(CPU, paths, [], np.zeros((2, 1)))
-        return held.parameters + held.gradients + held.optimizer
+        """What these modules hold throughout training, but for what is offloaded."""
+        held = [self._held_on_card[path] for path in paths]
+        largest = max((self._held[path].largest for path in paths if path not in self.offload), default=0)
+        gradients = 0 if self.trace else sum(each.trained for each in held)
+        return int(self.lasting_bytes(paths) + self.optimizer.takes_roots * 2 * largest) + gradients
 
     def lasting_bytes(self, paths: Collection[str]) -> float:
         """Their weights and optimizer state: the least that they need."""
-        return sum(self._held[path].weights + self._held[path].state for path in paths)
+        return sum(self._held_on_card[path].weights + self._held_on_card[path].state for path in paths)
 
     @functools.cached_property
     def _held(self) -> dict[str, _Held]:
         held = {}
         for path, own in self.inventory.tensors.items():
-            weights = sum(map(nbytes, own))
+            weights: float = sum(map(nbytes, own))
             if path in self.tables:
-                held[path] = _Held(weights / self.processes, weights * self.tables[path] / self.processes, 0, 0)
+                weights /= self.processes
+                held[path] = _Held(weights, weights * self.tables[path], 0, 0, weights)
             else:
-                trained = [nbytes(each) for each in own if isinstance(each, nn.Parameter) and each.requires_grad]
-                held[path] = _Held(weights, self.optimizer.state * sum(trained), sum(trained), max(trained, default=0))
+                parameters = [each for each in own if isinstance(each, nn.Parameter)]
+                trained = [nbytes(each) for each in parameters if each.requires_grad]
+                state, largest = self.optimizer.state * sum(trained), max(trained, default=0)
+                held[path] = _Held(weights, state, sum(trained), largest, sum(map(nbytes, parameters)))
         return held
 
+    @functools.cached_property
+    def _held_on_card(self) -> dict[str, _Held]:
+        held = dict(self._held)
+        for path, kind in self.offload.items():
+            held[path] = own = held[path]._replace(state=0)
+            if kind == "weights":
+                held[path] = own._replace(weights=own.weights - own.parameters, trained=0)
+        return held
+
+    def _registered(self, path: str) -> float:
+        held = self._held[path]
+        return held.state + (held.parameters + held.trained * self.passes.trains) * (self.offload[path] == "weights")
+
+    def _crossing(self, path: str) -> float:
+        """The bytes that go between the host and an offloaded module's card in a step, if no row is in the cache."""
+        held, passes, with_weights = self._held[path], self.passes, self.offload[path] == "weights"
+        if path in self.tables:
+            rows = self._looked_up(path)[1]
+            return rows * (with_weights + 2 * passes.trains * (with_weights + self.tables[path]))
+        if not with_weights:
+            return 2 * held.state
+        reads = passes.micro_batches * (1 + passes.trains * (1 + (path in passes.recomputed)))
+        # A gradient is written, added to, checked and perhaps clipped. The update reads it, and rewrites the weight.
+        gradients = (2 * passes.micro_batches - 1) + 1 + 3 * passes.clips + 3
+        return reads * held.parameters + passes.trains * gradients * held.trained + 2 * held.state
+
+    def _looked_up(self, path: str) -> tuple[int, int]:
+        """The ids that a table is given in a step, and the bytes of their rows."""
+        count = self.trace.ids[path] * self.passes.micro_batches if self.trace else 0
+        weight = next(self.inventory.modules[path].parameters())
+        return count, count * weight.shape[1] * weight.element_size()
+
+    def _scratch(self, device: torch.device, own: Collection[str]) -> float:
+        """What the update needs in passing. The CPU takes one parameter at a time, and accelerators all at once."""
+        optimizer = self.optimizer
+        if device == CPU:
+            return optimizer.takes_roots * 2 * max((self._held[path].largest for path in own), default=0)
+        resident = optimizer.takes_roots * sum(self._held[path].trained for path in own if path not in self.offload)
+        looked_up = [self._looked_up(path) for path in own if path in self.tables]
+        tables = self.passes.trains * sum(_SORTED_ID * count + 2 * rows for count, rows in looked_up)
+        return max(resident, self._offloaded_scratch([path for path in own if path in self.offload])) + tables
+
+    def _offloaded_scratch(self, paths: Collection[str]) -> float:
+        trained, optimizer = sum(self._held[path].trained for path in paths), self.optimizer
+        if not (trained and self.passes.trains):
+            return 0
+        if not optimizer.is_elementwise:
+            return 2 * max(self._held[path].largest for path in paths)
+        copied = optimizer.state + 2 * any(self.offload[path] == "weights" for path in paths)
+        return slice_bytes(trained) * (
+            3 * copied + 2 * optimizer.takes_roots
+        )  # one arrives, one is updated, one leaves
+
     def _memory(self, device: torch.device, own: Collection[str], copied: list[str], time: Timeline) -> DeviceMemory:
-        held = [self._held[path] for path in own]
+        held = [(self._held if device == CPU else self._held_on_card)[path] for path in own]
         weights, state = sum(each.weights for each in held), sum(each.state for each in held)
-        trained, largest = sum(each.trained for each in held), max((each.largest for each in held), default=0)
-        # The CPU updates one parameter at a time, and accelerators all at once.
-        scratch = self.optimizer.takes_roots * (2 * largest if device == CPU else trained)
+        trained, scratch = sum(each.trained for each in held), self._scratch(device, own)
+        # The trace has the copy of a weight that is in use, but not of the one that is fetched meanwhile.
+        lent = [path for path in own if device != CPU and self.offload.get(path) == "weights"]
+        early = max((self._held[path].parameters for path in lent if self._is_fetched(path)), default=0)
         replica = sum(self._held[path].weights for path in copied)
         buckets = trained * (self.processes > 1)
         gradients = int(time[1].max()) if self.trace else trained
-        passing = max(replica + time.sum(0).max() + buckets, gradients + scratch)
+        passing = max(replica + time.sum(0).max() + buckets + early, gradients + scratch)
         return DeviceMemory(
             parameters=int(weights + replica),
             gradients=gradients,
@@ -101,6 +178,9 @@ class Costs:
             peak=int(weights + state + passing + (self.overhead if device == CPU else 0)),
             capacity=self.capacity(device),
         )
+
+    def _is_fetched(self, path: str) -> bool:
+        return not isinstance(self.inventory.modules[path], nn.Embedding | nn.EmbeddingBag)
 
     @functools.cached_property
     def _activity(self) -> Activity:

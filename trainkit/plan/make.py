@@ -1,6 +1,9 @@
 """Putting the decisions together into a plan."""
 
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import nn
@@ -10,6 +13,7 @@ from trainkit.config.paths import label, parent
 from trainkit.errors import size
 from trainkit.plan.assign import Choice
 from trainkit.plan.costs import Costs
+from trainkit.plan.offload import cache_sizes
 from trainkit.plan.plan import Estimate, ModulePlan, Parallelism, Plan
 
 _LARGE_TABLE = 100_000_000  # bytes
@@ -21,14 +25,16 @@ def layout_of(choices: Mapping[str, Choice]) -> dict[str, torch.device]:
 
 def make_plan(choices: Mapping[str, Choice], costs: Costs, parallel: Mapping[str, Parallelism]) -> Plan:
     layout = layout_of(choices)
+    offload = {path: kind for path, kind in costs.offload.items() if layout[path] != CPU}
     modules = {
         path: ModulePlan(
             layout[path],
-            layout[path],
+            CPU if offload.get(path) == "weights" else layout[path],
             choice.reason,
             *costs.inventory.sizes[path],
             choice.named,
             parallel.get(path, Parallelism()),
+            offload.get(path),
         )
         for path, choice in choices.items()
     }
@@ -38,6 +44,17 @@ def make_plan(choices: Mapping[str, Choice], costs: Costs, parallel: Mapping[str
         path or "default": str(device) for path, device in layout.items() if not path or device != layout[parent(path)]
     }
     return Plan(modules, estimate, chosen if had_a_choice else {}, _advice(choices, costs, estimate))
+
+
+def with_caches(plan: Plan, asked: Literal["auto"] | int, tables: Mapping[str, int]) -> Plan:
+    """`tables` has the bytes that would cache all of each table."""
+    whole: Counter[torch.device] = Counter()
+    for path in (path for path in tables if plan.modules[path].offload == "weights"):
+        whole[plan.modules[path].compute] += tables[path]
+    memory = dict(plan.estimate.memory)
+    for card, length in cache_sizes(asked, whole, memory).items():
+        memory[card] = replace(memory[card], cache=length, peak=memory[card].peak + length)
+    return replace(plan, estimate=replace(plan.estimate, memory=memory))
 
 
 def _advice(choices: Mapping[str, Choice], costs: Costs, estimate: Estimate) -> tuple[str, ...]:
@@ -53,21 +70,30 @@ def _advice(choices: Mapping[str, Choice], costs: Costs, estimate: Estimate) -> 
                 "in little more than its own size."
             )
     if any(choice.by == "lack of room" for choice in choices.values()):
-        advice.append("Part of the model is on the CPU for want of room. More trainer.micro_batches may make it fit.")
+        advice.append(
+            "Part of the model is on the CPU for want of room. More trainer.micro_batches may make it fit, or with "
+            "offload.<path>=optimizer or weights it computes on the card from host memory."
+        )
     advice += [what_to_move(device, choices, costs) for device, memory in estimate.memory.items() if not memory.fits]
     return tuple(advice)
 
 
 def what_to_move(device: torch.device, choices: Mapping[str, Choice], costs: Costs) -> str:
     there = [path for path in costs.inventory.holders if path and choices[path].device == device]
-    largest = max(sorted(there), key=lambda path: costs.training_bytes([path]), default=None)
+    resident = [path for path in there if costs.offload.get(path) != "weights" and costs.inventory.sizes[path][0]]
+    largest = max(sorted(resident or there), key=lambda path: costs.training_bytes([path]), default=None)
     if device == CPU or largest is None:
         return (
             f"{device} is short of memory. Raise trainer.micro_batches, train tables row by row (tables.modules), "
             "or spread them over more machines (parallel.mode=ddp)."
         )
+    shrink = "shrink activations with trainer.micro_batches or trainer.recompute"
+    if any(costs.offload.get(path) == "weights" for path in there if path in costs.tables):
+        shrink = f"lower tables.cache, or {shrink}"
+    if costs.offload.get(largest) == "weights":
+        return f"{device} is short of memory, although its weights are offloaded. To make room, {shrink}."
     return (
-        f"{device} is short of memory. Move its largest module ({size(costs.training_bytes([largest]))} in training) "
-        f"with placement.{largest}=cpu, let placement=auto choose, or shrink activations with trainer.micro_batches "
-        "or trainer.recompute."
+        f"{device} is short of memory. Keep its largest module ({size(costs.training_bytes([largest]))} in training) "
+        f"in host memory with offload.{largest}=weights, or all with 'offload.**=weights', or only their optimizer "
+        f"state with =optimizer. Or move it with placement.{largest}=cpu, let placement=auto choose, or {shrink}."
     )

@@ -11,6 +11,7 @@ from trainkit.base.devices import CPU
 # How the gradients of a module's copies become one: by DataParallel; between processes during or after the
 # backward pass; or not at all, because each process holds rows of its own.
 Reduction = Literal["none", "replicas", "overlapped", "after backward", "sharded"]
+Offloaded = Literal["weights", "optimizer"]  # what is kept in host memory; gradients and state go with the weights
 _PARALLEL_MODES = {"replicas": "dp", "overlapped": "ddp", "after backward": "ddp"}
 
 
@@ -35,6 +36,7 @@ class ModulePlan:
     bytes: int
     named: bool = False  # a placement key matches this very module
     parallel: Parallelism = Parallelism()
+    offload: Offloaded | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class DeviceMemory:
     activations: int = 0
     peak: int = 0  # less than the sum: activations are freed while gradients are made
     capacity: int | None = None
+    cache: int = 0  # of offloaded tables' rows
+    registered: int = 0  # host memory that cards use in place
 
     @property
     def fits(self) -> bool:
@@ -56,6 +60,7 @@ class Estimate:
     memory: dict[torch.device, DeviceMemory] = field(default_factory=dict)
     copies: int = 0  # between devices, per step
     copied_bytes: int = 0
+    offloaded_bytes: int = 0  # that cross for `offload` in a step, at most
 
 
 @dataclass(frozen=True)
@@ -73,10 +78,13 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         memory = {str(device): each for device, each in self.estimate.memory.items()}
+        traffic = {"copies": self.estimate.copies, "bytes": self.estimate.copied_bytes}
+        offloaded = self.estimate.offloaded_bytes
         return {
             "modules": {
                 path: {
                     "device": str(module.compute),
+                    **({"offload": module.offload} if module.offload else {}),
                     "parallel": module.parallel.mode,
                     "reason": "; ".join(filter(None, [module.reason, module.parallel.reason])),
                     "parameters": module.parameters,
@@ -86,6 +94,6 @@ class Plan:
             },
             "peak_bytes": {device: each.peak for device, each in memory.items()},
             "memory": {device: vars(each) | {"fits": each.fits} for device, each in memory.items()},
-            "traffic_per_step": {"copies": self.estimate.copies, "bytes": self.estimate.copied_bytes},
+            "traffic_per_step": traffic | ({"offloaded_bytes": offloaded} if offloaded else {}),
             "advice": list(self.advice),
         }

@@ -2,12 +2,13 @@
 
 import contextlib
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainkit.base.nested import tensors
 from trainkit.config.paths import lineage
@@ -37,6 +38,7 @@ class Trace:
     blocks: list[Block] = field(default_factory=list)
     order: list[str] = field(default_factory=list)  # modules as they were first called
     end: int = 0
+    ids: Counter[str] = field(default_factory=Counter)  # given to each embedding, in a micro-batch
 
 
 def record(inventory: Inventory, losses: Sequence[Callable[[], Tensor]], kept: Any) -> Trace:
@@ -53,6 +55,8 @@ def record(inventory: Inventory, losses: Sequence[Callable[[], Tensor]], kept: A
                 value.backward()
             del value
     recorder.finish([parameter.grad for parameter in inventory.model.parameters() if parameter.grad is not None])
+    for path in recorder.trace.ids:
+        recorder.trace.ids[path] //= len(losses)
     return recorder.trace
 
 
@@ -73,10 +77,12 @@ class _Recorder(ShapeOnly):
         paths = {id(module): path for path, module in reversed(self.inventory.modules.items())}
         weighty = {ancestor for path in self.inventory.holders for ancestor in lineage(path)}
 
-        def entered(module: torch.nn.Module, *_: Any) -> None:
+        def entered(module: nn.Module, args: tuple[Any, ...]) -> None:
             path = paths.get(id(module), HOST[0])
             self.scopes.append(path if path in weighty else self.scopes[-1])
             self.trace.order.append(path)
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                self.trace.ids[path] += sum(each.numel() for each in tensors(args[:1]))
 
         def left(*_: Any) -> None:
             self.scopes.pop()

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from trainkit.base.wrappers import wrap
 from trainkit.data.source import Batch, Source
 from trainkit.engine.dense_state import sample_state
 from trainkit.engine.precision import PRECISIONS
+from trainkit.offload import slices, weights
 from trainkit.placement.recompute import Recompute
 from trainkit.plan import trace
 from trainkit.plan.costs import OptimizerCost
@@ -26,9 +27,8 @@ _LOOKED_AT = 32 << 20  # bytes of batches searched for the largest
 def optimizer_cost(make: Callable[..., Any]) -> OptimizerCost:
     def measure(make: Callable[..., Any]) -> OptimizerCost:
         large = {name: each for name, each in sample_state(make).items() if isinstance(each, Tensor) and each.dim()}
-        return OptimizerCost(
-            sum(each.numel() for each in large.values()) / 64, bool(large.keys() - {"momentum_buffer"})
-        )
+        state, takes_roots = sum(each.numel() for each in large.values()) / 64, bool(large.keys() - {"momentum_buffer"})
+        return OptimizerCost(state, takes_roots, getattr(make, "func", None) in slices.ELEMENTWISE)
 
     try:
         return apart(measure, lambda: make)
@@ -37,12 +37,15 @@ def optimizer_cost(make: Callable[..., Any]) -> OptimizerCost:
         return OptimizerCost()
 
 
-def trace_step(subject: Subject, source: Source | None, processes: int) -> trace.Trace | None:
+def trace_step(
+    subject: Subject, source: Source | None, processes: int, offloaded: Collection[str]
+) -> trace.Trace | None:
+    """The weights of `offloaded` modules are lent to them, as in training."""
     if source is None:
         log.warning("There is no data, so the plan leaves activations out. Set data.train to count them.")
         return None
     try:
-        return subject.probe(_record, lambda: _largest_batch(subject, source, processes))
+        return subject.probe(functools.partial(_record, offloaded), lambda: _largest_batch(subject, source, processes))
     except ProbeFailed as failure:
         log.warning(f"The plan leaves activations out, because a test step on the CPU failed: {failure}.")
         return None
@@ -60,7 +63,7 @@ def _largest_batch(subject: Subject, source: Source, processes: int) -> list[Bat
     return [max(batches, key=_size, default=[])]
 
 
-def _record(subject: Subject, batches: list[Batch]) -> trace.Trace:
+def _record(offloaded: Collection[str], subject: Subject, batches: list[Batch]) -> trace.Trace:
     precision, micro_batches = PRECISIONS[subject.config.trainer.precision], batches[0][:2]
 
     def loss(fields: Any) -> Tensor:
@@ -70,4 +73,6 @@ def _record(subject: Subject, batches: list[Batch]) -> trace.Trace:
     for path in subject.selected("recompute"):
         wrap(subject.inventory.modules[path], Recompute(changing=set()))
     losses = [functools.partial(loss, each.fields) for each in micro_batches]
-    return trace.record(subject.inventory, losses, micro_batches)
+    dense = [path for path in offloaded if path not in subject.tables]
+    with weights.lent(subject.inventory, dense, subject.selected("recompute")):
+        return trace.record(subject.inventory, losses, micro_batches)

@@ -36,13 +36,13 @@ class Verdict(NamedTuple):
     buffers: tuple[str, ...] = ()  # that depend on the rows, so that the first replica's differ from the batch's
 
 
-def choose(subject: Subject, source: Source | None, layout: Layout) -> dict[str, Verdict]:
-    """A verdict for each module that was considered."""
+def choose(subject: Subject, source: Source | None, layout: Layout, offloaded: Collection[str]) -> dict[str, Verdict]:
+    """A verdict for each module that was considered. Replicas of `offloaded` weights would fill the cards."""
     if source is None:
         raise TrainkitError("parallel.mode=dp tries a real batch to see what it may wrap. Set data.train.")
     rows = min(_PROBE_ROWS, subject.config.data.batch_size)
     try:
-        verdicts = subject.probe(functools.partial(_choose, layout), lambda: source.peek(rows))
+        verdicts = subject.probe(functools.partial(_choose, layout, offloaded), lambda: source.peek(rows))
     except ProbeFailed as failure:
         raise TrainkitError(
             f"parallel.mode=dp runs {rows} samples on the CPU to see what it may wrap, and that failed with {failure}. "
@@ -60,9 +60,9 @@ def choose(subject: Subject, source: Source | None, layout: Layout) -> dict[str,
     return verdicts
 
 
-def _choose(layout: Layout, subject: Subject, batches: list[Batch]) -> dict[str, Verdict]:
+def _choose(layout: Layout, offloaded: Collection[str], subject: Subject, batches: list[Batch]) -> dict[str, Verdict]:
     def decide() -> dict[str, Verdict]:
-        judge, wanted = _Judge(subject, layout, batches[0][0].fields), subject.config.parallel.modules
+        judge, wanted = _Judge(subject, layout, offloaded, batches[0][0].fields), subject.config.parallel.modules
         return judge.named(wanted) if isinstance(wanted, list) else judge.largest()
 
     with ShapeOnly() if subject.config.command == "plan" else contextlib.nullcontext():
@@ -70,12 +70,13 @@ def _choose(layout: Layout, subject: Subject, batches: list[Batch]) -> dict[str,
 
 
 class _Judge:
-    def __init__(self, subject: Subject, layout: Layout, fields: Any) -> None:
+    def __init__(self, subject: Subject, layout: Layout, offloaded: Collection[str], fields: Any) -> None:
         self.inventory, self.layout = subject.inventory, layout
         compiled = subject.selected("compile")
         self.excluded = dict.fromkeys(subject.tables, "is a table") | {
             path: "is under trainer.compile" for each in compiled for path in self.inventory.tree.subtree(each)
         }
+        self.excluded |= {path: "has its weights offloaded" for path in offloaded if path in self.inventory.holders}
         self.calls: dict[int, list[Arguments]] = defaultdict(list)
         self.load: Counter[int] = Counter()
         with contextlib.ExitStack() as stack:
@@ -133,7 +134,7 @@ class _Judge:
             return f"it is spread over {' and '.join(sorted(map(str, places)))}, not on one accelerator"
         if places == {CPU}:
             return "it is on the cpu, not an accelerator"
-        if reason := next((f"{each} {why}" for each, why in self.excluded.items() if within(each, path)), None):
+        if reason := next((f"{label(each)} {why}" for each, why in self.excluded.items() if within(each, path)), None):
             return reason
         if isinstance(module, nn.RNNBase):
             return "a recurrent module's state has layers, not rows, on its first axis"

@@ -5,12 +5,17 @@ from collections.abc import Iterator
 
 import yaml
 
+from trainkit.base.devices import CPU
 from trainkit.config.paths import parent
 from trainkit.errors import size
-from trainkit.plan.plan import Plan
+from trainkit.plan.plan import ModulePlan, Plan
 from trainkit.report.text import columns
 
 _MOST_CHILDREN = 8
+
+
+def _place(module: ModulePlan) -> str:
+    return f"{module.compute}, {module.offload} offloaded" if module.offload else str(module.compute)
 
 
 def tree(plan: Plan) -> str:
@@ -25,7 +30,7 @@ def tree(plan: Plan) -> str:
         module = plan.modules[path]
         has_own = not children[path] or module.bytes > sum(plan.modules[child].bytes for child in children[path])
         own: set[tuple[str, str]] = (
-            {(str(module.compute), module.parallel.mode)} if has_own or module.parallel.replicas else set()
+            {(_place(module), module.parallel.mode)} if has_own or module.parallel.replicas else set()
         )
         return own if module.parallel.replicas else own.union(*map(layouts, children[path]))
 
@@ -34,7 +39,7 @@ def tree(plan: Plan) -> str:
         name = " .. ".join(dict.fromkeys(each.rpartition(".")[2] for each in (path, run[-1]))) or "model"
         device, parallel = next(iter(found)) if len(found) == 1 else ("", "none")
         leaf = path
-        while children[leaf] and str(plan.modules[leaf].compute) != device:
+        while children[leaf] and _place(plan.modules[leaf]) != device:
             leaf = children[leaf][0]
         why = [plan.modules[leaf].reason * bool(device), modules[0].parallel.reason]
         counts = f"{sum(each.parameters for each in modules):,}", size(sum(each.bytes for each in modules))
@@ -72,7 +77,19 @@ def memory(plan: Plan) -> str:
             ]
         )
     traffic = f"Traffic per step: {plan.estimate.copies} copies between devices, {size(plan.estimate.copied_bytes)}."
-    return f"{columns(rows, right=range(1, 6))}\n{traffic}"
+    return "\n".join([columns(rows, right=range(1, 6)), traffic, *_offloading(plan)])
+
+
+def _offloading(plan: Plan) -> Iterator[str]:
+    estimate = plan.estimate
+    if registered := estimate.memory[CPU].registered:
+        yield (
+            f"Offloaded: {size(registered)} of registered host memory, and up to {size(estimate.offloaded_bytes)} "
+            "more traffic per step."
+        )
+    for card, each in estimate.memory.items():
+        if each.cache:
+            yield f"The peak of {card} includes {size(each.cache)} for hot rows (tables.cache)."
 
 
 def describe(plan: Plan, with_memory: bool) -> str:

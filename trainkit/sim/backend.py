@@ -194,7 +194,8 @@ def _patch_single_device_assumptions() -> None:
         return patched
 
     def record_stream(self: Tensor, stream: Any, own: Any = Tensor.record_stream) -> None:
-        return None if isinstance(stream, runtime.Stream) else own(self, stream)
+        if not isinstance(stream, runtime.Stream):
+            own(self, stream)
 
     autograd._engine_run_backward = backward_on_this_thread
     Tensor.record_stream = record_stream  # type: ignore[method-assign, assignment]

@@ -29,8 +29,9 @@ class Timeline:
                 self._use(tensor, writes)
 
     def _use(self, tensor: Tensor, writes: bool) -> None:
+        extent = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
         start = tensor.storage_offset() * tensor.element_size()
-        span = (start, start + tensor.nbytes) if tensor.is_contiguous() else (0, tensor.untyped_storage().nbytes())
+        span = start, start + extent * tensor.element_size()
         history = vars(tensor.untyped_storage()).setdefault("uses", {})
         for (other, wrote, (first, last)), moment in list(history.items()):
             is_unordered = other is not self and moment > self._has_seen.get(other, -1)

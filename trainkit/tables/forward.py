@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainkit.base.transfers import send
 from trainkit.base.wrappers import Call, Level, Wrapper
 from trainkit.errors import TrainkitError
 from trainkit.internals import pytorch
@@ -14,6 +15,7 @@ from trainkit.tables.optimizer import RowOptimizer
 from trainkit.tables.table import Lookup, Table
 
 Stock = nn.Embedding | nn.EmbeddingBag
+_NO_ROW = 2**62  # a padding id, for a bag that has none
 
 
 class _Rows(torch.autograd.Function):
@@ -43,7 +45,7 @@ class ByRows(Wrapper):
                 f"The table {self.table.path} was given {input.dtype} ids. "
                 "Give the field `dtype: int64` or `category: true`."
             )
-        ids, padding = _own_copy(input), -1 if module.padding_idx is None else module.padding_idx
+        ids, padding = _own_copy(input, self.store.ids_device), -1 if module.padding_idx is None else module.padding_idx
         if isinstance(module, nn.EmbeddingBag):
             return self._bags(module, ids, padding, *args, **kwargs)
         rows = self._rows(Lookup(ids.view(-1), None, padding))
@@ -60,10 +62,12 @@ class ByRows(Wrapper):
         if module.mode != "max" and per_sample_weights is None:
             lookup = _as_bags(module, ids, offsets, padding)
             sums = self._rows(lookup)
-            return sums / _bag_sizes(lookup).to(sums) if module.mode == "mean" else sums
+            if module.mode == "mean" and lookup.offsets is not None:
+                return sums / _bag_sizes(lookup, lookup.offsets).to(sums)
+            return sums
         # Torch pools these, from a small table of just the rows in use.
-        distinct, places = ids.unique(return_inverse=True)
-        rows, padded = self._rows(Lookup(distinct, None, padding)), (distinct == padding).nonzero()
+        used, places, padded = _in_use(ids, padding)
+        rows = self._rows(Lookup(used, None, padding))
         return F.embedding_bag(
             places.to(rows.device),
             rows,
@@ -71,7 +75,7 @@ class ByRows(Wrapper):
             mode=module.mode,
             per_sample_weights=None if per_sample_weights is None else per_sample_weights.to(rows.device),
             include_last_offset=module.include_last_offset,
-            padding_idx=int(padded) if len(padded) else None,
+            padding_idx=padded,
         )
 
     def _rows(self, lookup: Lookup) -> Tensor:
@@ -96,12 +100,26 @@ class ByRows(Wrapper):
         ids, bags = (each[kept].to(grad.device) for each in (lookup.ids, lookup.bag_of_each_id()))
         if len(table.own) < table.rows:
             whole.refuse(table)
+        table.check(ids)
         return grad.new_zeros(table.rows, table.width).index_add(0, ids, grad[bags])
 
 
-def _own_copy(ids: Tensor) -> Tensor:
+def _own_copy(ids: Tensor, device: torch.device) -> Tensor:
     """They are needed again for the update, and the model may change its tensor before that."""
-    return ids.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
+    return send(ids, device).to(torch.int64, copy=ids.device == device).contiguous()
+
+
+def _in_use(ids: Tensor, padding: int) -> tuple[Tensor, Tensor, int | None]:
+    """The ids to look up, each given id's place among those, and the padding's."""
+    if ids.is_cpu:
+        distinct, places = ids.unique(return_inverse=True)
+        padded = (distinct == padding).nonzero()
+        return distinct, places, int(padded) if len(padded) else None
+    count = ids.numel()  # to learn how many are distinct, the host would have to wait for the card
+    places = torch.arange(count, device=ids.device).view(ids.shape)
+    if padding < 0:
+        return ids.view(-1), places, None
+    return F.pad(ids.view(-1), (0, 1), value=padding), places.masked_fill(ids == padding, count), count
 
 
 def _as_bags(module: nn.EmbeddingBag, ids: Tensor, offsets: Tensor | None, padding: int) -> Lookup:
@@ -111,14 +129,18 @@ def _as_bags(module: nn.EmbeddingBag, ids: Tensor, offsets: Tensor | None, paddi
         return Lookup(ids.view(-1), starts, padding, reads_padding=False)
     if ids.dim() != 1 or offsets is None or offsets.dim() != 1:
         raise ValueError("EmbeddingBag takes 2-D ids without offsets, or 1-D ids with 1-D offsets")
-    offsets = _own_copy(offsets)
-    if module.include_last_offset:
+    offsets = _own_copy(offsets, ids.device)
+    if module.include_last_offset and ids.is_cpu:
         ids, offsets = ids[: int(offsets[-1])], offsets[:-1]
+    elif module.include_last_offset:  # rather than wait for its value, make padding of what follows it
+        padding = _NO_ROW if padding < 0 else padding
+        ids, offsets = ids.masked_fill(torch.arange(len(ids), device=ids.device) >= offsets[-1], padding), offsets[:-1]
+    if not len(offsets):
+        ids = ids[:0]
     return Lookup(ids, offsets, padding, reads_padding=False)
 
 
-def _bag_sizes(lookup: Lookup) -> Tensor:
-    if lookup.offsets is None:
-        return torch.ones(1, 1)
+def _bag_sizes(lookup: Lookup, offsets: Tensor) -> Tensor:
     counted = F.pad((lookup.ids != lookup.padding).cumsum(0), (1, 0))
-    return torch.cat([counted[lookup.offsets], counted[-1:]]).diff().clamp(min=1).unsqueeze(1)
+    starts = counted[offsets.clamp(0, len(lookup.ids))]  # a card reports bad offsets later
+    return torch.cat([starts, counted[-1:]]).diff().clamp(min=1).unsqueeze(1)

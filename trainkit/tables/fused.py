@@ -10,9 +10,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from trainkit.base.transfers import pinned_empty
 from trainkit.errors import TrainkitError
 from trainkit.tables import rules, threads
-from trainkit.tables.table import Lookup, Table
+from trainkit.tables.table import Lookup, Table, offsets_message
 
 _WORTH_A_THREAD = 1 << 15  # numbers
 
@@ -34,14 +35,16 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def pooled(table: Table, lookup: Lookup) -> Tensor:
-    out = torch.empty(lookup.bags, table.width, dtype=torch.float32, device="cpu")
+def pooled(table: Table, lookup: Lookup, card: torch.device | None) -> Tensor:
+    """Beside a card, the rows go straight into memory that it can copy from."""
+    shape = lookup.bags, table.width
+    out = pinned_empty(shape, torch.float32, card) if card else torch.empty(shape, dtype=torch.float32, device="cpu")
     count = lookup.ids.shape[0]
     words = table.weight.data_ptr(), table.rows, lookup.ids.data_ptr(), count, _address(lookup.offsets), lookup.bags
     tasks = min(4 * torch.get_num_threads(), 1 + count * table.width // _WORTH_A_THREAD)
     if not threads.run(_kernels().lookup(table.width), tasks, (*words, lookup.skipped, out.data_ptr())):
         table.check(lookup.ids)
-        raise TrainkitError(f"The offsets given to {table.path} do not rise from 0 to the number of ids. Correct them.")
+        raise TrainkitError(offsets_message(table.path))
     return out
 
 

@@ -4,15 +4,20 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainkit.base.mapped import is_mapped
 from trainkit.base.norms import total_norm
 from trainkit.base.world import World
 from trainkit.tables import whole
+from trainkit.tables.cache import slot_bytes
+from trainkit.tables.card import CardStore
 from trainkit.tables.sharding import ShardedStore
 from trainkit.tables.stores import HostStore, RowStore, TorchStore
 from trainkit.tables.table import Lookup, Table
@@ -20,12 +25,21 @@ from trainkit.tables.table import Lookup, Table
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Cards:
+    """What the plan says of tables and cards."""
+
+    first: torch.device | None = None  # of those in use
+    offloaded: Collection[str] = ()  # the paths of modules whose optimizer state is in host memory
+    cache: Mapping[torch.device, int] = field(default_factory=dict)  # bytes
+
+
 class RowOptimizer:
-    def __init__(self, tables: Sequence[Table], lr: float, world: World, overlap: bool) -> None:
+    def __init__(self, tables: Sequence[Table], lr: float, world: World, overlap: bool, cards: Cards) -> None:
         self.tables, self.lr, self._world = tables, lr, world
         self.factor: Callable[[], float] = lambda: 1.0  # of the schedule
         self.collecting = False  # whether the trainer's own backward pass is running
-        self._stores = _make_stores(tables, world, overlap)
+        self._stores = _make_stores(tables, world, overlap, cards)
         self.store_of = {table: store for store in self._stores for table in store.tables}
         self._read_directly: set[Table] = set()
         self._read_whole = functools.cache(self._whole)
@@ -87,6 +101,12 @@ class RowOptimizer:
         for store in self._stores:
             store.flush()
 
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for store in self._stores:
+                stack.callback(store.close)
+                stack.callback(store.flush)
+
     def zero_grad(self) -> None:
         for table in self.tables:
             table.lookups = []
@@ -130,8 +150,26 @@ class RowOptimizer:
             )
 
 
-def _make_stores(tables: Sequence[Table], world: World, overlap: bool) -> list[RowStore]:
-    on_host = HostStore([table for table in tables if HostStore.takes(table)], overlap and world.size == 1)
-    others = TorchStore([table for table in tables if not HostStore.takes(table)])
-    stores: list[RowStore] = [store for store in (on_host, others) if store.tables]
-    return [ShardedStore(stores, world)] if stores and world.size > 1 else stores
+def _make_stores(tables: Sequence[Table], world: World, overlap: bool, cards: Cards) -> list[RowStore]:
+    is_alone = world.size == 1
+    on_host = HostStore(list(filter(HostStore.takes, tables)), overlap and is_alone, cards.first if is_alone else None)
+    on_cards = _card_stores(list(filter(CardStore.takes, tables)), cards.cache)
+    others = TorchStore([table for table in tables if not (HostStore.takes(table) or CardStore.takes(table))])
+    stores = [store for store in (on_host, *on_cards, others) if store.tables]
+    return [ShardedStore(stores, world)] if stores and not is_alone else stores
+
+
+def _card_stores(tables: Sequence[Table], cache: Mapping[torch.device, int]) -> list[RowStore]:
+    """One for each card and width. Those of a card share its cache, in proportion to their offloaded rows."""
+
+    def needed(some: Sequence[Table]) -> int:
+        return sum(len(each.own) * slot_bytes(each.rule, each.width) for each in some if is_mapped(each.weight))
+
+    groups = defaultdict(list)
+    for table in tables:
+        groups[table.weight.device, table.width].append(table)
+    on_card = {card: needed([table for table in tables if table.weight.device == card]) for card, _ in groups}
+    return [
+        CardStore(group, cache.get(card, 0) * needed(group) // max(on_card[card], 1))
+        for (card, _), group in groups.items()
+    ]

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from trainkit.base import mapped
 from trainkit.base.memory import lazy_zeros
 from trainkit.base.world import World
 from trainkit.base.wrappers import Call, Level, Wrapper, wrap
@@ -16,10 +17,11 @@ from trainkit.config.schema import TablesConfig
 from trainkit.errors import TrainkitError
 from trainkit.tables import fused
 from trainkit.tables.forward import ByRows, Stock
-from trainkit.tables.optimizer import RowOptimizer
+from trainkit.tables.optimizer import Cards, RowOptimizer
 from trainkit.tables.table import Table
 
 _MOST_ROWS = 2**31
+_NO_CARDS = Cards()
 
 
 def find(model: nn.Module, patterns: list[str]) -> dict[str, Stock]:
@@ -93,18 +95,18 @@ def make_rows(modules: Mapping[str, Stock], scale: float | None, seed: int, worl
 
 
 @contextlib.contextmanager
-def attached(modules: Mapping[str, Stock], config: TablesConfig, world: World, overlap: bool) -> Iterator[RowOptimizer]:
-    tables = {
-        module.weight: Table(
-            path, module.weight, module.num_embeddings, world.share(module.num_embeddings), config.optimizer
-        )
-        for path, module in distinct(modules).items()
-    }
-    optimizer = RowOptimizer(list(tables.values()), config.lr, world, overlap)
+def attached(
+    modules: Mapping[str, Stock], config: TablesConfig, world: World, overlap: bool, cards: Cards = _NO_CARDS
+) -> Iterator[RowOptimizer]:
+    tables = {}
+    for path, module in distinct(modules).items():
+        weight, rows = module.weight, module.num_embeddings
+        tables[weight] = Table(path, weight, rows, world.share(rows), config.optimizer, path in cards.offloaded)
+    optimizer = RowOptimizer(list(tables.values()), config.lr, world, overlap, cards)
     with contextlib.ExitStack() as stack:
         for module in dict.fromkeys(modules.values()):
             stack.callback(wrap(module, ByRows(tables[module.weight], optimizer)))
-        stack.callback(optimizer.flush)
+        stack.callback(optimizer.close)
         yield optimizer
 
 
@@ -141,4 +143,5 @@ def join_shards(model: nn.Module, world: World) -> None:
             for rank in range(world.size):
                 run = world.share(len(rows), rank)
                 dist.broadcast(rows[run.start : run.stop].view(torch.uint8), rank)
-            module.weight.data = rows.to(module.weight.device)
+            place = mapped.of if mapped.is_mapped(module.weight) else Tensor.to
+            module.weight.data = place(rows, module.weight.device)

@@ -43,6 +43,8 @@ class ShardedStore(RowStore):
         """Answer the others until all have finished their forward pass."""
         while self._round(_FINISHED, [_NO_IDS] * self._world.size) is not None:
             pass
+        for store in self._stores:
+            store.end_forward()
         if not torch.is_grad_enabled():
             self._fetched = []
 
@@ -75,6 +77,10 @@ class ShardedStore(RowStore):
         for store in self._stores:
             store.flush()
 
+    def close(self) -> None:
+        for store in self._stores:
+            store.close()
+
     def _fetch(self, table: Table, distinct: Tensor) -> Tensor:
         if pytorch.running_node() is not None:
             return self._fetched_before(table, distinct)
@@ -96,9 +102,10 @@ class ShardedStore(RowStore):
 
     def _gradients_by_owner(self, table: Table) -> tuple[list[Tensor], Sequence[Tensor]]:
         ids, grads = _NO_IDS, torch.empty(0, table.width, dtype=table.dtype)
-        if table.lookups and (found := table.lookups[0].grad) is not None:
-            ids, order = table.lookups[0].ids.cpu().sort()
-            grads = found.cpu()[order]
+        if table.lookups:
+            ids, grads = table.lookups[0].on_host()
+            ids, order = ids.sort()
+            grads = grads[order]
         by_owner = self._by_owner(table, ids)
         return by_owner, grads.split([len(each) for each in by_owner])
 

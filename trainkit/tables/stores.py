@@ -9,12 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainkit.base import coarse
+from trainkit.base.devices import CPU
 from trainkit.tables import fused, rules
 from trainkit.tables.table import Lookup, Table, joined
 
 
 class RowStore(abc.ABC):
     """A step calls `lookup` any number of times, then `end_forward`, `end_backward`, perhaps `merge`, and `apply`."""
+
+    ids_device = CPU  # where it likes its ids. It takes those on the host too.
 
     def __init__(self, tables: Sequence[Table]) -> None:
         self.tables = tables
@@ -40,13 +43,17 @@ class RowStore(abc.ABC):
     def flush(self) -> None:  # noqa: B027
         """Bring each table's `weight`, `state` and `touched` up to date, for code that reads them directly."""
 
+    def close(self) -> None:  # noqa: B027
+        """Leave the weights as ordinary parameters."""
+
 
 class HostStore(RowStore):
     """float32 tables in host memory, served by the fused kernels."""
 
-    def __init__(self, tables: Sequence[Table], overlap: bool) -> None:
-        """With `overlap`, ids are sorted while an accelerator runs the backward pass."""
+    def __init__(self, tables: Sequence[Table], overlap: bool, card: torch.device | None) -> None:
+        """With `overlap`, ids are sorted while an accelerator runs the backward pass. Rows may go on to `card`."""
         super().__init__(tables)
+        self._card = card
         self._sorter = ThreadPoolExecutor(1) if overlap else None
         self._early: Future[list[fused.Sorted]] | None = None
 
@@ -55,7 +62,7 @@ class HostStore(RowStore):
         return table.weight.is_cpu and table.weight.dtype == torch.float32 and table.weight.is_contiguous()
 
     def lookup(self, table: Table, lookup: Lookup) -> Tensor:
-        return fused.pooled(table, lookup)
+        return fused.pooled(table, lookup, self._card)
 
     def end_forward(self) -> None:
         if self._sorter and torch.is_grad_enabled():

@@ -2,11 +2,13 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainkit.base import mapped
 from trainkit.base.memory import lazy_zeros
 from trainkit.errors import TrainkitError
 from trainkit.tables import rules
@@ -21,7 +23,7 @@ class Lookup:
     padding: int = -1  # an id that gets no gradient
     reads_padding: bool = True  # nn.Embedding gives the padding's row, and nn.EmbeddingBag leaves it out
     grad: Tensor | None = None
-    is_merged: bool = False  # its ids are distinct, and none is padding
+    is_merged: bool = False  # its ids are distinct, but for places that hold -1 and a gradient of zeros
 
     @property
     def bags(self) -> int:
@@ -45,6 +47,12 @@ class Lookup:
         counted = None if self.skipped < 0 else (self.ids != self.skipped).to(rows.device, rows.dtype)
         return F.embedding_bag(places, rows, offsets.to(rows.device), mode="sum", per_sample_weights=counted)
 
+    def on_host(self) -> tuple[Tensor, Tensor]:
+        """The ids and gradients of a merged lookup, without its empty places."""
+        assert self.grad is not None
+        kept = self.ids >= 0
+        return self.ids[kept].cpu(), (self.grad if kept.all() else self.grad[kept.to(self.grad.device)]).cpu()
+
     def add_grad(self, grad: Tensor) -> None:
         self.grad = grad if self.grad is None else self.grad + grad
 
@@ -65,8 +73,10 @@ def joined(lookups: list[Lookup]) -> Lookup:
 
 
 class Table:
-    def __init__(self, path: str, weight: Tensor, rows: int, own: range, rule: str) -> None:
-        self.path, self.weight, self.rule = path, weight, rule
+    def __init__(
+        self, path: str, weight: Tensor, rows: int, own: range, rule: str, offloads_state: bool = False
+    ) -> None:
+        self.path, self.weight, self.rule, self._offloads_state = path, weight, rule, offloads_state
         self.name = f"{path}.weight".lstrip(".")
         self.rows, self.width, self.own = rows, weight.shape[1], own
         self.dtype = torch.promote_types(weight.dtype, torch.float32)  # of gradients and state
@@ -79,7 +89,8 @@ class Table:
 
     def make_state(self) -> None:
         """A table that starts frozen gets its state when it is first trained."""
-        zeros = lazy_zeros if self.weight.is_cpu else functools.partial(torch.zeros, device=self.weight.device)
+        on_card: Any = mapped.zeros if self._offloads_state else torch.zeros
+        zeros = lazy_zeros if self.weight.is_cpu else functools.partial(on_card, device=self.weight.device)
         shapes = rules.state_shapes(self.rule, len(self.own), self.width)
         self.state = self.state or {name: zeros(shape, dtype=self.dtype) for name, shape in shapes.items()}
 
@@ -91,6 +102,10 @@ class Table:
         outside = ids[(ids < 0) | (ids >= self.rows)]
         if len(outside):
             raise TrainkitError(outside_message(self.path, int(outside[0]), self.rows))
+
+
+def offsets_message(path: str) -> str:
+    return f"The offsets given to {path} do not rise from 0 to the number of ids. Correct them."
 
 
 def outside_message(path: str, value: int, rows: int) -> str:

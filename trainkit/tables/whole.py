@@ -12,8 +12,8 @@ from trainkit.errors import TrainkitError
 from trainkit.internals import pytorch
 from trainkit.tables.table import Table
 
-_SHAPE = {"shape", "size", "numel", "nelement", "__len__"}
-_SAME_FOR_A_SHARD = {
+SHAPE = {"shape", "size", "numel", "nelement", "__len__"}
+SAME_FOR_A_SHARD = {
     *("device", "dtype", "layout", "dim", "ndim", "element_size", "is_floating_point", "is_cpu", "is_cuda"),
     *("is_sparse", "is_meta", "is_leaf", "requires_grad", "requires_grad_", "grad", "__hash__"),
     *("new", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"),
@@ -24,16 +24,22 @@ _tables: dict[int, tuple[Table, Callable[[Table], Tensor]]] = {}  # by the id of
 class _Whole(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
+        name = name_of(func)
         with pytorch.without_subclasses():
-            if name in _SHAPE:
+            if name in SHAPE:
                 table, _ = _tables[id(args[0])]
                 args = torch.empty(table.rows, table.width, device="meta"), *args[1:]
             elif name in ("to", "type_as"):  # a weight after the first place gives only its type and device
                 args = _values(args[0]), *args[1:]
-            elif name not in _SAME_FOR_A_SHARD:
+            elif name not in SAME_FOR_A_SHARD:
                 args, kwargs = map_tensors(_values, (args, kwargs))
             return func(*args, **kwargs or {})
+
+
+def name_of(func: Any) -> str:
+    """Of a torch function, or of the property that it reads or sets."""
+    name = getattr(func, "__name__", "")
+    return func.__self__.__name__ if name in ("__get__", "__set__") else name
 
 
 def _values(tensor: Tensor) -> Tensor:

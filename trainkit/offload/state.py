@@ -1,0 +1,99 @@
+"""Keeping a torch optimizer's state in host memory, for the parameters that are marked for it."""
+
+import contextlib
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from trainkit.base import mapped
+from trainkit.base.nested import tensors
+from trainkit.errors import listing
+from trainkit.internals import pytorch
+from trainkit.offload import slices
+
+log = logging.getLogger(__name__)
+_MARK = "_has_offloaded_state"
+_MAKERS = {"zeros_like", "ones_like", "full_like", "empty_like", "clone"}
+
+
+@contextlib.contextmanager
+def marked(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Optimizers that are made inside keep the state of these in host memory."""
+    with contextlib.ExitStack() as stack:
+        for parameter in parameters:
+            vars(parameter)[_MARK] = True
+            stack.callback(vars(parameter).pop, _MARK, None)
+        yield
+
+
+def put_beside(owner: Tensor, values: Tensor) -> Tensor:
+    """Loaded state, where that of `owner` belongs. That is a parameter, or state that the values replace."""
+    is_offloaded = _MARK in vars(owner) or mapped.is_mapped(owner)
+    return mapped.of(values, owner.device) if is_offloaded and _can_move(values) else values.to(owner.device)
+
+
+def _can_move(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and tensor.numel() > 1 and not tensor.requires_grad
+
+
+class OffloadedState:
+    """Torch's elementwise optimizers step in slices. Any other takes its one step as ever, on mapped state."""
+
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        self.names = {each: name for name, each in parameters.items() if _MARK in vars(each)}
+        self._have_stepped: set[Tensor] = set()
+
+    def being_made(self) -> contextlib.AbstractContextManager[Any]:
+        """For an optimizer's constructor, which may make state already."""
+        return _MakeInHostMemory(self.names) if self.names else contextlib.nullcontext()
+
+    def step(self, optimizer: Any) -> None:
+        if not self.names:
+            optimizer.step()
+        elif type(optimizer) in slices.ELEMENTWISE and not pytorch.is_step_watched(optimizer):
+            sliced = set(filter(slices.can_slice, self.names))
+            self._step_whole(slices.without(optimizer, sliced), [each for each in self.names if each not in sliced])
+            slices.step(optimizer, sliced)
+            pytorch.mark_stepped(optimizer)
+        else:
+            self._step_whole(optimizer, list(self.names))
+
+    def _step_whole(self, optimizer: Any, parameters: list[Tensor]) -> None:
+        new = [each for each in parameters if each.grad is not None and each not in self._have_stepped]
+        with _MakeInHostMemory(new) if new else contextlib.nullcontext():
+            optimizer.step()
+        self._have_stepped.update(new)
+        staying = {each for each in parameters if not _move_out(optimizer, each)}
+        if names := [self.names[each] for each in new if each in staying]:
+            log.warning(
+                f"offload: some optimizer state of {listing(names, 4)} stays on the card, because it is no plain "
+                "tensor, or shares its memory. Choose another optimizer if the card runs short."
+            )
+
+
+def _move_out(optimizer: Any, parameter: Tensor) -> bool:
+    """Move state that was made in some other way. Returns whether all of it is in host memory now."""
+    inner = [each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer)]
+    state = tensors([getattr(each, "state", {}).get(parameter) for each in (optimizer, *inner)])
+    on_card = [each for each in state if not each.is_cpu and each.numel() > 1 and not mapped.is_mapped(each)]
+    for tensor in on_card:
+        if _can_move(tensor) and not pytorch.has_aliases(tensor):
+            tensor.data = mapped.of(tensor, tensor.device)
+    return all(map(mapped.is_mapped, on_card))
+
+
+class _MakeInHostMemory(TorchFunctionMode):
+    """Optimizers make their state in the likeness of a parameter or its gradient, and would fill the card with it."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._models = {pytorch.storage_key(each) for own in parameters for each in tensors((own, own.grad))}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        is_like = getattr(func, "__name__", "") in _MAKERS and args and pytorch.storage_key(args[0]) in self._models
+        return mapped.of(result, result.device) if is_like and not result.is_cpu and _can_move(result) else result

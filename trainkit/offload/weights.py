@@ -1,0 +1,205 @@
+"""`offload.<module>=weights`: a card borrows each weight for one operator, and sends its gradient home.
+
+The weights are mapped tensors, so code that never passes through here reads them in place, slowly and correctly.
+"""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainkit.base import mapped
+from trainkit.base.nested import map_tensors, tensors
+from trainkit.base.wrappers import Call, Level, Wrapper, has_forward, wrap
+from trainkit.internals import pytorch
+from trainkit.offload.fetching import Fetcher
+from trainkit.plan.inventory import Inventory
+
+# These read a weight once or in part, so a copy would gain nothing.
+_IN_PLACE = {"clone", "embedding", "_embedding_bag", "_embedding_bag_forward_only", "index", "index_select", "gather"}
+
+
+@contextlib.contextmanager
+def lent(inventory: Inventory, paths: Iterable[str], recomputed: Iterable[str]) -> Iterator[None]:
+    """Inside, the modules at `paths` work on passing copies of their weights."""
+    modules = dict.fromkeys(inventory.modules[path] for path in paths)
+    weights = {each for module in modules for each in module.parameters(recurse=False)}
+    lender, run_twice = _Lender(weights), {inventory.modules[path] for path in recomputed}
+    with contextlib.ExitStack() as stack:
+        for module in (each for each in modules if has_forward(each) and weights.intersection(each.parameters())):
+            stack.callback(wrap(module, _Borrow(lender)))
+            if module in run_twice:
+                stack.callback(wrap(module, _BorrowAgain(lender)))
+        for weight in (each for each in weights if each.requires_grad):
+            stack.enter_context(weight.register_post_accumulate_grad_hook(_GradientHome()))
+        yield
+
+
+class _GradientHome:
+    """Later micro-batches add to the gradient there."""
+
+    _home: Tensor | None = None
+
+    def __call__(self, weight: Tensor) -> None:
+        grad = weight.grad
+        if grad is None or grad.layout != torch.strided or grad.requires_grad or mapped.is_mapped(grad):
+            return
+        if grad.is_cpu:  # in the plan's test step, where only its leaving counts
+            weight.grad = None
+            return
+        if self._home is None or pytorch.has_aliases(self._home):  # someone has kept the last gradient
+            self._home = mapped.zeros_like(grad, grad.device)
+        weight.grad = self._home.copy_(grad).detach()
+
+
+class _Borrow(Wrapper):
+    level = Level.OFFLOAD
+
+    def __init__(self, lender: "_Lender") -> None:
+        self._lender = lender
+
+    def __call__(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with self._lender.lending(), _saving_references(self._lender):
+            return call(*args, **kwargs)
+
+
+class _BorrowAgain(_Borrow):
+    level = Level.OFFLOAD_RECOMPUTED
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.fetcher, self.is_lending = Fetcher(), False
+        self.backward: int | None = None  # the pass that the fetcher last worked for
+
+
+class _Lender(pytorch.TorchDispatchMode):
+    """It works below autograd, which therefore sees and saves the weights themselves, never the copies."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._storages = weakref.WeakSet(each.untyped_storage() for each in weights)
+        self._thread = _Thread()
+        self.casts: weakref.WeakKeyDictionary[Any, _Cast] = weakref.WeakKeyDictionary()  # by the result's storage
+        self._live_casts: weakref.WeakSet[_Cast] = weakref.WeakSet()
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        return tensor.layout == torch.strided and tensor.untyped_storage() in self._storages
+
+    @contextlib.contextmanager
+    def lending(self) -> Iterator[None]:
+        """Weights are fetched early only within the outermost call, where every change to them is seen."""
+        thread = self._thread
+        if thread.is_lending:
+            yield
+            return
+        thread.fetcher.restart()
+        thread.is_lending, caches_casts = True, torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # or all would stay on the card until the forward pass ends
+        try:
+            with self:
+                yield
+        finally:
+            torch.set_autocast_cache_enabled(caches_casts)
+            thread.is_lending = False
+            thread.fetcher.restart()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if pytorch.mutates(func):
+            for tensor in tensors(pytorch.written(func, args, kwargs)):
+                self._before_change(tensor)
+            return func(*args, **kwargs)
+        if func.is_view or name in _IN_PLACE or name.endswith("_like") or name.startswith("new_"):
+            return func(*args, **kwargs)
+        fetch = self._thread.fetcher.fetch
+        on_card, named = map_tensors(lambda each: fetch(each) if self.is_weight(each) else each, (args, kwargs))
+        result = func(*on_card, **named)
+        if name == "_to_copy" and self.is_weight(args[0]) and result.device == args[0].device:
+            self.casts[result.untyped_storage()] = cast = _Cast(args[0], functools.partial(func, **kwargs))
+            self._live_casts.add(cast)
+        return result
+
+    def _before_change(self, tensor: Tensor) -> None:
+        if self.is_weight(tensor):
+            self._thread.fetcher.restart()
+            for cast in list(self._live_casts):
+                cast.keep_if_from(tensor)
+        elif tensor.layout == torch.strided:
+            self.casts.pop(tensor.untyped_storage(), None)
+
+    def for_backward(self, tensor: Tensor) -> Tensor:
+        if not self.is_weight(tensor):
+            return tensor
+        thread, backward = self._thread, pytorch.running_backward()
+        if backward is not None and backward != thread.backward:
+            thread.backward = backward
+            thread.fetcher.restart()
+            pytorch.after_backward(thread.fetcher.restart)
+        return thread.fetcher.fetch(tensor, look_ahead=backward is not None and not thread.is_lending)
+
+
+class _Cast:
+    """A weight in another type, as autocast makes. The backward pass makes it again, rather than keep it."""
+
+    def __init__(self, weight: Tensor, convert: Callable[[Tensor], Tensor]) -> None:
+        self._weight, self._values, self._convert = weight, weight.detach(), convert
+        self._version = pytorch.version(weight)
+        self._kept: Tensor | None = None
+
+    def keep_if_from(self, changing: Tensor) -> None:
+        if self._kept is None and pytorch.storage_key(changing) == pytorch.storage_key(self._values):
+            self._kept = self._convert(self._values)
+
+    def again(self, fetch: Callable[[Tensor], Tensor]) -> Tensor:
+        if self._kept is not None:
+            return self._kept
+        _require_version(self._weight, self._version)
+        return self._convert(fetch(self._values))
+
+
+def _require_version(tensor: Tensor, version: int) -> None:
+    """Autograd leaves this check out for tensors that pass through hooks."""
+    if pytorch.version(tensor) != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"a tensor of shape {list(tensor.shape)}, in an offloaded module"
+        )
+
+
+class _Saver:
+    """Autograd's hooks for saved tensors. What it saves is a function that gives the tensor back."""
+
+    def __init__(self, lender: _Lender, outer: tuple[Call, Call] | None) -> None:
+        """`outer` hooks, such as those of checkpointing, go on deciding what is kept."""
+        self._lender, self._outer = lender, outer
+
+    def pack(self, tensor: Tensor) -> Callable[[], Tensor]:
+        if self._outer:
+            return functools.partial(self._outer[1], self._outer[0](tensor))
+        if tensor.layout == torch.strided and (cast := self._lender.casts.get(tensor.untyped_storage())):
+            geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+            return lambda: cast.again(self._lender.for_backward).as_strided(*geometry)
+        kept, version = tensor if tensor.is_leaf else tensor.detach(), pytorch.version(tensor)
+
+        def unchanged() -> Tensor:
+            _require_version(kept, version)
+            return kept
+
+        return unchanged
+
+    def unpack(self, saved: Callable[[], Tensor]) -> Tensor:
+        return self._lender.for_backward(saved())
+
+
+def _saving_references(lender: _Lender) -> contextlib.AbstractContextManager[Any]:
+    outer = pytorch.saved_tensor_hooks()
+    if not torch.is_grad_enabled() or (outer and isinstance(getattr(outer[0], "__self__", None), _Saver)):
+        return contextlib.nullcontext()
+    saver = _Saver(lender, outer)
+    return torch.autograd.graph.saved_tensors_hooks(saver.pack, saver.unpack)

@@ -1,0 +1,229 @@
+"""Triton kernels for float32 tables on a card. card_operators.py holds their twins.
+
+A program works on a tile: TILE rows, each padded to COLUMNS, a power of two. A row is found by its address, which
+may be in the cache, in the card's memory or in mapped host memory. Nothing that is computed depends on which.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trainkit.base.devices import simulator
+from trainkit.tables import group as faults
+from trainkit.tables import rules
+from trainkit.tables.group import Group
+from trainkit.tables.runs import FAN_IN, Runs, strides
+from trainkit.tables.table import Lookup, Table
+
+_TILE_NUMBERS = 1024
+_BAD_ID, _BAD_OFFSETS, _FAN_IN = map(tl.constexpr, (faults.BAD_ID, faults.BAD_OFFSETS, FAN_IN))
+_FIRST_DECAY, _SECOND_DECAY = (tl.constexpr(1 - beta) for beta in rules.BETAS)
+# Triton would compile a kernel again whenever one of these is 1, or a multiple of 16.
+_kernel = triton.jit(do_not_specialize=["count", "bags", "rows", "first", "skipped", "slots", "stride"])
+Array = Any  # a pointer or a block of values, inside a kernel
+
+
+@triton.jit
+def _places(TILE: tl.constexpr) -> Array:
+    return tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+
+
+@triton.jit
+def _cells(starts: Array, live: Array, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> Array:
+    """The addresses of the numbers in rows that begin at `starts`, and which of them exist."""
+    columns = tl.arange(0, COLUMNS)[None, :]
+    return starts[:, None] + columns, live[:, None] & (columns < WIDTH)
+
+
+@triton.jit
+def _either(is_cached: Array, cached: Array, home: Array) -> Array:
+    return tl.where(is_cached, cached.to(tl.int64), home.to(tl.int64)).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def _home(entry: Array, PART: tl.constexpr) -> Array:
+    return tl.load(entry + 1 + PART).to(tl.pointer_type(tl.float32))
+
+
+@_kernel
+def pool_kernel(
+    out: Array, ids: Array, offsets: Array, weight: Array, cached: Array, tenants: Array, fault: Array,
+    count: int, bags: int, rows: int, first: int, skipped: int, slots: int,
+    HAS_OFFSETS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    bag = _places(TILE)
+    is_bag, same = bag < bags, tl.zeros((TILE,), tl.int64)
+    place, stop = bag, bag + 1
+    if HAS_OFFSETS:
+        place = tl.load(offsets + bag, is_bag, 0)
+        stop = tl.where(bag + 1 < bags, tl.load(offsets + bag + 1, bag + 1 < bags, 0), count)
+    is_sound = (place >= 0) & (place <= stop) & (stop <= count) & ((bag > 0) | (place == 0))
+    tl.store(fault + same, same + _BAD_OFFSETS, is_bag & ~is_sound)
+    stop = tl.where(is_bag & is_sound, stop, place)
+    total = tl.zeros((TILE, COLUMNS), tl.float32)
+    while tl.max(stop - place) > 0:
+        row = tl.load(ids + place, place < stop, 0)
+        counts = (place < stop) & ((row != skipped) | (row < 0))
+        is_inside = (row >= 0) & (row < rows)
+        tl.store(fault + same, same + _BAD_ID, counts & ~is_inside)
+        tl.store(fault + same + 1, row, counts & ~is_inside)
+        key = tl.where(is_inside, row, 0) + first
+        slot = key % slots
+        start = _either(tl.load(tenants + slot) == key, cached + slot * WIDTH, weight + (key - first) * WIDTH)
+        cells, exist = _cells(start, counts & is_inside, WIDTH, COLUMNS)
+        total += tl.load(cells, exist, 0.0)
+        place += 1
+    cells, exist = _cells(out + bag * WIDTH, is_bag, WIDTH, COLUMNS)
+    tl.store(cells, total, exist)
+
+
+@_kernel
+def add_kernel(
+    sums: Array, grads: Array, sources: Array, before: Array, left: Array, count: int, stride: Array,
+    IS_LEAF: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One level of the tree. The lowest adds gradients, and the others add its sums, leaving zeros in their places."""
+    place = _places(TILE)
+    is_place, reach = place < count, stride.to(tl.int64) * _FAN_IN
+    is_node = is_place & (tl.load(before + place, is_place, 0) % reach == 0)
+    length = tl.minimum(tl.load(left + place, is_node, 0), reach)
+    if not IS_LEAF:
+        length = tl.where(length > stride, length, 0)
+    source, stop = place, place + length
+    total = tl.zeros((TILE, COLUMNS), tl.float32)
+    while tl.max(stop - source) > 0:
+        if IS_LEAF:
+            bag = tl.load(sources + source, source < stop, 0)
+            cells, exist = _cells(grads + bag * WIDTH, source < stop, WIDTH, COLUMNS)
+            total += tl.load(cells, exist, 0.0)
+        else:
+            cells, exist = _cells(sums + source * WIDTH, source < stop, WIDTH, COLUMNS)
+            total += tl.load(cells, exist, 0.0)
+            tl.debug_barrier()  # a number may be written by another thread than read it
+            tl.store(cells, 0.0, exist & (source > place)[:, None])
+        source += stride
+    cells, exist = _cells(sums + place * WIDTH, is_place if IS_LEAF else length > 0, WIDTH, COLUMNS)
+    tl.store(cells, total, exist)
+
+
+@_kernel
+def update_kernel(
+    keys: Array, owners: Array, directory: Array, sums: Array, rates: Array, scale: Array, touched: Array,
+    tenants: Array, weight: Array, one: Array, other: Array, count: int, slots: int,
+    RULE: tl.constexpr, EPS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """`weight`, and `one` and `other` of the state, are the cache's."""
+    place = _places(TILE)
+    key = tl.load(keys + place, place < count, -1)
+    live = key >= 0
+    owner = tl.load(owners + place, live, 0)
+    entry, key = directory + 4 * owner, tl.maximum(key, 0)
+    row, slot = key - tl.load(entry), key % slots
+    is_cached = tl.load(tenants + slot) == key
+    cells, exist = _cells(sums + place * WIDTH, live, WIDTH, COLUMNS)
+    grad = tl.load(cells, exist, 0.0) * tl.load(scale)
+
+    change = grad
+    if RULE == "rowwise_adagrad":
+        cell = _either(is_cached, one + slot, _home(entry, 1) + row)
+        total = tl.load(cell, live, 0.0) + tl.sum(grad * grad, 1) / WIDTH
+        change = tl.div_rn(grad, tl.sqrt_rn(total)[:, None] + EPS)
+    elif RULE != "sgd":
+        start = _either(is_cached, one + slot * WIDTH, _home(entry, 1) + row * WIDTH)
+        firsts, _ = _cells(start, live, WIDTH, COLUMNS)
+        moment = tl.load(firsts, exist, 0.0)
+        if RULE == "adagrad":
+            moment += grad * grad
+            change = tl.div_rn(grad, tl.sqrt_rn(moment) + EPS)
+        else:
+            start = _either(is_cached, other + slot * WIDTH, _home(entry, 2) + row * WIDTH)
+            seconds, _ = _cells(start, live, WIDTH, COLUMNS)
+            squares = tl.load(seconds, exist, 0.0)
+            moment += (grad - moment) * _FIRST_DECAY
+            squares += (grad * grad - squares) * _SECOND_DECAY
+            change = tl.div_rn(moment, tl.sqrt_rn(squares) + EPS)
+    start = _either(is_cached, weight + slot * WIDTH, _home(entry, 0) + row * WIDTH)
+    cells, _ = _cells(start, live, WIDTH, COLUMNS)
+    values = tl.load(cells, exist, 0.0) - tl.load(rates + owner)[:, None] * change
+
+    tl.debug_barrier()  # several threads may read one number, and all must have before any writes it
+    tl.store(cells, values, exist)
+    if RULE == "rowwise_adagrad":
+        tl.store(cell, total, live)
+    elif RULE != "sgd":
+        tl.store(firsts, moment, exist)
+        if RULE == "adam":
+            tl.store(seconds, squares, exist)
+    tl.atomic_or(touched + key // 32, (1 << key % 32).to(tl.int32), live, sem="relaxed")
+
+
+@_kernel
+def move_kernel(
+    keys: Array, owners: Array, directory: Array, cached: Array, count: int, slots: int,
+    PART: tl.constexpr, INTO_CACHE: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    place = _places(TILE)
+    key = tl.load(keys + place, place < count, -1)
+    live = key >= 0
+    entry, key = directory + 4 * tl.load(owners + place, live, 0), tl.maximum(key, 0)
+    has_part = tl.load(entry + 1 + PART) != 0  # a frozen table has no state yet
+    at_home, has_home = _cells(_home(entry, PART) + (key - tl.load(entry)) * WIDTH, live & has_part, WIDTH, COLUMNS)
+    in_cache, exist = _cells(cached + key % slots * WIDTH, live, WIDTH, COLUMNS)
+    if INTO_CACHE:
+        tl.store(in_cache, tl.load(at_home, has_home, 0.0), exist)
+    else:
+        tl.store(at_home, tl.load(in_cache, exist, 0.0), has_home)
+
+
+def tiling(width: int) -> dict[str, int]:
+    columns = triton.next_power_of_2(width)
+    return {"WIDTH": width, "COLUMNS": columns, "TILE": max(1, min(128, _TILE_NUMBERS // columns))}
+
+
+def _launch(kernel: Any, places: int, width: int, *arguments: Any) -> None:
+    if not places:
+        return
+    if arguments[0].device.type == "sim":
+        arguments = tuple(simulator().for_interpreter(each) if isinstance(each, Tensor) else each for each in arguments)
+    shape = tiling(width)
+    kernel[(triton.cdiv(places, shape["TILE"]),)](*arguments, **shape)
+
+
+def pool(group: Group, table: Table, lookup: Lookup) -> Tensor:
+    out = torch.empty(lookup.bags, group.width, dtype=torch.float32, device=group.device)
+    ids, offsets, cache = lookup.ids, lookup.offsets, group.cache
+    arrays = out, ids, ids if offsets is None else offsets, table.weight, cache.parts["weight"], cache.keys
+    numbers = len(ids), lookup.bags, len(table.own), group.first[table], lookup.skipped, cache.slots
+    _launch(pool_kernel, lookup.bags, group.width, *arrays, group.fault_of[table], *numbers, offsets is not None)
+    return out
+
+
+def add_up(runs: Runs, grads: Tensor) -> Tensor:
+    count, width = len(runs.keys), grads.shape[1]
+    sums = grads.new_empty(count, width)
+    for stride in strides(runs):
+        _launch(add_kernel, count, width, sums, grads, runs.bags, runs.before, runs.left, count, stride, stride == 1)
+    return sums
+
+
+def update(group: Group, keys: Tensor, sums: Tensor, rates: Tensor, scale: Tensor) -> None:
+    cache, rule = group.cache, group.rule
+    arrays = keys, group.owners(keys), group.directory(), sums, rates, scale, group.touched, cache.keys
+    parts = [*cache.parts.values(), sums, sums][:3]  # a rule with less state ignores the rest
+    _launch(update_kernel, len(keys), group.width, *arrays, *parts, len(keys), cache.slots, rule, rules.EPS[rule])
+
+
+def move(group: Group, keys: Tensor, into_cache: bool) -> None:
+    arrays, cache = (keys, group.owners(keys), group.directory()), group.cache
+    for part, cached in enumerate(cache.parts.values()):
+        width = cached.numel() // cache.slots
+        _launch(move_kernel, len(keys), width, *arrays, cached, len(keys), cache.slots, part, into_cache)
+
+
+def try_out(device: torch.device) -> None:
+    """Raises if Triton cannot run here, as on a machine without a C compiler."""
+    none, sums = torch.zeros(1, dtype=torch.int64, device=device), torch.empty(1, dtype=torch.float32, device=device)
+    _launch(add_kernel, 1, 1, sums, sums, none, none, none, 1, 1, True)
