@@ -11,8 +11,10 @@ from trainkit.base.transfers import Copying
 class Fetcher:
     """It learns the order in which weights are used. Call `restart` whenever any of them may have changed."""
 
-    def __init__(self) -> None:
-        self._successors: dict[Hashable, Tensor] = {}  # by the two weights before each
+    def __init__(self, limit: int) -> None:
+        """Weights of more than `limit` bytes are not fetched early."""
+        self._limit = limit
+        self._successors: dict[Hashable, Tensor | None] = {}  # by the two weights before each
         self._recent: tuple[Hashable, ...] = ()
         self._early: tuple[Hashable, Tensor, Copying] | None = None
 
@@ -37,9 +39,9 @@ class Fetcher:
         else:
             copy = memory.clone()
         if self._recent:
-            self._successors[self._recent] = memory
+            self._successors[self._recent] = memory if memory.nbytes <= self._limit and not memory.is_cpu else None
         self._recent = *self._recent[-1:], _key(memory)
-        if (coming := self._successors.get(self._recent)) is not None and not coming.is_cpu:
+        if (coming := self._successors.get(self._recent)) is not None:
             target = torch.empty_like(coming)
             self._early = _key(coming), target, Copying([(target, coming)], coming.device, "to card")
         return copy

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from trainkit.base.wrappers import Call, Level, Wrapper, has_forward, wrap
 from trainkit.internals import pytorch
 from trainkit.offload.fetching import Fetcher
 from trainkit.plan.inventory import Inventory
+from trainkit.plan.offload import early_bytes
 
 # These read a weight once or in part, so a copy would gain nothing.
 _IN_PLACE = {"clone", "embedding", "_embedding_bag", "_embedding_bag_forward_only", "index", "index_select", "gather"}
@@ -73,18 +74,18 @@ class _BorrowAgain(_Borrow):
 
 
 class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.fetcher, self.is_lending = Fetcher(), False
+    def __init__(self, limit: int) -> None:
+        self.fetcher, self.is_lending = Fetcher(limit), False
         self.backward: int | None = None  # the pass that the fetcher last worked for
 
 
 class _Lender(pytorch.TorchDispatchMode):
     """It works below autograd, which therefore sees and saves the weights themselves, never the copies."""
 
-    def __init__(self, weights: Iterable[Tensor]) -> None:
+    def __init__(self, weights: Collection[Tensor]) -> None:
         super().__init__()
         self._storages = weakref.WeakSet(each.untyped_storage() for each in weights)
-        self._thread = _Thread()
+        self._thread = _Thread(early_bytes(sum(each.nbytes for each in weights)))
         self.casts: weakref.WeakKeyDictionary[Any, _Cast] = weakref.WeakKeyDictionary()  # by the result's storage
         self._live_casts: weakref.WeakSet[_Cast] = weakref.WeakSet()
 

@@ -14,7 +14,7 @@ from trainkit.base.nested import nbytes
 from trainkit.config.paths import lineage
 from trainkit.plan.activity import Activity, Devices, Timeline
 from trainkit.plan.inventory import Inventory
-from trainkit.plan.offload import slice_bytes
+from trainkit.plan.offload import early_bytes, slice_bytes
 from trainkit.plan.plan import DeviceMemory, Estimate, Offloaded
 from trainkit.plan.trace import HOST, Site, Trace
 
@@ -163,9 +163,7 @@ class Costs:
         held = [(self._held if device == CPU else self._held_on_card)[path] for path in own]
         weights, state = sum(each.weights for each in held), sum(each.state for each in held)
         trained, scratch = sum(each.trained for each in held), self._scratch(device, own)
-        # The trace has the copy of a weight that is in use, but not of the one that is fetched meanwhile.
-        lent = [path for path in own if device != CPU and self.offload.get(path) == "weights"]
-        early = max((self._held[path].parameters for path in lent if self._is_fetched(path)), default=0)
+        early = 0 if device == CPU else max((self._fetched_early.get(path, 0) for path in own), default=0)
         replica = sum(self._held[path].weights for path in copied)
         buckets = trained * (self.processes > 1)
         gradients = int(time[1].max()) if self.trace else trained
@@ -179,8 +177,13 @@ class Costs:
             capacity=self.capacity(device),
         )
 
-    def _is_fetched(self, path: str) -> bool:
-        return not isinstance(self.inventory.modules[path], nn.Embedding | nn.EmbeddingBag)
+    @functools.cached_property
+    def _fetched_early(self) -> dict[str, int]:
+        """The trace has the copy of a weight that is in use, but not of the one that is fetched meanwhile."""
+        lent = [path for path, kind in self.offload.items() if kind == "weights" and path not in self.tables]
+        limit = early_bytes(sum(self._held[path].parameters for path in lent))
+        lengths = {path: map(nbytes, self.inventory.tensors[path]) for path in lent}
+        return {path: max((each for each in own if each <= limit), default=0) for path, own in lengths.items()}
 
     @functools.cached_property
     def _activity(self) -> Activity:

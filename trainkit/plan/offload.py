@@ -101,6 +101,11 @@ def slice_bytes(offloaded: float) -> int:
     return int(min(max(offloaded / 64, 8 << 10), 32 << 20))
 
 
+def early_bytes(offloaded: float) -> int:
+    """The largest weight that is fetched while another is in use. A card may have no room for two larger ones."""
+    return int(max(offloaded / 16, 32 << 10))
+
+
 def cache_sizes(
     asked: Literal["auto"] | int, whole: Mapping[torch.device, int], memory: Mapping[torch.device, DeviceMemory]
 ) -> dict[torch.device, int]:

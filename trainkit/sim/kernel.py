@@ -148,8 +148,10 @@ class Kernel:
         operands = _dense_on_cards([tensor for _, tensor in aliases.values()])
         if not crosses:  # that has been counted
             link.count(self.name, args, operands, _dense_on_cards(written), result)
-        if counters.strict and counters.has_side_streams and device.type == "sim":
-            runtime.current_stream(device).timeline.uses(operands, _dense_on_cards([*written, result]))
+        if counters.strict and counters.has_side_streams:
+            for tensors, writes in ((operands, False), (_dense_on_cards([*written, result]), True)):
+                for tensor in tensors:
+                    runtime.current_stream(tensor.device).timeline.uses(tensor, writes)
         return result
 
     def _queue(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:

@@ -3,7 +3,6 @@ order: that is, if two streams use a tensor, one of them writes it, and neither 
 """
 
 import itertools
-from collections.abc import Iterable
 
 from torch import Tensor
 
@@ -23,12 +22,7 @@ class Timeline:
         for other, moment in moments.items():
             self._has_seen[other] = max(moment, self._has_seen.get(other, -1))
 
-    def uses(self, read: Iterable[Tensor], written: Iterable[Tensor]) -> None:
-        for tensors, writes in ((read, False), (written, True)):
-            for tensor in tensors:
-                self._use(tensor, writes)
-
-    def _use(self, tensor: Tensor, writes: bool) -> None:
+    def uses(self, tensor: Tensor, writes: bool) -> None:
         extent = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
         start = tensor.storage_offset() * tensor.element_size()
         span = start, start + extent * tensor.element_size()

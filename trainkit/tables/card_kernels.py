@@ -23,35 +23,35 @@ _BAD_ID, _BAD_OFFSETS, _FAN_IN = map(tl.constexpr, (faults.BAD_ID, faults.BAD_OF
 _FIRST_DECAY, _SECOND_DECAY = (tl.constexpr(1 - beta) for beta in rules.BETAS)
 # Triton would compile a kernel again whenever one of these is 1, or a multiple of 16.
 _kernel = triton.jit(do_not_specialize=["count", "bags", "rows", "first", "skipped", "slots", "stride"])
-Array = Any  # a pointer or a block of values, inside a kernel
 
 
 @triton.jit
-def _places(TILE: tl.constexpr) -> Array:
+def _places(TILE: tl.constexpr) -> tl.tensor:
     return tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
 
 
 @triton.jit
-def _cells(starts: Array, live: Array, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> Array:
+def _cells(starts: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """The addresses of the numbers in rows that begin at `starts`, and which of them exist."""
     columns = tl.arange(0, COLUMNS)[None, :]
     return starts[:, None] + columns, live[:, None] & (columns < WIDTH)
 
 
 @triton.jit
-def _either(is_cached: Array, cached: Array, home: Array) -> Array:
+def _either(is_cached: tl.tensor, cached: tl.tensor, home: tl.tensor) -> tl.tensor:
     return tl.where(is_cached, cached.to(tl.int64), home.to(tl.int64)).to(tl.pointer_type(tl.float32))
 
 
 @triton.jit
-def _home(entry: Array, PART: tl.constexpr) -> Array:
+def _home(entry: tl.tensor, PART: tl.constexpr) -> tl.tensor:
     return tl.load(entry + 1 + PART).to(tl.pointer_type(tl.float32))
 
 
 @_kernel
 def pool_kernel(
-    out: Array, ids: Array, offsets: Array, weight: Array, cached: Array, tenants: Array, fault: Array,
-    count: int, bags: int, rows: int, first: int, skipped: int, slots: int,
+    out: tl.tensor, ids: tl.tensor, offsets: tl.tensor, weight: tl.tensor, cached: tl.tensor, tenants: tl.tensor,
+    fault: tl.tensor, count: tl.tensor, bags: tl.tensor, rows: tl.tensor, first: tl.tensor, skipped: tl.tensor,
+    slots: tl.tensor,
     HAS_OFFSETS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     bag = _places(TILE)
@@ -82,7 +82,8 @@ def pool_kernel(
 
 @_kernel
 def add_kernel(
-    sums: Array, grads: Array, sources: Array, before: Array, left: Array, count: int, stride: Array,
+    sums: tl.tensor, grads: tl.tensor, sources: tl.tensor, before: tl.tensor, left: tl.tensor, count: tl.tensor,
+    stride: tl.tensor,
     IS_LEAF: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One level of the tree. The lowest adds gradients, and the others add its sums, leaving zeros in their places."""
@@ -111,8 +112,9 @@ def add_kernel(
 
 @_kernel
 def update_kernel(
-    keys: Array, owners: Array, directory: Array, sums: Array, rates: Array, scale: Array, touched: Array,
-    tenants: Array, weight: Array, one: Array, other: Array, count: int, slots: int,
+    keys: tl.tensor, owners: tl.tensor, directory: tl.tensor, sums: tl.tensor, rates: tl.tensor, scale: tl.tensor,
+    touched: tl.tensor, tenants: tl.tensor, weight: tl.tensor, one: tl.tensor, other: tl.tensor, count: tl.tensor,
+    slots: tl.tensor,
     RULE: tl.constexpr, EPS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`weight`, and `one` and `other` of the state, are the cache's."""
@@ -162,7 +164,7 @@ def update_kernel(
 
 @_kernel
 def move_kernel(
-    keys: Array, owners: Array, directory: Array, cached: Array, count: int, slots: int,
+    keys: tl.tensor, owners: tl.tensor, directory: tl.tensor, cached: tl.tensor, count: tl.tensor, slots: tl.tensor,
     PART: tl.constexpr, INTO_CACHE: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     place = _places(TILE)
@@ -189,7 +191,7 @@ def _launch(kernel: Any, places: int, width: int, *arguments: Any) -> None:
     if arguments[0].device.type == "sim":
         arguments = tuple(simulator().for_interpreter(each) if isinstance(each, Tensor) else each for each in arguments)
     shape = tiling(width)
-    kernel[(triton.cdiv(places, shape["TILE"]),)](*arguments, **shape)
+    kernel[(triton.cdiv(places, shape["TILE"]),)](*arguments, **shape, enable_fp_fusion=False)
 
 
 def pool(group: Group, table: Table, lookup: Lookup) -> Tensor:

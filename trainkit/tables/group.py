@@ -20,7 +20,8 @@ class Group:
         self.tables, self.device = tables, tables[0].weight.device
         self.width, self.rule = tables[0].width, tables[0].rule
         # Each table starts on a word of the bitmap, and is followed by a spare key for the ids that have no row.
-        *firsts, self.keys = itertools.accumulate((len(table.own) // 32 * 32 + 32 for table in tables), initial=0)
+        # A shard has keys for the whole table, since it also adds up the gradients that go to other processes.
+        *firsts, self.keys = itertools.accumulate((table.rows // 32 * 32 + 32 for table in tables), initial=0)
         self.first = dict(zip(tables, firsts, strict=True))
         self.offloaded = [table for table in tables if is_mapped(table.weight)]
         self.cache = RowCache(cache_bytes, self.rule, self.width, self.device)

@@ -30,7 +30,7 @@ class Runs:
 def sort(group: Group, lookups: Mapping[Table, Sequence[Lookup]]) -> Runs:
     listed = [(table, lookup) for table in group.tables for lookup in lookups.get(table, ())]
     facts = [
-        (len(lookup.ids), lookup.bags, group.first[table], len(table.own), lookup.padding, table in group.offloaded)
+        (len(lookup.ids), lookup.bags, group.first[table], table.rows, lookup.padding, table in group.offloaded)
         for table, lookup in listed
     ]
     counts, bag_counts, *of_lookup = send(torch.tensor(facts).T, group.device)
