@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: run test lint
+.PHONY: run test lint gpu
 
 run: $(VENV)/.run
 	$(BIN)/python -m trainkit recipe=recsys
@@ -18,6 +18,11 @@ lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The benchmarks print their table even if a test fails, since both are worth sending in.
+gpu: $(VENV)/.test
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu needs a CUDA card.')"
+	$(BIN)/python -m pytest -m gpu; tests=$$?; $(BIN)/python benchmarks/gpu.py && exit $$tests
 
 $(VENV)/.run: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,64 +1,79 @@
-"""A host table and a tower on a card, beside the loop that people write by hand. `gpu.py sim:0` only rehearses it."""
+"""All GPU benchmarks, as one table of speeds relative to their peers. `make gpu` runs this.
 
+    gpu.py [card] [tables|dense]
+
+`gpu.py sim:0` rehearses them at tiny sizes, and gives no times.
+"""
+
+import importlib.metadata
+import statistics
 import sys
-import time
+from collections.abc import Iterator
 
-import h5py
+import psutil
 import torch
-import torch.nn.functional as F
-from common import interleaved, quietly, ratios, report, scratch, with_tuned_malloc
+from common import ratios, scratch, with_tuned_malloc
+from gpu_common import Comparison, free_memory
 
-from trainkit.recipes.recsys.model import Tower
-from trainkit.recipes.recsys.zipf import generate
+from trainkit.errors import one_line, size
+from trainkit.report.text import columns
 
-ROWS, BATCH, STEPS = 4_000_000, 8192, 60
-
-
-def by_hand(device: str) -> float:
-    with h5py.File(generate(ROWS, BATCH * STEPS) / "clicks.h5") as file:
-        batches = list(
-            zip(*(torch.from_numpy(file[name][:]).split(BATCH) for name in ("item", "numbers", "label")), strict=True)
-        )
-    table = torch.nn.EmbeddingBag(ROWS, 128, mode="sum", sparse=True, _weight=torch.full((ROWS, 128), 0.01))
-    tower = Tower(1, 128, 4, [256]).to(device)
-    optimizers = torch.optim.Adagrad(table.parameters(), 0.02), torch.optim.Adam(tower.parameters())
-    for step, (item, numbers, label) in enumerate(batches):
-        if step == 1:
-            start = time.perf_counter()
-        logits = tower(table(item[:, None]).to(device)[:, None], [numbers.to(device)])
-        F.binary_cross_entropy_with_logits(logits, label.to(device)).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-    torch.get_device_module(device).synchronize()
-    return BATCH * (STEPS - 1) / (time.perf_counter() - start)
+ROUNDS = 3
 
 
-def ours(device: str) -> float:
-    words = (
-        "recipe=recsys_large",
-        "simulate={}",
-        f"placement={{default:{device},embeddings:cpu}}",
-        f"model.categories.item={ROWS}",
-    )
-    return quietly(*words, "tables.optimizer=adagrad", f"data.train.samples={BATCH * STEPS}", "data.val=null")[
-        "samples_per_second"
-    ]
+def measure(comparison: Comparison, rounds: int) -> dict[str, list[float] | str]:
+    """The sides take turns. One that fails, as on a small card, gives its reason and leaves the others to run."""
+    results: dict[str, list[float] | str] = {name: [] for name in comparison.sides}
+    for _ in range(rounds):
+        for name, times in results.items():
+            if isinstance(times, list):
+                print(f"{comparison.work}: {name}", file=sys.stderr, flush=True)
+                try:
+                    times.append(comparison.sides[name]())
+                except Exception as error:
+                    results[name] = f"{name} failed: {one_line(error)[:100]}"
+                free_memory()
+    return results
+
+
+def rows(comparison: Comparison, results: dict[str, list[float] | str], is_real: bool) -> Iterator[list[str]]:
+    for side, peer, target in comparison.ratios:
+        ours, theirs, milliseconds = results[side], results[peer], ""
+        if isinstance(ours, str) or isinstance(theirs, str):
+            speed = ours if isinstance(ours, str) else str(theirs)
+        elif is_real:
+            speeds = ratios(theirs, ours)
+            speed = f"{statistics.median(speeds):.3g} ({min(speeds):.3g} to {max(speeds):.3g})"
+            milliseconds = " / ".join(f"{statistics.median(each) * 1e3:.4g}" for each in (ours, theirs))
+        else:
+            speed = "both ran"
+        yield [comparison.work, side, peer, target, milliseconds, speed]
+
+
+def machine(card: str) -> str:
+    properties, versions = torch.cuda.get_device_properties(card), []
+    for package in ("torch", "triton"):
+        found = next(iter(importlib.metadata.distributions(name=package)), None)
+        versions.append(f"{package} {found.version if found else 'missing'}")
+    host = f"{psutil.cpu_count()} CPUs, {size(psutil.virtual_memory().total)}"
+    return f"{properties.name}, {size(properties.total_memory)}; {host}; {', '.join(versions)}"
+
+
+def main(card: str = "cuda:0", *parts: str) -> None:
+    if (is_real := card.startswith("cuda")) and not torch.cuda.is_available():
+        sys.exit("These benchmarks need a CUDA card. `benchmarks/gpu.py sim:0` rehearses them without one.")
+    table, failed = [["work", "side", "peer", "target", "ms a step", "speed, times the peer's"]], False
+    with scratch():
+        for part in parts or ("tables", "dense"):
+            for comparison in importlib.import_module(f"gpu_{part}").comparisons(card, tiny=not is_real):
+                results = measure(comparison, ROUNDS if is_real else 1)
+                table += rows(comparison, results, is_real)
+                failed |= any(isinstance(each, str) for each in results.values())
+    print(machine(card) if is_real else "A simulated card, whose times say nothing of a real one's.")
+    print(columns(table))
+    sys.exit(failed)
 
 
 if __name__ == "__main__":
     with_tuned_malloc()
-    card = sys.argv[1] if sys.argv[1:] else "cuda:0"
-    if card.startswith("cuda") and not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA card.")
-    with scratch():
-        speeds = interleaved(
-            {"ours": lambda: ours(card), "by hand": lambda: by_hand(card)},
-            *((5, 1) if card.startswith("cuda") else (1, 0)),
-        )
-    if card.startswith("cuda"):
-        report(
-            "gpu/speed beside a hand-written loop", ratios(*speeds.values()), detail=torch.cuda.get_device_name(card)
-        )
-    else:
-        print("Both sides ran. Times on a simulated device say nothing of a card's, so none is given.")
+    main(*sys.argv[1:])

@@ -1,5 +1,6 @@
 """Tables on a card, and offloaded ones behind their cache. test_tables.py compares both with the stock modules."""
 
+import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -117,6 +118,20 @@ def test_callbacks_read_and_change_current_rows(cards, how):
     close((on_cpu(model), Meddles.seen), expected)
     assert ("holds on to a view of users.weight" in warnings_of(run)) == (how == "view")
     assert type(model.users.weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("how", ["script", "factory"])
+def test_reads_that_ignore_the_weights_class_get_current_rows(cards, how):
+    card, table = torch.device(cards[0]), nn.Embedding.from_pretrained(torch.zeros(4, 2), freeze=False)
+    table.weight.data, script = mapped.of(table.weight, card), torch.jit.trace(lambda x: x * 1, torch.ones(1))
+    config = TablesConfig(optimizer="sgd", lr=1.0)
+    with setup.attached({"table": table}, config, World(), False, Cards(card, ["table"], {card: 999})) as rows:
+        rows.backward(table(torch.tensor([2])).sum())
+        rows.end_backward()
+        rows.step()
+        with rows.for_callbacks() if how == "factory" else contextlib.nullcontext():
+            found = script(table.weight) if how == "script" else torch.as_tensor(table.weight, device="cpu")
+        assert found[:, 0].tolist() == [0, 0, -1, 0]
 
 
 def test_a_model_that_reads_the_weight_and_a_table_that_thaws():

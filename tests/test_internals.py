@@ -2,6 +2,7 @@
 
 import ast
 import os
+import warnings
 
 import pytest
 import torch
@@ -51,6 +52,32 @@ def test_tensors():
     with leaf.register_hook(print):
         assert pytorch.has_gradient_hooks(leaf)
     assert not pytorch.has_gradient_hooks(leaf)
+
+
+def test_what_offloading_needs():
+    values, seen = torch.ones(2, requires_grad=True), []
+    alias = values.data
+    assert pytorch.has_aliases(values)
+    del alias
+    assert not pytorch.has_aliases(values)
+    assert pytorch.written(torch.ops.aten.add.out, (1, 2), {"out": 3}) == [3]
+    with torch.autograd.graph.saved_tensors_hooks(abs, round):
+        assert pytorch.saved_tensor_hooks() == (abs, round)
+    values.register_hook(lambda _: pytorch.after_backward(lambda: seen.append(values.grad is not None)))
+    values.register_hook(lambda _: seen.append(pytorch.running_backward() is not None))
+    values.sum().backward()
+    torch.vmap(lambda each: seen.append(not pytorch.is_plain_autograd()) or each)(values)
+    assert seen == [True] * 3 and pytorch.is_plain_autograd()
+    assert pytorch.saved_tensor_hooks() is None and pytorch.running_backward() is None
+
+    optimizer = torch.optim.SGD([values])
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    with optimizer.register_step_pre_hook(print):
+        assert pytorch.is_step_watched(optimizer)
+    assert not pytorch.is_step_watched(optimizer)
+    pytorch.mark_stepped(optimizer)
+    with warnings.catch_warnings(action="error"):
+        scheduler.step()
 
 
 def test_operators_and_modes():

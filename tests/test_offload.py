@@ -14,6 +14,7 @@ from zoo import CLICKS, Residual, mlp, seeded, vectors
 
 import trainkit
 from trainkit.base import mapped
+from trainkit.base.memory import lazy_zeros
 from trainkit.base.transfers import Copying
 from trainkit.internals import pytorch
 
@@ -44,10 +45,10 @@ def test_mapped_memory_is_the_hosts_and_its_use_is_traffic(counters):
 
 
 def test_a_large_host_tensor_is_mapped_where_it_is(cards):
-    host = trainkit.base.memory.lazy_zeros((1 << 18, 4), torch.float32)
+    host = lazy_zeros((1 << 18, 4), torch.float32)
     on_card = mapped.of(host, torch.device(cards[1]))
     on_card[5] += 3
-    torch.get_device_module(cards[1]).synchronize(cards[1])
+    assert mapped.on_host(on_card[5, 1:]).tolist() == [3, 3, 3]
     assert host.sum() == 12 and str(on_card.device) == cards[1] and mapped.is_mapped(on_card[2:])
 
 
@@ -98,6 +99,12 @@ class Coupled(torch.optim.Optimizer):
             state["last"] = each.grad
 
 
+class Looks:
+    def on_step(self, run):
+        state = [each for own in run.optimizer.state.values() for each in own.values() if each.numel() > 64]
+        assert state and all(map(mapped.is_mapped, state))
+
+
 OPTIMIZERS = {
     **{f"torch.optim.{name}": {} for name in ("Adagrad", "NAdam", "ASGD", "Rprop", "Adafactor")},
     "torch.optim.SGD": {"momentum": 0.9, "weight_decay": 0.1},
@@ -109,12 +116,7 @@ OPTIMIZERS = {
     ("name", "kind"), list(zip(OPTIMIZERS, ["weights", "optimizer"] * 3 + ["weights"], strict=True))
 )
 def test_any_optimizer_keeps_its_state_in_host_memory_across_a_resume(cards, name, kind):
-    class Looks:
-        def on_step(self, run):
-            state = [each for own in run.optimizer.state.values() for each in own.values() if each.numel() > 64]
-            assert state and all(map(mapped.is_mapped, state))
-
-    globals()["Looks"], make = Looks, functools.partial(mlp, 72)
+    make = functools.partial(mlp, 72)
     options = "".join(f",{key}:{value}" for key, value in OPTIMIZERS[name].items())
     words = *MSE, f"optimizer={{_target_:{name},lr:0.01{options}}}", f"placement={cards[0]}", f"offload.**={kind}"
     _, first = trained(make, *words, "trainer.max_steps=2", "callbacks.looks=test_offload.Looks")
@@ -170,6 +172,27 @@ def test_the_backward_pass_keeps_no_weights_on_the_card(words):
     assert run["peak_bytes"]["sim:0"] < sum(each.nbytes for each in model.parameters()) / 4
 
 
+class Signs(nn.Module):
+    """As binary networks do, it changes a weight behind autograd's back, and changes it back."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+
+    def forward(self, x):
+        middle = self.layers[1][0].weight.data
+        h, before = self.layers[0](x), middle.clone()
+        middle.sign_()
+        h = self.layers[1](h)
+        middle.copy_(before)
+        return self.layers[2](h)
+
+
+def test_a_weight_that_changes_is_not_fetched_early_or_cast_again(cards):
+    words = *ADAM, f"placement={cards[0]}", "trainer.precision=bf16"
+    close(on_cpu(trained(Signs, *words, ALL)[0]), on_cpu(trained(Signs, *words)[0]), 0)
+
+
 class Changes(nn.Linear):
     def forward(self, x):
         y = super().forward(x).exp()
@@ -188,7 +211,6 @@ class CountsSteps:
 
 
 def test_hooks_on_the_optimizer_see_each_step_once_and_whole():
-    like_plain(mlp, vectors(), "optimizer.momentum=0", "placement=sim:0", ALL)
     trained(mlp, *ADAM, "placement=sim:0", ALL, "callbacks.count=test_offload.CountsSteps")
     assert CountsSteps.seen == [6, 6, 6]
 

@@ -142,3 +142,17 @@ def test_the_kernels_compile_for_ampere_and_hopper(tmp_path):
 @pytest.mark.gpu
 def test_the_kernels_on_a_card():
     check_kernels(torch.device("cuda:0"))
+
+
+@pytest.mark.gpu
+def test_the_host_does_not_wait_for_a_real_card():
+    card, bag = torch.device("cuda:0"), nn.EmbeddingBag(100, 8, padding_idx=0)
+    bag.weight.data, ids = mapped.of(bag.weight, card), torch.arange(60, device=card).view(20, 3)
+    with setup.attached({"bag": bag}, TablesConfig(), World(), False, Cards(card, ["bag"], {card: 900})) as rows:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            rows.backward(bag(ids).sum())
+            rows.end_backward()
+            rows.step(rows.norm())
+        finally:
+            torch.cuda.set_sync_debug_mode("default")

@@ -24,6 +24,7 @@ _FIXES = {  # each with the signs of its error
     ),
     "Give the model an output for each class, and count classes from 0": r"Target -?\d+ is out of bounds",
     "Name the sparse embedding in tables.modules": r"does not support sparse gradients",
+    "Under offload, a module that uses torch.func can have optimizer, but not weights": r"support saved tensor hooks",
 }
 
 

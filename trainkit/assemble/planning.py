@@ -158,11 +158,11 @@ def _least_of(context: Context, accelerators: tuple[torch.device, ...]) -> tuple
 def _check_wrappers(built: Subject, layout: Layout, lent: Collection[str]) -> None:
     built.selected("eval")
     for path in built.selected("compile"):
-        if held := next((each for each in built.inventory.tree.subtree(path) if each in lent), None):
+        if related := [each for each in (*built.inventory.tree.subtree(path), *lineage(path)) if each in lent]:
             raise TrainkitError(
-                f"trainer.compile: {label(held)} is under offload with its weights, which come to the card operator by "
-                f"operator, and compiled code has no such steps. Offload only its optimizer state, or take "
-                f"{label(path)} out of trainer.compile."
+                f"trainer.compile: {label(related[0])} is under offload with its weights, which come to the card "
+                "one operator at a time, and compiled code has no such steps. Offload only its optimizer state, or "
+                f"take {label(path)} out of trainer.compile."
             )
     for key in ("compile", "recompute"):
         for path in built.selected(key):

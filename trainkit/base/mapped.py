@@ -22,7 +22,16 @@ _PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
 
 
 def is_mapped(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and getattr(tensor.untyped_storage(), "is_mapped", False)
+    return tensor.layout == torch.strided and hasattr(tensor.untyped_storage(), "mapped_from")
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """A mapped tensor as the host sees it, once the card has finished its work. Any other is returned as it is."""
+    if not is_mapped(tensor):
+        return tensor
+    torch.get_device_module(tensor.device).synchronize(tensor.device)
+    pages, view = vars(tensor.untyped_storage())["mapped_from"], torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return view.set_(pages, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -65,7 +74,7 @@ def _map(host: Tensor, device: torch.device) -> Tensor:
             "memory, raise `ulimit -l`, name fewer modules under offload, or let them compute on the host with "
             "placement.<path>=cpu."
         ) from None
-    vars(on_card.untyped_storage())["is_mapped"] = True
+    vars(on_card.untyped_storage())["mapped_from"] = host.untyped_storage()
     return on_card.detach()
 
 

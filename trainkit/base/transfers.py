@@ -43,15 +43,17 @@ def side_stream(card: torch.device, purpose: str) -> Any:
 class Copying:
     """Copies between tensors of one card, mapped or not, that overlap with the work which is queued after them."""
 
+    _pairs: Sequence[tuple[Tensor, Tensor]] = ()
+
     def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]], card: torch.device, purpose: str) -> None:
         """Each pair is a target and its source. Copies for one purpose run in turn."""
         self._runtime, self._card, side = torch.get_device_module(card), card, side_stream(card, purpose)
-        self._pairs = pairs  # or the allocator could hand their memory out again too early
         side.wait_stream(self._runtime.current_stream(card))
         with self._runtime.stream(side):
             for target, source in pairs:
                 target.copy_(source)
         self._done = side.record_event()
+        self._pairs = pairs  # or the allocator could hand their memory out again too early
 
     def join(self) -> None:
         """Later work on the card waits for the copies. The host does not."""

@@ -48,10 +48,7 @@ class _GradientHome:
 
     def __call__(self, weight: Tensor) -> None:
         grad = weight.grad
-        if grad is None or grad.layout != torch.strided or grad.requires_grad or mapped.is_mapped(grad):
-            return
-        if grad.is_cpu:  # in the plan's test step, where only its leaving counts
-            weight.grad = None
+        if grad is None or grad.is_cpu or grad.is_sparse or grad.requires_grad or mapped.is_mapped(grad):
             return
         if self._home is None or pytorch.has_aliases(self._home):  # someone has kept the last gradient
             self._home = mapped.zeros_like(grad, grad.device)

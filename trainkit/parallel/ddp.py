@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from trainkit.base import mapped
 from trainkit.base.world import World
 from trainkit.internals import pytorch
 
@@ -162,7 +163,7 @@ def _broadcast(tensors: Sequence[Tensor]) -> None:
 def _through_host(tensors: list[Tensor], collective: Callable[[Tensor], object]) -> None:
     """Run a collective in place, on flat host tensors."""
     groups: dict[object, list[Tensor]] = {}
-    for tensor in (each.data for each in tensors):
+    for tensor in (mapped.on_host(each.data) for each in tensors):
         if tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes > _SMALL:
             collective(tensor.view(-1))
         else:

@@ -113,6 +113,9 @@ class Costs:
             held[path] = own = held[path]._replace(state=0)
             if kind == "weights":
                 held[path] = own._replace(weights=own.weights - own.parameters, trained=0)
+        for path in (path for path in self.tables if held[path].parameters):
+            touched = len(self.inventory.tensors[path][0]) / 8  # a bit for each row
+            held[path] = held[path]._replace(weights=held[path].weights + touched)
         return held
 
     def _registered(self, path: str) -> float:

@@ -74,5 +74,8 @@ def _record(offloaded: Collection[str], subject: Subject, batches: list[Batch]) 
         wrap(subject.inventory.modules[path], Recompute(changing=set()))
     losses = [functools.partial(loss, each.fields) for each in micro_batches]
     dense = [path for path in offloaded if path not in subject.tables]
+    for parameter in {each for path in dense for each in subject.inventory.modules[path].parameters(recurse=False)}:
+        if parameter.requires_grad:  # its gradient leaves the card at once
+            parameter.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
     with weights.lent(subject.inventory, dense, subject.selected("recompute")):
         return trace.record(subject.inventory, losses, micro_batches)

@@ -24,7 +24,7 @@ def register(host: Tensor, device: torch.device) -> Tensor:
 
 def count(name: str, args: Sequence[Any], operands: Sequence[Tensor], written: Sequence[Tensor], result: Any) -> None:
     for tensor in operands:
-        if getattr(tensor.untyped_storage(), "is_mapped", False):
+        if hasattr(tensor.untyped_storage(), "mapped_from"):
             length = _bytes_used(name, args, result) if args and tensor is args[0] else tensor.nbytes
             is_written = any(tensor is each for each in written)
             if is_written:

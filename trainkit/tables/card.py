@@ -154,7 +154,7 @@ class CardStore(RowStore):
         (_, runs, sums), self._merged, device = self._merged, None, self._group.device
         with self._working():
             sizes = [rules.step_size(table.rule, lr, max(table.steps, 1)) for table in self.tables]
-            rates = send(torch.tensor([1.0, *sizes], dtype=torch.float32), device)  # there is no owner 0
+            rates = send(torch.tensor([1.0, *sizes], dtype=torch.float32), device)  # owners count from 1
             factor = rates[:1] if scale is None else send(scale.float(), device)
             if self._cached:
                 self._admit(runs)

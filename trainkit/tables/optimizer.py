@@ -15,7 +15,7 @@ from torch import Tensor
 from trainkit.base.mapped import is_mapped
 from trainkit.base.norms import total_norm
 from trainkit.base.world import World
-from trainkit.tables import whole
+from trainkit.tables import watch, whole
 from trainkit.tables.cache import slot_bytes
 from trainkit.tables.card import CardStore
 from trainkit.tables.sharding import ShardedStore
@@ -49,6 +49,10 @@ class RowOptimizer:
         if self._world.size == 1 or not self.tables:
             return contextlib.nullcontext()
         return whole.seen_whole(self.tables, whole.refuse if training else self._read_whole)
+
+    def for_callbacks(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside, every way of reading a weight gives its current rows."""
+        return watch.closely()
 
     def _whole(self, table: Table) -> Tensor:
         return self.store_of[table].lookup(table, Lookup(torch.arange(table.rows)))
