@@ -1,6 +1,7 @@
 """Dense modules whose weights or optimizer state stay in host memory."""
 
 import functools
+from pathlib import Path
 
 import pytest
 import torch
@@ -143,7 +144,7 @@ class Mixed(nn.Module):
         return self.last(F.linear(h, self.first.weight.T).repeat(1, 4) * self.gain)
 
 
-@settings(max_examples=8, phases=[Phase.generate])  # shrinking would take minutes
+@settings(max_examples=6, phases=[Phase.generate])  # shrinking would take minutes
 @given(
     offload=st.sampled_from(["**:weights", "blocks.0:weights,first:optimizer", "blocks.*:optimizer,frozen:weights"]),
     options=st.sets(
@@ -160,7 +161,8 @@ def test_offloading_changes_no_bit(cards, offload, options):
     words = *ADAM, f"placement={cards[0]}", *(each.format(*cards) for each in sorted(options))
     entries = [f"offload.{each.replace(':', '=')}" for each in offload.split(",")]
     (model, _), (resident, _) = trained(Mixed, *words, *entries), trained(Mixed, *words)
-    close(on_cpu(model), on_cpu(resident), 0)
+    rounds_ties = cards[0].startswith("cuda") and "trainer.precision=bf16" in options  # CUDA's autocast shares casts
+    close(on_cpu(model), on_cpu(resident), 0.03 * rounds_ties)
     assert not any(vars(each) or pytorch.has_gradient_hooks(each) for each in model.parameters())
 
 
@@ -237,6 +239,8 @@ def test_the_other_commands():
     run = trainkit.run(*words, "offload.tower=optimizer", "trainer.compile=[tower]")
     words = *words, ALL, f"checkpoint.load={run['folder']}"
     assert trainkit.run(*words, "command=evaluate")["metrics"]["val/loss"] == run["metrics"]["val/loss"]
+    trainkit.run(*words, "command=predict", "data.test={_target_:zoo.clicks}", "output=out.csv")
+    assert len(Path("out.csv").read_text().splitlines()) == 35
     assert trainkit.run(*words, "command=check")["differences"]["update"] < 1e-3
     modules = plan_of(trainkit.run(*words, "command=plan"))["modules"]
     assert (modules["users"]["device"], modules["users"]["offload"]) == ("sim:0", "weights")

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from trainkit.base import mapped
 from trainkit.base.nested import map_tensors, tensors
 from trainkit.base.wrappers import Call, Level, Wrapper, has_forward, wrap
 from trainkit.internals import pytorch
+from trainkit.offload import saved
 from trainkit.offload.fetching import Fetcher
 from trainkit.plan.inventory import Inventory
 from trainkit.plan.offload import early_bytes
@@ -62,7 +63,7 @@ class _Borrow(Wrapper):
         self._lender = lender
 
     def __call__(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        with self._lender.lending(), _saving_references(self._lender):
+        with self._lender.lending(), saved.by_reference(self._lender.casts, self._lender.for_backward):
             return call(*args, **kwargs)
 
 
@@ -83,8 +84,8 @@ class _Lender(pytorch.TorchDispatchMode):
         super().__init__()
         self._storages = weakref.WeakSet(each.untyped_storage() for each in weights)
         self._thread = _Thread(early_bytes(sum(each.nbytes for each in weights)))
-        self.casts: weakref.WeakKeyDictionary[Any, _Cast] = weakref.WeakKeyDictionary()  # by the result's storage
-        self._live_casts: weakref.WeakSet[_Cast] = weakref.WeakSet()
+        self.casts: weakref.WeakKeyDictionary[Any, saved.Cast] = weakref.WeakKeyDictionary()
+        self._live_casts: weakref.WeakSet[saved.Cast] = weakref.WeakSet()
 
     def is_weight(self, tensor: Tensor) -> bool:
         return tensor.layout == torch.strided and tensor.untyped_storage() in self._storages
@@ -119,7 +120,7 @@ class _Lender(pytorch.TorchDispatchMode):
         on_card, named = map_tensors(lambda each: fetch(each) if self.is_weight(each) else each, (args, kwargs))
         result = func(*on_card, **named)
         if name == "_to_copy" and self.is_weight(args[0]) and result.device == args[0].device:
-            self.casts[result.untyped_storage()] = cast = _Cast(args[0], functools.partial(func, **kwargs))
+            self.casts[result.untyped_storage()] = cast = saved.Cast(args[0], functools.partial(func, **kwargs))
             self._live_casts.add(cast)
         return result
 
@@ -140,64 +141,3 @@ class _Lender(pytorch.TorchDispatchMode):
             thread.fetcher.restart()
             pytorch.after_backward(thread.fetcher.restart)
         return thread.fetcher.fetch(tensor, look_ahead=backward is not None and not thread.is_lending)
-
-
-class _Cast:
-    """A weight in another type, as autocast makes. The backward pass makes it again, rather than keep it."""
-
-    def __init__(self, weight: Tensor, convert: Callable[[Tensor], Tensor]) -> None:
-        self._weight, self._values, self._convert = weight, weight.detach(), convert
-        self._version = pytorch.version(weight)
-        self._kept: Tensor | None = None
-
-    def keep_if_from(self, changing: Tensor) -> None:
-        if self._kept is None and pytorch.storage_key(changing) == pytorch.storage_key(self._values):
-            self._kept = self._convert(self._values)
-
-    def again(self, fetch: Callable[[Tensor], Tensor]) -> Tensor:
-        if self._kept is not None:
-            return self._kept
-        _require_version(self._weight, self._version)
-        return self._convert(fetch(self._values))
-
-
-def _require_version(tensor: Tensor, version: int) -> None:
-    """Autograd leaves this check out for tensors that pass through hooks."""
-    if pytorch.version(tensor) != version:
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"a tensor of shape {list(tensor.shape)}, in an offloaded module"
-        )
-
-
-class _Saver:
-    """Autograd's hooks for saved tensors. What it saves is a function that gives the tensor back."""
-
-    def __init__(self, lender: _Lender, outer: tuple[Call, Call] | None) -> None:
-        """`outer` hooks, such as those of checkpointing, go on deciding what is kept."""
-        self._lender, self._outer = lender, outer
-
-    def pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        if self._outer:
-            return functools.partial(self._outer[1], self._outer[0](tensor))
-        if tensor.layout == torch.strided and (cast := self._lender.casts.get(tensor.untyped_storage())):
-            geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-            return lambda: cast.again(self._lender.for_backward).as_strided(*geometry)
-        kept, version = tensor if tensor.is_leaf else tensor.detach(), pytorch.version(tensor)
-
-        def unchanged() -> Tensor:
-            _require_version(kept, version)
-            return kept
-
-        return unchanged
-
-    def unpack(self, saved: Callable[[], Tensor]) -> Tensor:
-        return self._lender.for_backward(saved())
-
-
-def _saving_references(lender: _Lender) -> contextlib.AbstractContextManager[Any]:
-    outer = pytorch.saved_tensor_hooks()
-    if not torch.is_grad_enabled() or (outer and isinstance(getattr(outer[0], "__self__", None), _Saver)):
-        return contextlib.nullcontext()
-    saver = _Saver(lender, outer)
-    return torch.autograd.graph.saved_tensors_hooks(saver.pack, saver.unpack)

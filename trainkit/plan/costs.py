@@ -158,9 +158,8 @@ class Costs:
         if not optimizer.is_elementwise:
             return 2 * max(self._held[path].largest for path in paths)
         copied = optimizer.state + 2 * any(self.offload[path] == "weights" for path in paths)
-        return slice_bytes(trained) * (
-            3 * copied + 2 * optimizer.takes_roots
-        )  # one arrives, one is updated, one leaves
+        # One slice arrives, one is updated and one leaves.
+        return slice_bytes(trained) * (3 * copied + 2 * optimizer.takes_roots)
 
     def _memory(self, device: torch.device, own: Collection[str], copied: list[str], time: Timeline) -> DeviceMemory:
         held = [(self._held if device == CPU else self._held_on_card)[path] for path in own]

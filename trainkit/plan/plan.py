@@ -60,7 +60,7 @@ class Estimate:
     memory: dict[torch.device, DeviceMemory] = field(default_factory=dict)
     copies: int = 0  # between devices, per step
     copied_bytes: int = 0
-    offloaded_bytes: int = 0  # that cross for `offload` in a step, at most
+    offloaded_bytes: int = 0  # that cross for `offload` in a step, if no row is in the cache
 
 
 @dataclass(frozen=True)

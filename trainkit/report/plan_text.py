@@ -84,8 +84,8 @@ def _offloading(plan: Plan) -> Iterator[str]:
     estimate = plan.estimate
     if registered := estimate.memory[CPU].registered:
         yield (
-            f"Offloaded: {size(registered)} of registered host memory, and up to {size(estimate.offloaded_bytes)} "
-            "more traffic per step."
+            f"Offloaded: {size(registered)} of registered host memory, and about {size(estimate.offloaded_bytes)} "
+            "more traffic per step, before any cache."
         )
     for card, each in estimate.memory.items():
         if each.cache:
