@@ -17,7 +17,7 @@ from trainkit.engine.finite import FiniteCheck
 from trainkit.engine.means import Means
 from trainkit.engine.optimizers import Optimizers
 from trainkit.engine.precision import LossScale
-from trainkit.engine.transfers import Arriving
+from trainkit.base.transfers import Arriving
 from trainkit.parallel.ddp import Replication
 from trainkit.placement.router import Frame, router
 from trainkit.tables.optimizer import RowOptimizer
