@@ -31,5 +31,5 @@ $(VENV)/.run: pyproject.toml
 
 $(VENV)/.test: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install "$(TORCH)" -e ".[test,transformers,optuna,slurm]"
+	$(BIN)/pip install "$(TORCH)" -e ".[test,lightning,lora,optuna,slurm]"
 	touch $@ $(VENV)/.run

@@ -20,7 +20,8 @@ from trainkit.config.schema import Config, FieldConfig
 
 # Each may import only from those before it, and packages in one group not from each other.
 LAYERS = """errors,charset,callback,imports,internals config sim base plan placement,tables,data,checkpoint,report
-offload tasks,parallel engine probes trainer assemble checking commands job sweeps cli api __init__,__main__"""
+offload tasks,parallel engine lightning probes trainer
+assemble checking commands job sweeps cli api __init__,__main__"""
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

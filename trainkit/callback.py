@@ -10,14 +10,34 @@ if TYPE_CHECKING:
 
 
 class Run(Protocol):
-    """What a callback may read of the run."""
+    """What a callback may read of the run, and ask of it."""
 
     model: torch.nn.Module
-    optimizer: torch.optim.Optimizer
     folder: Path
     rank: int
-    step: int
-    epoch: int
+
+    @property
+    def config(self) -> Any:
+        """The resolved settings, as in run.config.trainer.epochs or run.config["vars"]."""
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def epoch(self) -> int: ...
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer: ...
+
+    @property
+    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        """Those under the key `optimizers` by their names, and the main one as "optimizer"."""
+
+    def log(self, name: str, value: float | torch.Tensor) -> None:
+        """Write a number to metrics.jsonl and TensorBoard. The first process's value is kept."""
+
+    def log_image(self, name: str, image: torch.Tensor) -> None:
+        """Show [height, width] or [1, 3 or 4 channels, height, width] in TensorBoard: floats from 0 to 1, or bytes."""
 
     def stop(self) -> None:
         """End training in every process, after the current step."""
@@ -35,8 +55,11 @@ class Callback:
     def on_log(self, run: Run, values: dict[str, float]) -> None:
         """With each set of `train/...` or `val/...` values that goes to metrics.jsonl."""
 
+    def on_validate(self, run: Run) -> None:
+        """After each validation, in eval mode and without gradients. `trainer.monitor` may name what it logs."""
+
     def on_end(self, run: Run) -> None:
-        """After the last checkpoint of a run that was not interrupted."""
+        """After the last checkpoint of a run that was not interrupted, or at the end of `evaluate`."""
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values to keep in each checkpoint."""

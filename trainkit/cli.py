@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import signal
 import sys
@@ -17,9 +18,10 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from trainkit.base.console import outlive_the_terminal, say
-from trainkit.config.compose import BUILT_IN, PRIMARY, for_hydra, make_hydra, read_yaml, register_resolvers
+from trainkit.config.compose import BUILT_IN, PRIMARY, for_hydra, make_hydra, register_resolvers
 from trainkit.config.edits import unescape
 from trainkit.config.schema import Config
+from trainkit.config.yaml_files import read_yaml
 from trainkit.errors import Interrupted, TrainkitError, one_line
 from trainkit.job import Job, execute
 from trainkit.parallel.seats import under_torchrun
@@ -30,7 +32,7 @@ _EXAMPLES = """examples:
   python -m trainkit recipe=recsys placement.embeddings=cpu placement.tower=cuda:0
   python -m trainkit recipe=recsys placement.tower=cuda:1 simulate.devices=2   # without a GPU
   python -m trainkit recipe=recsys parallel.mode=ddp parallel.processes=2
-  python -m trainkit recipe=recsys command=evaluate checkpoint.load=outputs/recsys/<time>
+  python -m trainkit from_run=outputs/recsys/<time> command=evaluate
   python -m trainkit -m recipe=recsys optimizer.lr=1e-3,3e-3
   python -m trainkit --config-dir conf recipe=mine   # conf/recipe/mine.yaml
 
@@ -48,12 +50,17 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, _Parser]:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="config overrides")
     parser.add_argument("-h", "--help", action="store_true", help="show this")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
-    parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with recipe/<name>.yaml files of your own")
+    parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with recipes or config groups of your own")
+    parser.add_argument("-cn", "--config-name", metavar="NAME", help="start from NAME.yaml in that folder")
+    parser.add_argument("-sc", "--shell-completion", action="store_true", help='eval "$(trainkit -sc install=bash)"')
     parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config instead of running")
     parser.add_argument("--resolve", action="store_true", help="with --cfg, fill in interpolations")
     arguments = parser.parse_intermixed_args(words)
     arguments.overrides = [for_hydra(each) for each in arguments.overrides]
-    arguments.flags = ["--config-dir", arguments.config_dir] if arguments.config_dir else []
+    if arguments.config_name and not arguments.config_dir:
+        arguments.config_dir, arguments.config_name = os.path.split(os.path.join(".", arguments.config_name))
+    named = {"--config-dir": arguments.config_dir, "--config-name": arguments.config_name}
+    arguments.flags = [word for flag, value in named.items() if value for word in (flag, value)]
     return arguments, parser
 
 
@@ -69,10 +76,10 @@ def _help(parser: _Parser, config_dir: str | None) -> str:
 
 
 @contextlib.contextmanager
-def _hydra(config_dir: str | None) -> Iterator[Any]:
+def _hydra(arguments: argparse.Namespace) -> Iterator[Any]:
     register_resolvers()
     try:
-        yield make_hydra(config_dir)
+        yield make_hydra(arguments.config_dir, arguments.config_name)
     except OSError as error:
         raise TrainkitError(f"Cannot use {error.filename}: {error.strerror}. Choose another hydra.run.dir.") from None
     except (HydraException, OmegaConfBaseException) as error:
@@ -96,7 +103,7 @@ def run_one(words: list[str], given: dict[str, Any]) -> tuple[Summary, Config]:
         with contextlib.suppress(OSError):
             os.rmdir(HydraConfig.get().runtime.output_dir)  # if nothing came of it
 
-    with _hydra(arguments.config_dir) as hydra:
+    with _hydra(arguments) as hydra:
         hydra.run(PRIMARY, task, arguments.overrides, with_log_configuration=False)
     return outcome.result()
 
@@ -112,13 +119,15 @@ def main(words: list[str]) -> int:
         arguments, parser = _parse(words)
         if arguments.help or not words:
             print(_help(parser, arguments.config_dir))
+        elif arguments.shell_completion:
+            _complete(arguments.overrides)
         elif arguments.cfg:
-            with _hydra(arguments.config_dir) as hydra:
+            with _hydra(arguments) as hydra:
                 hydra.show_cfg(PRIMARY, arguments.overrides, arguments.cfg, None, arguments.resolve)
         elif arguments.multirun:
             from trainkit.sweeps.run import sweep
 
-            with _hydra(arguments.config_dir) as hydra:
+            with _hydra(arguments) as hydra:
                 sweep(hydra, arguments.overrides, arguments.flags)
         else:
             run_one(words, {})
@@ -132,6 +141,20 @@ def main(words: list[str]) -> int:
         say(f"Error: {error}", is_error=True)
         return 1
     return 0
+
+
+def _complete(request: list[str]) -> None:
+    """The line that is being typed may name a config folder, or be wrong so far."""
+    typed = os.environ.get("COMP_LINE", "").split()
+    pairs = (pair for pair in itertools.pairwise(typed) if pair[0] in ("-cd", "--config-dir", "-cn", "--config-name"))
+    try:
+        with _hydra(_parse([word for pair in pairs for word in pair])[0]) as hydra:
+            hydra.shell_completion(PRIMARY, request)
+    except (TrainkitError, ValueError, AssertionError) as error:
+        if not typed:
+            raise TrainkitError(
+                f'{one_line(error)}. For completion, run eval "$(trainkit -sc install=bash)".'
+            ) from None
 
 
 def _is_in_a_group() -> bool:

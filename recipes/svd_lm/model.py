@@ -24,7 +24,7 @@ def load(name: str) -> nn.Module:
 def step(model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Padding comes last in a window, so a causal model needs no mask for it."""
     target = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
-    logits = model(input_ids=batch["input_ids"]).logits
+    logits = model(input_ids=batch["input_ids"], use_cache=False).logits
     losses = F.cross_entropy(logits.flatten(0, 1).float(), target.flatten(), ignore_index=IGNORED, reduction="none")
     return {"loss": losses.sum() / count_tokens(batch), "output": losses.detach().view(target.shape), "target": target}
 

@@ -11,6 +11,7 @@ from trainkit.base import devices, memory
 from trainkit.base.world import World
 from trainkit.checkpoint import folder as checkpoints
 from trainkit.checkpoint import weights
+from trainkit.checkpoint.averaged import averaged
 from trainkit.checkpoint.grown import Grown
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.schema import Config
@@ -19,6 +20,8 @@ from trainkit.data.encoding import Encoding
 from trainkit.data.holdouts import Draw
 from trainkit.data.splits import Splits, Start
 from trainkit.errors import TrainkitError
+from trainkit.lightning.data import make_datamodule, open_datamodule
+from trainkit.lightning.stand_in import StandIn
 from trainkit.parallel.hosts import Hosts
 
 log = logging.getLogger(__name__)
@@ -40,6 +43,7 @@ class Context:
     targets: Targets
     watch: memory.PeakWatch
     cleanup: contextlib.ExitStack  # ends with the command, and takes the wrappers off the model
+    datamodule: Any = None  # Lightning's
 
 
 @contextlib.contextmanager
@@ -53,6 +57,8 @@ def opened(config: Config, folder: Path, run_folder: Path, world: World, given: 
         if world.size > 1:
             hosts.announce()
         checkpoint = _find_checkpoint(config, run_folder, world)
+        if checkpoint and config.command in ("evaluate", "predict", "export"):
+            checkpoint = averaged(checkpoint)
         start = checkpoint or _starting_weights(config)
         splits = _splits(config, start, given)
         targets = Targets(
@@ -64,7 +70,11 @@ def opened(config: Config, folder: Path, run_folder: Path, world: World, given: 
                 "total_steps": lambda _: _known_total_steps(config, splits),
             }
         )
-        yield Context(config, folder, given, world, hosts, machine, checkpoint, start, splits, targets, watch, cleanup)
+        if datamodule := make_datamodule(config, splits):
+            open_datamodule(StandIn(None, config, world, folder, splits, datamodule), config, world, splits, cleanup)
+        yield Context(
+            config, folder, given, world, hosts, machine, checkpoint, start, splits, targets, watch, cleanup, datamodule
+        )
 
 
 def _survey(config: Config, world: World) -> devices.Machine:
@@ -83,7 +93,8 @@ def _find_checkpoint(config: Config, run_folder: Path, world: World) -> Checkpoi
 
 def _starting_weights(config: Config) -> weights.Weights | None:
     if not config.checkpoint.extend:
-        return weights.open_weights(config.checkpoint.weights) if config.checkpoint.weights else None
+        start = weights.open_weights(config.checkpoint.weights) if config.checkpoint.weights else None
+        return averaged(start) if isinstance(start, Checkpoint) else start
     if config.command not in ("train", "plan", "check"):
         raise TrainkitError(f"checkpoint.extend is for training. For command={config.command}, use checkpoint.load.")
     return Grown(checkpoints.open_path(config.checkpoint.extend, "checkpoint.extend").path)

@@ -10,12 +10,16 @@ from trainkit.base import randomness
 from trainkit.config.paths import Tree
 from trainkit.config.targets import call
 from trainkit.errors import TrainkitError, listing
+from trainkit.lightning import hooks
+from trainkit.lightning.data import open_module
+from trainkit.lightning.stand_in import StandIn
+from trainkit.lightning.task import LightningTask
 from trainkit.plan.inventory import Inventory, take_inventory
 from trainkit.plan.shape_only import ShapeOnly
 from trainkit.probes.subject import Subject
 from trainkit.tables import setup
 from trainkit.tables.construct import Construction
-from trainkit.tasks.make import make_task
+from trainkit.tasks.make import make_task, make_turns
 from trainkit.tasks.method import Method
 
 log = logging.getLogger(__name__)
@@ -38,6 +42,7 @@ def build_model(context: Context, given: nn.Module | None) -> Subject:
                 key = f"transforms.{index}"
                 changed = call(targets.function(spec, key), key, model)
                 model = model if changed is None else _module(changed, key)
+            lightning = _set_up_lightning(context, model)
         tables = setup.find(model, config.tables.modules)
         construction.finish([module.weight for module in tables.values()])
 
@@ -46,8 +51,24 @@ def build_model(context: Context, given: nn.Module | None) -> Subject:
     for path in Tree(named).select_all(config.trainer.freeze, "trainer.freeze"):
         named[path].requires_grad_(False)
     method = config.predict.method if config.command == "predict" else None
-    task = Method(method, config.task, model) if method else make_task(config.task, targets, model)
-    return Subject(config, audited(model), tables, task)
+    task = Method(method, config.task, model) if method else lightning or make_task(config.task, targets, model)
+    turns = make_turns(config, targets, model) if config.command in ("train", "plan", "check") else {}
+    return Subject(config, audited(model), tables, task, turns)
+
+
+def _set_up_lightning(context: Context, model: nn.Module) -> LightningTask | None:
+    """Its `setup` may add modules, and its dataloaders stand in for data that is not given."""
+    config, world = context.config, context.world
+    drives_itself = hooks.is_module(model) and hooks.drives_itself(model, config.task)
+    if context.datamodule:
+        called = (*hooks.TRANSFERS, "state_dict") if drives_itself else ()
+        hooks.warn_of_uncalled(context.datamodule, called, also=["state_dict"])
+    if not drives_itself:
+        return None
+    trainer = StandIn(model, config, world, context.folder, context.splits, context.datamodule)
+    task = context.cleanup.enter_context(LightningTask(config, context.targets, trainer, world).attached())
+    open_module(trainer, config, world, context.splits, context.cleanup)
+    return task
 
 
 def audited(model: nn.Module) -> Inventory:

@@ -109,8 +109,9 @@ def _costs(
     config, world, inventory = context.config, context.world, built.inventory
     optimizer = OptimizerCost(0, False)
     if built.trains:
-        make = context.targets.partial(config.optimizer, "optimizer")
-        optimizer = world.first(lambda: optimizer_cost(make))
+        specs = {f"optimizers.{name}.optimizer": each.optimizer or {} for name, each in config.optimizers.items()}
+        makers = [context.targets.partial(spec, key) for key, spec in {"optimizer": config.optimizer, **specs}.items()]
+        optimizer = world.first(lambda: max(map(optimizer_cost, makers), key=lambda each: each.state))
     ratios = {path: rules.state_ratio(table_rule(built), each.embedding_dim) for path, each in built.tables.items()}
     lent = [path for path, kind in kinds.items() if kind == "weights"]
     trace = world.first(lambda: trace_step(built, source, processes, lent)) if any(world.gather(bool(traced))) else None

@@ -1,21 +1,28 @@
 """The last stage: the optimizers, and the exchange of gradients."""
 
+import copy
 import functools
 import logging
+from collections.abc import Collection
 
-from torch import nn
+from torch import Tensor, nn
 
 from trainkit.assemble.context import Context
 from trainkit.assemble.planning import Planned
 from trainkit.base import randomness
 from trainkit.config.paths import Tree
+from trainkit.config.targets import call
+from trainkit.engine.average import Average
 from trainkit.engine.dense import DenseOptimizer
-from trainkit.engine.engine import Engine, Training
-from trainkit.engine.groups import make_groups
+from trainkit.engine.engine import Engine, Phase, Training
+from trainkit.engine.groups import Groups, Parameters, deal_out, make_groups
 from trainkit.engine.optimizers import Optimizer, Optimizers
 from trainkit.engine.precision import LossScale
 from trainkit.engine.schedules import Schedule
-from trainkit.errors import TrainkitError
+from trainkit.errors import TrainkitError, suggest
+from trainkit.lightning.engine import LightningEngine
+from trainkit.lightning.optimizers import own_optimizers
+from trainkit.offload.state import being_made
 from trainkit.parallel.ddp import Replication
 from trainkit.tasks.task import Task
 
@@ -24,52 +31,104 @@ log = logging.getLogger(__name__)
 
 def prepare_training(context: Context, planned: Planned, engine: Engine, mode: str) -> None:
     """`mode` says whether the monitored value should fall or rise."""
-    config, tables = context.config, engine.tables
+    config, built, tables = context.config, planned.built, engine.tables
     rows = {table.weight for table in tables.tables}
     parameters = {name: each for name, each in trainable(engine.task).items() if each not in rows}
     if not parameters and not any(each.requires_grad for each in rows):
         raise TrainkitError(
             "The model has no trainable parameters. Check trainer.freeze, and that its layers are registered."
         )
-    dense = dense_optimizer(context, engine.model, parameters, mode)
-    is_simple = len({each.device for each in parameters.values()}) == 1 and not rows
-    if dense.needs_closure and (not is_simple or config.trainer.clip_norm or config.trainer.precision == "fp16"):
-        raise TrainkitError(
-            "optimizer: this one takes all gradients as one vector, so it cannot be used with tables, several "
-            "devices, trainer.clip_norm or fp16. Drop those, or choose another optimizer."
-        )
-    optimizers: dict[str, Optimizer] = {"optimizer": dense}
-    if rows:
-        optimizers["tables"], tables.factor = tables, dense.factor
-    replication = _replication(context, planned, list(parameters.values())) if context.world.size > 1 else None
+    if isinstance(engine, LightningEngine) and engine.task.makes_optimizers:
+        dense = own_optimizers(engine.task.trainer, rows)
+        parameters |= {name: each for own in dense.values() for name, each in own.parameters.items()}
+    else:
+        dense = dense_optimizers(context, engine.task, rows, mode)
+    _check_closures(context, list(dense.values()), has_tables=bool(rows))
+    for line in (line for each in dense.values() for line in each.sizes()):
+        log.info(line)
+
+    def phase(task: Task, own: list[DenseOptimizer], prefix: str = "") -> Phase:
+        optimizers: dict[str, Optimizer] = {each.key: each for each in own}
+        if rows and task is engine.task:
+            optimizers["tables"], tables.factor = tables, dense[""].factor
+        return Phase(task, Optimizers(optimizers), _replication(context, planned, own), prefix)
+
+    phases = [phase(task, [dense[name]], f"{name}/") for name, task in built.turns.items()]
+    phases.append(phase(engine.task, [each for name, each in dense.items() if name not in built.turns]))
     loss_scale = LossScale() if config.trainer.precision == "fp16" else None
-    training = Training(parameters, Optimizers(optimizers), dense, replication, config.trainer.clip_norm, loss_scale)
-    engine.start_training(training, [planned.built.inventory.modules[path] for path in planned.built.selected("eval")])
+    average = _average(context, engine, parameters)
+    training = Training(parameters, list(dense.values()), phases, config.trainer.clip_norm, loss_scale, average)
+    engine.start_training(training, [built.inventory.modules[path] for path in built.selected("eval")])
+    if context.world.size > 1:
+        randomness.seed_all(config.seed, 0, context.world.rank)  # each rank drops out its own units
 
 
-def trainable(task: Task) -> dict[str, nn.Parameter]:
+def trainable(task: Task) -> Parameters:
     names = {each: name for name, each in task.model.named_parameters()}
     if isinstance(task.loss, nn.Module):
         names |= {each: name for name, each in task.loss.named_parameters("task.loss") if each not in names}
     return {name: each for each, name in names.items() if each.requires_grad}
 
 
-def dense_optimizer(
-    context: Context, model: nn.Module, parameters: dict[str, nn.Parameter], mode: str
-) -> DenseOptimizer:
-    config, targets = context.config, context.targets
-    tree = Tree({**dict(model.named_modules(remove_duplicate=False)), **dict(model.named_parameters())})
-    groups = make_groups(parameters, tree, config.param_groups, targets)
+def dense_optimizers(context: Context, task: Task, rows: Collection[Tensor], mode: str) -> dict[str, DenseOptimizer]:
+    """By their names under `optimizers`, after that of `optimizer`, whose name is empty. `rows` are left out."""
+    config, model = context.config, task.model
+    parameters = {name: each for name, each in trainable(task).items() if each not in rows}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    every_name = Tree(modules | dict(model.named_parameters(remove_duplicate=False)))
+    dealt = deal_out(parameters, rows, every_name, config.optimizers)
+    groups = make_groups(dealt, Tree(modules | dict(model.named_parameters())), config.param_groups, context.targets)
+    return {name: _dense(context, name, dealt[name], groups[name], mode) for name in ("", *config.optimizers)}
+
+
+def _dense(context: Context, name: str, parameters: Parameters, groups: Groups, mode: str) -> DenseOptimizer:
+    config, targets, own = context.config, context.targets, context.config.optimizers.get(name)
+    spec, key = (own.optimizer, f"optimizers.{name}.optimizer") if own else (config.optimizer, "optimizer")
+    make = targets.partial(spec or {}, key)
+    with being_made(parameters.values()):
+        optimizer = call(make, key, [copy.copy(group) for group in groups.values()])
+    for pattern, group in groups.items():
+        for argument in group.keys() - {"params", *optimizer.defaults}:
+            hint = suggest(argument, optimizer.defaults, "arguments")
+            raise TrainkitError(f"param_groups.{pattern}.{argument}: the {key} takes no such argument. {hint}")
     schedule = functools.partial(Schedule, spec=config.scheduler, targets=targets, mode=mode)
-    return DenseOptimizer(parameters, groups, targets.partial(config.optimizer, "optimizer"), schedule)
+    if own and own.scheduler != "same":
+        schedule = functools.partial(schedule, spec=own.scheduler, key=f"optimizers.{name}.scheduler")
+    return DenseOptimizer(parameters, optimizer, list(groups), make, schedule, name)
 
 
-def _replication(context: Context, planned: Planned, parameters: list[nn.Parameter]) -> Replication:
-    modules, held = planned.plan.modules, planned.built.inventory.tensors
+def _check_closures(context: Context, dense: list[DenseOptimizer], has_tables: bool) -> None:
+    trainer = context.config.trainer
+    for each in (each for each in dense if each.needs_closure):
+        is_alone = len(dense) == 1 and len({own.device for own in each.parameters.values()}) == 1 and not has_tables
+        if not is_alone or trainer.clip_norm or trainer.precision == "fp16":
+            raise TrainkitError(
+                f"{each.key}: this one takes all gradients as one vector, so it cannot be used with tables, several "
+                "devices or optimizers, trainer.clip_norm or fp16. Drop those, or choose another optimizer."
+            )
+
+
+def _replication(context: Context, planned: Planned, dense: list[DenseOptimizer]) -> Replication | None:
+    if context.world.size == 1:
+        return None
+    modules, held, built = planned.plan.modules, planned.built.inventory.tensors, planned.built
+    parameters = list(dict.fromkeys(parameter for each in dense for parameter in each.parameters.values()))
     during = {each for path in held if modules[path].parallel.reduction == "overlapped" for each in held[path]}
-    replication = Replication(
-        parameters, [each for each in parameters if each in during], planned.built.model, context.world
-    )
+    overlapped = [each for each in parameters if each in during and each.requires_grad and not built.task.is_manual]
+    replication = Replication(parameters, overlapped, built.model, context.world)
     context.cleanup.callback(replication.close)
-    randomness.seed_all(context.config.seed, 0, context.world.rank)  # each rank drops out its own units
     return replication
+
+
+def _average(context: Context, engine: Engine, parameters: Parameters) -> Average | None:
+    if not (config := context.config.trainer.ema):
+        return None
+    if trained := [table.path for table in engine.tables.tables if table.weight.requires_grad]:
+        raise TrainkitError(
+            f"trainer.ema would go through all rows of the table {trained[0]} in every step, and double its size. "
+            "Remove trainer.ema, or train it as an ordinary module, with tables.modules=[]."
+        )
+    wanted, saved = set(parameters.values()), reversed(engine.model.state_dict(keep_vars=True).items())
+    names = {each: name for name, each in saved if isinstance(each, nn.Parameter) and each in wanted}
+    device = context.machine.resolve(config.device, "trainer.ema.device")
+    return Average({name: each for each, name in reversed(names.items())}, config.decay, device)

@@ -30,7 +30,8 @@ class Comparison:
     def __init__(self, engine: Engine, reference: Reference, tolerance: float) -> None:
         self._engine, self._reference, self._tolerance = engine, reference, tolerance
         self._tables = {table.name: table for table in engine.tables.tables}
-        self._checks_updates = not engine.training.dense.needs_closure
+        self._checks_updates = not engine.training.dense[0].needs_closure
+        self._phase = engine.training.phases[-1]
         if not self._checks_updates:
             log.info("This optimizer computes the loss itself, so its update is not checked.")
 
@@ -42,7 +43,7 @@ class Comparison:
             expected = plain.task(whole[0].fields).loss
             expected.backward()
         with no_dropout(engine.model), output_sums(engine.model) as sums:
-            loss = engine.compute_gradients(engine.weigh(own), number)
+            loss = engine.compute_gradients(self._phase, engine.weigh(own), number)
         gradients = self._gradients()
         loss_gap, gaps = abs(loss - expected.item()) / max(abs(expected.item()), 1e-6), self._gradient_gaps(gradients)
         if not (loss_gap <= self._tolerance and max(gaps).size <= self._tolerance):
@@ -54,7 +55,7 @@ class Comparison:
                 f"differs is {label(parent(first.name) if culprit is None else culprit)}. "
                 "Keep its batch whole, or check task.weight."
             )
-        update = self._update(gradients, number) if not engine.training.dense.needs_closure else None
+        update = self._update(gradients, number) if not engine.training.dense[0].needs_closure else None
         log.info(
             f"step {number}: the loss differs by {loss_gap:.1e}, gradients by at most {max(gaps).size:.1e} "
             f"({max(gaps).name})" + (f", and updates by at most {update.size:.1e} ({update.name})" if update else "")
@@ -108,7 +109,7 @@ class Comparison:
         }
         before = {name: plain[name].detach()[part].clone() for name, part in parts.items()}
         self._update_reference(gradients)
-        self._engine.update(number)
+        self._engine.update(self._phase, number)
         self._engine.settle()
         gaps = []
         with torch.no_grad():

@@ -2,17 +2,20 @@
 
 import copy
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainkit.assemble.context import Context
 from trainkit.assemble.model import build_model
-from trainkit.assemble.training import dense_optimizer, trainable
+from trainkit.assemble.training import dense_optimizers, trainable
 from trainkit.base.devices import CPU
 from trainkit.base.memory import lazy_zeros
 from trainkit.base.world import World
 from trainkit.checkpoint import weights
+from trainkit.lightning.optimizers import own_optimizers
+from trainkit.lightning.task import LightningTask
 from trainkit.placement.inputs import unroute
 from trainkit.placement.move import move_model
 from trainkit.tables import setup
@@ -31,12 +34,14 @@ class Reference:
         if context.weights:
             weights.load(built.model, context.weights, {}, strict=context.checkpoint is not None)
         self.model, self.task, self.parameters = built.model, built.task, trainable(built.task)
-        tables = {module.weight for module in built.tables.values()}
+        tables: set[Any] = {module.weight for module in built.tables.values()}
         self._rules = {
             name: _RowRule(config.tables.optimizer) for name, each in self.parameters.items() if each in tables
         }
-        dense = {name: each for name, each in self.parameters.items() if name not in self._rules}
-        self._dense = dense_optimizer(context, self.model, dense, "min")
+        if isinstance(self.task, LightningTask) and self.task.makes_optimizers:
+            self._dense = list(own_optimizers(self.task.trainer, tables).values())
+        else:
+            self._dense = list(dense_optimizers(context, self.task, tables, "min").values())
 
     def update(self, gradients: Mapping[str, Tensor]) -> None:
         """Take a step with these gradients. A table's is sparse, with each row once."""
@@ -47,12 +52,14 @@ class Reference:
                 each.mul_(factor)
         for name, parameter in self.parameters.items():
             parameter.grad = gradients.get(name)
-        self._dense.optimizer.step()
+        for dense in self._dense:
+            dense.optimizer.step()
         for name in self._rules.keys() & gradients.keys():
             self._rules[name].step(
-                self.parameters[name], gradients[name], self._config.tables.lr * self._dense.factor()
+                self.parameters[name], gradients[name], self._config.tables.lr * self._dense[0].factor()
             )
-        self._dense.advance()
+        for dense in self._dense:
+            dense.advance()
 
 
 class _RowRule:

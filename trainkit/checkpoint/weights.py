@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainkit.checkpoint import folder
+from trainkit.checkpoint import adapters, folder
 from trainkit.checkpoint.grown import Grown
 from trainkit.checkpoint.manifest import ENCODING
 from trainkit.checkpoint.reader import Checkpoint
@@ -31,6 +31,7 @@ class Foreign:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.is_adapter = path.stem == "adapter_model" and path.with_name(adapters.CONFIG).is_file()
         loaded: Any
         try:
             with open(path, "rb") as file:
@@ -74,6 +75,8 @@ Weights = Checkpoint | Foreign
 
 def open_weights(given: str) -> Weights:
     path = folder.followed(given)
+    if (path / adapters.CONFIG).is_file():
+        path = next(path.glob("adapter_model.*"), path / "adapter_model.safetensors")
     return Foreign(path) if path.is_file() else folder.open_path(given, "checkpoint.weights")
 
 
@@ -89,6 +92,8 @@ def saved_encoding(weights: Weights) -> dict[str, Any] | None:
 
 def load(model: nn.Module, source: Weights, shards: Shards, strict: bool) -> None:
     """Copy into the model's own tensors. Without `strict`, names are matched loosely and misfits are listed."""
+    if isinstance(source, Foreign) and source.is_adapter:
+        return adapters.load_adapter(model, source.path, source.tensors)
     targets = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     made, strict = source.extra_state(), strict or isinstance(source, Grown)
     for name in targets.keys() & made.keys():

@@ -14,6 +14,7 @@ from trainkit.assemble.planning import plan_model
 from trainkit.assemble.training import prepare_training
 from trainkit.checking.comparison import Comparison
 from trainkit.checking.reference import Reference
+from trainkit.errors import TrainkitError
 from trainkit.report.summary import Summary
 
 log = logging.getLogger(__name__)
@@ -22,9 +23,15 @@ _TOLERANCES = {"fp32": 1e-3, "bf16": 1e-1, "fp16": 2e-2}  # relative to the larg
 
 
 def run(context: Context) -> Summary:
-    config, world, source = context.config, context.world, context.splits.get("train")
+    config, world = context.config, context.world
     reference = Reference(context)
-    planned = plan_model(context, build_model(context, context.given.get("model")), source)
+    built, source = build_model(context, context.given.get("model")), context.splits.get("train")
+    if built.turns or built.task.is_manual:
+        raise TrainkitError(
+            "command=check compares one loss and one update in a step, but optimizers.<name>.step and Lightning's "
+            "manual optimization make several. Compare the losses of a short run with those under placement=cpu."
+        )
+    planned = plan_model(context, built, source)
     engine = place_model(context, planned)
     prepare_training(context, planned, engine, "min")
     engine.training.loss_scale = None

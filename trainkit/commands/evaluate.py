@@ -6,38 +6,58 @@ from trainkit.assemble.context import Context
 from trainkit.assemble.model import build_model
 from trainkit.assemble.placing import place_model
 from trainkit.assemble.planning import plan_model
-from trainkit.base.console import values_text
+from trainkit.assemble.training import dense_optimizers
+from trainkit.base.console import shown, values_text
 from trainkit.commands.accounts import skipped
+from trainkit.engine.dense import DenseOptimizer
+from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError
 from trainkit.report.gauges import Gauges
-from trainkit.report.records import Records
 from trainkit.report.summary import Summary
 from trainkit.trainer.metrics import Metrics
+from trainkit.trainer.run import Position, Run, make_callbacks
 from trainkit.trainer.scoring import score
 
 log = logging.getLogger(__name__)
 
 
 def run(context: Context) -> Summary:
-    config = context.config
-    sources = {name: context.splits.get(name) for name in ("val", "test") if context.splits.has(name)}
+    config, splits, checkpoint = context.config, context.splits, context.checkpoint
+    built = build_model(context, context.given.get("model"))
+    sources = [splits.get(name) for name in ("val", "test") if splits.has(name)]
     if not sources:
         raise TrainkitError("command=evaluate has nothing to score. Set data.val or data.test.")
-    if not context.weights:
+    if context.weights:
+        log.info(f"Scoring {shown(context.weights.path)}" + (f", of step {checkpoint.step}." if checkpoint else "."))
+    else:
         log.warning("Scoring the model as it is built. For trained weights, set checkpoint.load to a run folder.")
     metrics = Metrics(config.task, context.targets)
-    built = build_model(context, context.given.get("model"))
-    engine = place_model(context, plan_model(context, built, next(iter(sources.values()))))
-    gauges = Gauges(engine.devices, context.watch)
-    values: dict[str, float] = {}
-    step = context.checkpoint.step if context.checkpoint else 0
-    for source in sources.values():
-        values |= score(engine, source, metrics, step, config.trainer.micro_batches)
-        gauges.samples += source.samples or 0
-    if context.world.rank == 0:
-        records = Records(context.folder)
-        records.write(step, 0, values, {})
-        records.close()
-    log.info(values_text(values))
-    summary: Summary = {"steps": step, "samples": gauges.samples, "metrics": values, "best": None}
-    return summary | gauges.summary(context.world) | skipped(context.splits, context.world)
+    engine = place_model(context, plan_model(context, built, sources[0]))
+    gauges, run = Gauges(engine.devices, context.watch), _run_of(context, engine)
+    with run.recording():
+        run.call("on_start")
+        values: dict[str, float] = {}
+        for source in sources:
+            values |= score(engine, source, metrics, run, config.trainer.micro_batches, is_last=source is sources[-1])
+            gauges.samples += source.samples or 0
+        run.record(values, epoch=0)
+        log.info(values_text(values))
+        run.call("on_end")
+    summary: Summary = {"steps": run.step, "samples": gauges.samples, "metrics": run.at.metrics, "best": None}
+    summary["checkpoint"] = str(context.weights.path) if context.weights else None
+    return summary | gauges.summary(context.world) | skipped(splits, context.world)
+
+
+def _run_of(context: Context, engine: Engine) -> Run:
+    """Callbacks see the checkpoint's step and epoch, and have their saved state."""
+    callbacks, rows = make_callbacks(context.config, context.targets), {each.weight for each in engine.tables.tables}
+
+    def optimizers() -> list[DenseOptimizer]:
+        return list(dense_optimizers(context, engine.task, rows, "min").values())
+
+    run = Run(engine, callbacks, context.config, context.folder, optimizers)
+    if checkpoint := context.checkpoint:
+        run.at = Position(checkpoint.step, checkpoint.state["position"]["epoch"])
+        for name in callbacks.keys() & checkpoint.state["callbacks"].keys():
+            callbacks[name].load_state_dict(checkpoint.decode(checkpoint.state["callbacks"][name]))
+    return run

@@ -1,6 +1,7 @@
 """`command=export`: a checkpoint's weights as one safetensors file, for the bare model in plain PyTorch."""
 
 import logging
+from pathlib import Path
 
 from torch import Tensor
 
@@ -17,11 +18,25 @@ _LARGEST_SPARSE = 1 << 30  # elements; a sparse tensor up to this size is export
 
 
 def run(context: Context) -> Summary:
-    checkpoint, output = context.weights, protection.output_of(context)
+    checkpoint = context.weights
     if not isinstance(checkpoint, Checkpoint):
         raise TrainkitError(
             "command=export needs a checkpoint. Set checkpoint.load to a run folder or <run>/checkpoints/best."
         )
+    is_plain = context.config.export.format == "safetensors"
+    output = _write_safetensors(context, checkpoint) if is_plain else _write_folder(context, checkpoint)
+    log.info(f"Wrote {output}: the weights of step {checkpoint.step}.")
+    return {"steps": checkpoint.step, "output": str(output)}
+
+
+def _write_folder(context: Context, checkpoint: Checkpoint) -> Path:
+    from trainkit.commands import pretrained  # which imports all that building a model takes
+
+    return pretrained.write(context, checkpoint)
+
+
+def _write_safetensors(context: Context, checkpoint: Checkpoint) -> Path:
+    output = protection.output_of(context)
     if output.suffix != ".safetensors":
         raise TrainkitError(
             f"output={output}: export writes safetensors. Use output={output.with_suffix('.safetensors')}."
@@ -39,6 +54,5 @@ def run(context: Context) -> Summary:
         )
     with replacing(output) as aside:  # tied weights are written under each of their names, for a strict load
         tensorfile.write(aside, {name: checkpoint.stream(name) for name in checkpoint.shapes} | sparse)
-    log.info(f"Wrote {output}: the weights of step {checkpoint.step}.")
     serving.write(checkpoint, *beside)
-    return {"steps": checkpoint.step, "output": str(output)}
+    return output

@@ -15,8 +15,8 @@ def run(context: Context) -> Summary:
         from trainkit.tables import kernels
 
         kernels.sort()
-    source = context.splits.get("train") if context.splits.has("train") else None
-    plan = plan_model(context, build_model(context, context.given.get("model")), source).plan
+    built = build_model(context, context.given.get("model"))
+    plan = plan_model(context, built, context.splits.get("train") if context.splits.has("train") else None).plan
     return {
         "fits": all(each.fits for each in plan.estimate.memory.values()),
         "peak_bytes": plan.to_json()["peak_bytes"],

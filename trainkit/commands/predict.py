@@ -27,6 +27,7 @@ from trainkit.data.stitching import Stitcher, names_of
 from trainkit.data.stores import PartStore
 from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError, listing
+from trainkit.lightning.task import LightningTask
 from trainkit.probes.subject import Subject
 from trainkit.report.gauges import Gauges
 from trainkit.report.summary import Summary
@@ -75,13 +76,14 @@ def _inputs(context: Context, built: Subject) -> Splits:
     unread = [name for name in (task.target, task.sample_weight) if name not in inputs]
     if isinstance(built.task, Method) and (taken := built.task.takes(fields)):
         unread = [name for name in fields if name not in taken]
-    is_by_step = task.step and task.inputs is None and not isinstance(built.task, Method)
+    is_by_step = isinstance(built.task, LightningTask) or (task.step and not isinstance(built.task, Method))
+    is_by_step = is_by_step and task.inputs is None
     return context.splits.for_predicting(unread, list(fields) if is_by_step else [])
 
 
 def _with_placeholders(context: Context, built: Subject, splits: Splits) -> Subject:
     config, source = context.config, splits.get("test")
-    if not splits.of_test.optional or not isinstance(source, ArraySource):
+    if not splits.of_test.optional or not isinstance(source, ArraySource) or isinstance(built.task, LightningTask):
         return built
     saved = context.checkpoint.state.get("fields", {}) if context.checkpoint else {}
     missing = {}
@@ -126,12 +128,14 @@ def _outputs(context: Context, engine: Engine, source: Source, with_labels: bool
     batches = source.batches(0, 0, world.rank, world.size, config.trainer.micro_batches)
     progress = Progress("predicting", source.samples, visible=world.rank == 0)
     with progress, engine.evaluating(context.checkpoint.step if context.checkpoint else 0), contextlib.closing(batches):
+        engine.begin("predict")
         for batch in batches:
             outputs = engine.predict_batch(batch)
             own = [_columns(each, part.rows, labels) for each, part in zip(outputs, batch, strict=True)]
             for rows in (rows for share in world.gather(own) for rows in share):
                 progress.advance(done := done + count_of(rows))
                 yield rows
+        engine.end("predict")
 
 
 def _columns(output: Any, rows: int, labels: Any) -> Rows:

@@ -17,13 +17,16 @@ from trainkit.callback import Callback
 from trainkit.checkpoint.grown import Grown
 from trainkit.commands.accounts import skipped
 from trainkit.config.schema import TaskConfig
+from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError
+from trainkit.lightning.task import LightningTask
 from trainkit.probes.subject import Subject
 from trainkit.report.gauges import Gauges
 from trainkit.report.summary import Summary
 from trainkit.report.text import rate
 from trainkit.trainer.loop import Trainer
 from trainkit.trainer.metrics import Metrics
+from trainkit.trainer.run import Run, make_callbacks, with_hook
 from trainkit.trainer.scoring import Best, monitor_mode
 
 log = logging.getLogger(__name__)
@@ -32,29 +35,26 @@ _PROFILED_STEPS = 5
 
 def run(context: Context) -> Summary:
     config, splits = context.config, context.splits
-    source = splits.get("train")
+    for name in filter(splits.has, ("train", "val")):  # mistakes in the data show before a large model is built
+        splits.get(name)
+    built, source = build_model(context, context.given.get("model")), splits.get("train")
     has_val = splits.has("val") and bool(splits.get("val"))
     metrics = Metrics(config.task if has_val else TaskConfig(), context.targets)
-    planned = plan_model(context, build_model(context, context.given.get("model")), source)
-    best = Best(config.trainer.monitor, _rehearsed_mode(context, planned.built, metrics) if has_val else "min")
+    planned = plan_model(context, built, source)
+    best = Best(config.trainer.monitor, _rehearsed_mode(context, built, metrics) if has_val else "min")
     engine = place_model(context, planned)
     prepare_training(context, planned, engine, best.mode)
+    callbacks = make_callbacks(config, context.targets)
     if not has_val:
-        if config.trainer.patience or config.trainer.val_every or engine.training.dense.schedule.on_plateau:
-            raise TrainkitError(
-                "trainer.patience, trainer.val_every and plateau schedules need validation. "
-                "Set data.val, as in data.val=0.1."
-            )
-        log.info("There is no data.val, so no validation and no best checkpoint. data.val=0.1 holds out a tenth.")
-    callbacks = {name: context.targets.create(spec, f"callbacks.{name}") for name, spec in config.callbacks.items()}
-    for name, callback in callbacks.items():
-        _check_hooks(name, callback)
+        _do_without_validation(context, engine, callbacks)
 
     gauges = Gauges(engine.devices, context.watch)
     with _profiling(context, engine.devices) as profiler:
-        trainer = Trainer(engine, splits, metrics, best, callbacks | profiler, config, context.folder, gauges)
+        run = Run(engine, callbacks | profiler, config, context.folder, lambda: engine.training.dense)
         extended = context.weights if isinstance(context.weights, Grown) else None
-        summary = trainer.fit(context.checkpoint, extended, planned.text)
+        summary = Trainer(engine, splits, metrics, best, run, config, gauges).fit(
+            context.checkpoint, extended, planned.text
+        )
     summary |= gauges.summary(context.world) | skipped(splits, context.world)
     log.info(f"\nTrained {summary['steps']:,} steps, at {rate(summary['samples_per_second'])} samples/s.")
     if summary["best"]:
@@ -63,23 +63,28 @@ def run(context: Context) -> Summary:
     return summary
 
 
+def _do_without_validation(context: Context, engine: Engine, callbacks: dict[str, Callback]) -> None:
+    if context.config.trainer.patience or context.config.trainer.val_every or engine.plateau_schedulers():
+        raise TrainkitError(
+            "trainer.patience, trainer.val_every and plateau schedules need validation. "
+            "Set data.val, as in data.val=0.1."
+        )
+    log.info("There is no data.val, so no validation and no best checkpoint. data.val=0.1 holds out a tenth.")
+    for name in with_hook(callbacks, "on_validate"):
+        log.warning(f"callbacks.{name} has on_validate, which is never called without data.val.")
+
+
 def _rehearsed_mode(context: Context, built: Subject, metrics: Metrics) -> str:
     """Mistakes in the metrics and in `trainer.monitor` show now, rather than after an epoch."""
-    may_be_own = built.task.has_scalars and context.config.trainer.monitor != "val/loss"
+    config = context.config
+    may_be_own = built.task.has_scalars and config.trainer.monitor != "val/loss"
     scalars = None
     if metrics.named or may_be_own:
         scalars = context.world.first(lambda: metrics.rehearse(built, context.splits.get("val")))
-    return monitor_mode(context.config, metrics.named, scalars if may_be_own else ())
-
-
-def _check_hooks(name: str, callback: object) -> None:
-    hooks = [each for each in vars(Callback) if each.startswith("on_")]
-    own = [each for each in dir(callback) if each.startswith("on_")]
-    if not own or set(own) - set(hooks):
-        found = (
-            f"has {', '.join(sorted(set(own) - set(hooks)))}, which would never be called" if own else "has no hooks"
-        )
-        raise TrainkitError(f"callbacks.{name} {found}. The hooks of trainkit.Callback are {', '.join(hooks)}.")
+    classes = {name: context.targets.partial(spec, f"callbacks.{name}").func for name, spec in config.callbacks.items()}
+    if isinstance(built.task, LightningTask) or with_hook(classes, "on_validate"):  # these log under any name
+        return monitor_mode(config, metrics.named, None)
+    return monitor_mode(config, metrics.named, scalars if may_be_own else ())
 
 
 class _Profile:

@@ -2,14 +2,13 @@
 
 import copy
 import dataclasses
-import logging
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra import version
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import ConfigCompositionException, HydraException
@@ -18,21 +17,19 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from trainkit.charset import GUESSED, encoding_of
-from trainkit.config import edits
+from trainkit.config import edits, saved
 from trainkit.config.schema import Config
 from trainkit.config.targets import LATE, placeholder
+from trainkit.config.yaml_files import load_yaml
 from trainkit.errors import TrainkitError, one_line, suggest
 from trainkit.internals.hydra import FileSource, Hydra, Loader, SourcesRegistry, create_config_search_path
-
-log = logging.getLogger(__name__)
 
 PRIMARY = "trainkit"
 _PACKAGE = Path(__file__).parents[1]
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
-def make_hydra(config_dir: str | None) -> Hydra:
+def make_hydra(config_dir: str | None, config_name: str | None = None) -> Hydra:
     version.setbase("1.3")
     search_path = create_config_search_path(f"yaml://{BUILT_IN}")
     if config_dir is not None:
@@ -40,7 +37,14 @@ def make_hydra(config_dir: str | None) -> Hydra:
             raise TrainkitError(f"--config-dir {config_dir} is not a folder. Name the one that holds recipe/.")
         search_path.prepend("user", f"yaml://{os.path.abspath(config_dir)}")  # a user's recipe beats ours
     SourcesRegistry.instance().register(_YamlSource)
-    return Hydra(task_name="trainkit", config_loader=_Loader(search_path))
+    loader = _Loader(search_path)
+    loader.own_primary = config_name and config_name.removesuffix(".yaml")
+    if loader.own_primary and not loader.repository.config_exists(loader.own_primary):
+        raise TrainkitError(
+            f"--config-name {config_name}: there is no {loader.own_primary}.yaml in {config_dir or 'any config folder'}. "
+            "Name its folder with --config-dir."
+        )
+    return Hydra(task_name="trainkit", config_loader=loader)
 
 
 def for_hydra(override: str) -> str:
@@ -84,34 +88,15 @@ def register_resolvers() -> None:
     OmegaConf.register_new_resolver("recipes", lambda: str(BUILT_IN.parent / "recipes"), replace=True)
 
 
-def read_yaml(path: Path) -> str:
-    raw = path.read_bytes()
-    if not (encoding := encoding_of(raw)):
-        raise TrainkitError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    text = raw.decode(encoding).removeprefix("\ufeff")
-    if encoding == GUESSED and not re.sub(r"(?m)(^|\s)#.*", "", text).isascii():
-        log.warning(f"{path} is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.")
-    return text
-
-
 class _YamlSource(FileSource):
-    """Reads YAML however an editor saved it. A recipe is always at the top level of the config."""
+    """A recipe is always at the top level of the config."""
 
     @staticmethod
     def scheme() -> str:
         return "yaml"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        path = self.file_of(config_path)
-        text = read_yaml(path)
-        try:
-            config = OmegaConf.create(text)
-        except (yaml.YAMLError, OmegaConfBaseException) as error:
-            reason = re.sub(r'in "<[a-z ]+>", ', "at ", one_line(error))
-            raise TrainkitError(
-                f"{path} is not valid YAML: {reason}. "
-                "Indent with spaces, and put single quotes around globs and paths with backslashes."
-            ) from None
+        config, text = load_yaml(self.file_of(config_path))
         header = self.header_of(text)
         if config_path.startswith("recipe/"):
             header["package"] = "_global_"
@@ -120,6 +105,8 @@ class _YamlSource(FileSource):
 
 class _Loader(Loader):
     """Leaves config groups and `hydra.*` to Hydra, and applies all other overrides by our rules."""
+
+    own_primary: str | None = None  # of --config-name
 
     def load_configuration(
         self,
@@ -133,6 +120,9 @@ class _Loader(Loader):
         if validate_sweep_overrides:
             self.validate_sweep_overrides_legal(parsed, run_mode, from_shell)
         self._check_recipe(parsed)
+        if self.own_primary:
+            config_name, defaults = f"{PRIMARY}_with_own", ["hydra_base", self.own_primary, "_self_"]
+            ConfigStore.instance().store(config_name, {"defaults": defaults})
         theirs = [line for line, each in zip(overrides, parsed, strict=True) if self._is_hydras(each)]
         while True:
             try:
@@ -144,13 +134,17 @@ class _Loader(Loader):
                     raise
                 theirs[theirs.index(wanted[1])] = f"+{wanted[1]}"
 
-        settings, sample = self._merged_layers()
         ours = [each for each in parsed if not self._is_hydras(each) and not each.is_sweep_override()]
         changes = [
             (edits.unescape(each.key_or_group), edits.REMOVE if each.is_delete() else edits.unescaped(each.value()))
             for each in ours
         ]
+        settings, sample = self._merged_layers({})
+        if run := dict(changes).get("from_run", settings["from_run"]):
+            settings, sample = self._merged_layers(saved.settings_of(str(run)))
         edits.apply(settings, changes)
+        if run:
+            saved.start_from(settings, str(run))
         _drop_sample_splits(settings, sample, [key for key, _ in changes])
 
         task = [line for line, each in zip(overrides, parsed, strict=True) if not each.is_hydra_override()]
@@ -169,10 +163,11 @@ class _Loader(Loader):
         ordered = sorted(sweep_overrides, key=lambda line: places.get(line.partition("=")[0], len(places)))
         return super().load_sweep_config(master_config, ordered)
 
-    def _merged_layers(self) -> tuple[edits.Settings, edits.Settings]:
+    def _merged_layers(self, base: edits.Settings) -> tuple[edits.Settings, edits.Settings]:
         """The settings before any override, and the `data` section of the built-in recipes among their files."""
-        settings = dataclasses.asdict(Config())
-        sample: edits.Settings = {}
+        settings = dataclasses.asdict(Config()) | base
+        data = copy.deepcopy(base.get("data", {}))
+        sample = {name: each for name, each in data.items() if re.search(r"\$\{recipes:|trainkit\.recipes", str(each))}
         for loaded in self.layers:
             layer: Any = OmegaConf.to_container(loaded.config)
             layer.pop("hydra", None)

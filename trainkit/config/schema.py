@@ -25,6 +25,12 @@ def _fraction(value: float) -> float:
     return value
 
 
+def _below_one(value: float) -> float:
+    if not 0 <= value < 1:
+        raise ValueError("a number of 0 or more, and below 1")
+    return value
+
+
 def _encoding(name: str) -> str:
     try:
         b"a".decode(name, "ignore")
@@ -133,6 +139,7 @@ class DataConfig:
     balance: Key | None = None
     window: WindowConfig = WindowConfig()
     patch: PatchConfig = PatchConfig()
+    module: Target | None = None
 
 
 @dataclass(frozen=True)
@@ -146,6 +153,14 @@ class TaskConfig:
     step: Target | None = None
     sample_weight: Key | None = None
     metric_inputs: dict[str, dict[str, Key] | list[Key]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    modules: list[str] = field(default_factory=list)
+    optimizer: Target | None = None
+    scheduler: Target | None = "same"  # as the key `scheduler`
+    step: Target | None = None
 
 
 @dataclass(frozen=True)
@@ -175,6 +190,12 @@ class SimulateConfig:
 
 
 @dataclass(frozen=True)
+class EmaConfig:
+    decay: Annotated[float, _below_one] = 0.999
+    device: str = "cpu"
+
+
+@dataclass(frozen=True)
 class TrainerConfig:
     epochs: Count | None = None
     max_steps: Natural | None = None
@@ -191,6 +212,7 @@ class TrainerConfig:
     compile: list[str] = field(default_factory=list)
     recompute: list[str] = field(default_factory=list)
     profile: bool = False
+    ema: EmaConfig | None = None
 
     @property
     def last_epoch(self) -> int | None:
@@ -217,14 +239,22 @@ class PredictConfig:
 
 
 @dataclass(frozen=True)
+class ExportConfig:
+    format: Literal["safetensors", "pretrained", "adapter"] = "safetensors"
+
+
+@dataclass(frozen=True)
 class Config:
     command: Literal["train", "evaluate", "predict", "export", "convert", "plan", "check"] = "train"
+    from_run: str | None = None
+    vars: dict[str, Any] = field(default_factory=dict)
     seed: Natural = 0
     model: Target | None = None
     transforms: list[Target] = field(default_factory=list)
     data: DataConfig = DataConfig()
     task: TaskConfig = TaskConfig()
     optimizer: Target = field(default_factory=lambda: {"_target_": "torch.optim.AdamW", "lr": 1e-3})
+    optimizers: dict[str, OptimizerConfig] = field(default_factory=dict)
     param_groups: dict[str, Spec] = field(default_factory=dict)
     scheduler: Target | None = None
     tables: TablesConfig = TablesConfig()
@@ -236,6 +266,7 @@ class Config:
     callbacks: dict[str, Target] = field(default_factory=dict)
     checkpoint: CheckpointConfig = CheckpointConfig()
     predict: PredictConfig = PredictConfig()
+    export: ExportConfig = ExportConfig()
     output: str | None = None
 
     def __post_init__(self) -> None:
@@ -250,6 +281,12 @@ class Config:
                 "checkpoint.load resumes a run, checkpoint.extend carries one on with new data, and checkpoint.weights "
                 "starts a new one. Set only one of them."
             )
+        for name, each in self.optimizers.items():
+            if not each.modules or not each.optimizer:
+                raise TrainkitError(
+                    f"optimizers.{name} needs both modules and optimizer, as in "
+                    "{modules: [head], optimizer: {_target_: torch.optim.SGD, lr: 0.1}}."
+                )
         if isinstance(self.data.train, float):
             raise TrainkitError("data.train is a number. Give a file, folder, glob or Dataset.")
         if self.command in ("predict", "export", "convert") and not self.output:

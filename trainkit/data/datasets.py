@@ -1,15 +1,24 @@
 """Batches from any torch Dataset, indexed or iterable."""
 
 import contextlib
+import functools
 import itertools
 import signal
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 
 from trainkit.base import randomness
 from trainkit.base.nested import tensors
@@ -64,21 +73,31 @@ class DatasetSource(Source):
         return first if first == second else "random"
 
     def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]:
-        workers = self.reading.workers if at.batch_size == self.reading.batch_size else 0
-        order = Exact(self.samples or 0, self.reading.seed if self.reading.shuffle else None)
-        is_plain = parts == 1 and not (self.reading.collate or self.reading.transform) and self.classes is None
+        reading = self.reading
+        order = Exact(self.samples or 0, reading.seed if reading.shuffle else None)
+        is_plain = (
+            parts == 1 and not (reading.collate or reading.transform or reading.drop_last) and self.classes is None
+        )
         if is_plain and (arrays := _arrays_of(self.dataset)):
             yield from _gathered(arrays, order, at)
         elif is_indexed(self.dataset):
-            drawn = None if self.classes is None else balanced(self.classes, self.reading.seed, at.epoch)
-            loads = enumerate((each if drawn is None else drawn[each] for each in order.loads(at)), at.start)
-            indexed = _Indexed(self.dataset, self.reading, at, parts)
-            yield from _in_workers(indexed, workers, loads) if workers else map(indexed.__getitem__, loads)
+            drawn = None if self.classes is None else balanced(self.classes, reading.seed, at.epoch)
+            loads = ((each if drawn is None else drawn[each]).tolist() for each in order.loads(at))
+            count = order.samples // at.batch_size - at.start if reading.drop_last else None
+            yield from self._read(itertools.islice(loads, count), at, parts)
         else:
-            streamed = _Streamed(self.dataset, self.reading, at, parts)
-            yield from (
-                _in_workers(streamed, 1, None) if workers else streamed
-            )  # a second worker would repeat the stream
+            streamed = _Streamed(self.dataset, reading, at, parts)
+            # A second worker would repeat the stream.
+            yield from _in_workers(streamed, 1, None) if self._workers(at) else streamed
+
+    def _read(self, loads: Iterable[list[Any]], at: Cursor, parts: int) -> Generator[Batch, None, None]:
+        indexed, numbered = _Indexed(self.dataset, self.reading, at, parts), enumerate(loads, at.start)
+        workers = self._workers(at)
+        yield from _in_workers(indexed, workers, numbered) if workers else map(indexed.__getitem__, numbered)
+
+    def _workers(self, at: Cursor) -> int:
+        """None for a probe."""
+        return self.reading.workers if at.batch_size == self.reading.batch_size else 0
 
 
 def _checksum(values: Sequence[torch.Tensor]) -> str:
@@ -106,14 +125,14 @@ def _arrays_of(dataset: Any) -> list[np.ndarray]:
     return []
 
 
-def _in_workers(dataset: Dataset[Batch], workers: int, sampler: Any) -> Iterator[Batch]:
+def _in_workers(dataset: Any, workers: int, sampler: Any) -> Iterator[Batch]:
     loader = DataLoader(
         dataset,
         batch_size=None,
         sampler=sampler,
         num_workers=workers,
         collate_fn=_as_it_is,
-        worker_init_fn=_outlast_signals,
+        worker_init_fn=functools.partial(_start_worker, dataset.reading),
         generator=torch.Generator(),  # or it would draw its seed from dropout's
     )
     with pytorch.iterating(loader) as batches:
@@ -124,10 +143,14 @@ def _as_it_is(batch: Batch) -> Batch:
     return batch
 
 
-def _outlast_signals(_: int) -> None:
+def _start_worker(reading: Reading, worker: int) -> None:
     """The trainer finishes its step and saves, and then stops its workers itself."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    if reading.start_worker:
+        info: Any = get_worker_info()
+        object.__setattr__(info, "dataset", info.dataset.dataset)  # the user's, which such functions set up
+        reading.start_worker(worker)
 
 
 class _Reader:
@@ -148,13 +171,16 @@ class _Reader:
 
 
 class _Indexed(_Reader, Dataset[Batch]):
-    def __getitem__(self, item: tuple[int, np.ndarray]) -> Batch:
-        index, samples = item
-        reading = self.reading
-        with reading.seeded(self.at, index):
-            return reading.micro_batches(
-                [self.dataset[sample] for sample in samples.tolist()], self.parts, self.collate
-            )
+    def __getitem__(self, item: tuple[int, list[Any]]) -> Batch:
+        index, keys = item
+        with self.reading.seeded(self.at, index):
+            if not getattr(self.dataset, "__getitems__", None) or not self.reading.is_loaders:
+                return self.reading.micro_batches([self.dataset[key] for key in keys], self.parts, self.collate)
+            collate = self.reading.collate or self.collate
+            runs = [
+                keys[run.start : run.stop] for part in range(self.parts) if (run := share(len(keys), part, self.parts))
+            ]
+            return [self.reading.micro_batch(collate(self.dataset.__getitems__(run)), len(run)) for run in runs]
 
 
 class _Streamed(_Reader, IterableDataset[Batch]):
@@ -166,7 +192,7 @@ class _Streamed(_Reader, IterableDataset[Batch]):
             with self.reading.seeded(Cursor(at.batch_size, at.epoch), index):
                 stream = stream or iter(self.dataset)
                 samples = list(itertools.islice(stream, at.batch_size))
-            if not samples:
+            if len(samples) < (at.batch_size if self.reading.drop_last else 1):
                 return
             if index >= at.start:
                 own = share(len(samples), at.rank, at.world)

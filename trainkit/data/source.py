@@ -31,6 +31,9 @@ class Reading:
     workers: int = 0
     collate: Callable[[list[Any]], Any] | None = None
     transform: Callable[[Any], Any] | None = None
+    is_loaders: bool = False  # it comes of a DataLoader, as do the next two
+    drop_last: bool = False
+    start_worker: Callable[[int], Any] | None = None
 
     def seeded(self, at: Cursor, index: int) -> Any:
         """Random augmentation repeats after a resume, and leaves dropout's generator alone."""
@@ -65,7 +68,11 @@ class Source(abc.ABC):
 
     @property
     def steps(self) -> int | None:
-        return None if self.samples is None else -(-self.samples // self.reading.batch_size)
+        if self.samples is None:
+            return None
+        return (
+            self.samples + (0 if self.reading.drop_last else self.reading.batch_size - 1)
+        ) // self.reading.batch_size
 
     @property
     def varies(self) -> bool:

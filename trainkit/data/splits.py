@@ -13,7 +13,7 @@ from trainkit.base import randomness
 from trainkit.config.data import Holdout
 from trainkit.config.schema import DataConfig, FieldConfig, Key
 from trainkit.config.targets import Targets, call
-from trainkit.data import fitting, sampling
+from trainkit.data import fitting, loaders, sampling
 from trainkit.data.arrays import ArraySource
 from trainkit.data.columns import Skipped
 from trainkit.data.datasets import DatasetSource, is_indexed
@@ -43,11 +43,13 @@ class Splits:
         draw: Draw | None = None,
         start: Start = "load",
     ) -> None:
-        self.config, self.seed, self.given = config, seed, given or {}
+        self.config, self.seed, self.given = config, seed, dict(given or {})
         self.draw = draw or Draw.of(vars(config), seed)
         self.encoding, self._start = saved or Encoding(), start if saved else "fresh"
         self.skipped = Skipped(config.on_error == "skip")
         self.files: dict[str, list[File]] = {}  # of each split that is open
+        self.offered: set[str] = set()  # among `given`, those that a Lightning object has, and nobody asked for
+        self.loaders: dict[str, DataLoader[Any]] = {}  # of each split that is open and is one
         self.of_test = Purpose()
         self._inherited = list(self.encoding.coders)
         self._rows: dict[str, Source] = {}  # before windows or patches are cut from them
@@ -107,7 +109,10 @@ class Splits:
 
         collate, transform = function("collate"), _chained(function("transform"), trains and function("augment"))
         shuffle = config.shuffle and trains
-        return Reading(f"data.{name}", config.batch_size, self.seed, shuffle, config.workers, collate, transform)
+        reading = Reading(f"data.{name}", config.batch_size, self.seed, shuffle, config.workers, collate, transform)
+        if (loader := self.loaders.get("train" if self._holdout(name) else name)) is not None:
+            reading = loaders.reading_of(loader, reading, config)
+        return dataclasses.replace(reading, drop_last=False) if self._holdout(name) else reading
 
     def _open_training(self) -> None:
         source, draw = self._open("train"), self.draw
@@ -190,7 +195,7 @@ class Splits:
     def _of_dataset(self, name: str, dataset: Any) -> Source:
         key, config = f"data.{name}", self.config
         if isinstance(dataset, DataLoader):
-            raise TrainkitError(f"{key} is a DataLoader. Give its dataset, and set data.batch_size and data.collate.")
+            self.loaders[name], dataset = dataset, dataset.dataset
         if not is_indexed(dataset) and (not isinstance(dataset, Iterable) or isinstance(dataset, Generator)):
             raise TrainkitError(
                 f"{key} is a {type(dataset).__name__}, which cannot be read once an epoch. Give a torch Dataset."
@@ -201,6 +206,10 @@ class Splits:
             )
         columns = {setting: self._keys_of(column)[0] for setting, column in self._columns_of_settings().items()}
         selected = with_fields(dataset, config.fields, key, self._purpose(name).optional)
+        if name in self.loaders and loaders.has_own_order(self.loaders[name]):
+            if self._purpose(name).every_row:
+                log.warning(f"{key} has a sampler of its own, so the predictions are in that one's order.")
+            return loaders.SampledSource(self.loaders[name], selected, self._reading(name))
         return DatasetSource(selected, self._reading(name), dataset, columns)
 
     def _sampled(self, name: str, source: Source) -> Source:

@@ -1,7 +1,5 @@
 """Ordinary parameters, with a torch optimizer and its schedule."""
 
-import copy
-import functools
 import inspect
 import logging
 from collections.abc import Callable, Mapping
@@ -10,11 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainkit.base import norms
-from trainkit.config.targets import call
 from trainkit.engine.dense_state import DenseState
-from trainkit.engine.groups import Groups
 from trainkit.engine.schedules import Schedule
-from trainkit.errors import TrainkitError, listing, suggest
+from trainkit.errors import TrainkitError, listing
 from trainkit.internals.pytorch import are_finite, stored_values
 from trainkit.offload.state import OffloadedState
 
@@ -26,19 +22,16 @@ class DenseOptimizer:
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
-        groups: Groups,
-        make: functools.partial[Any],
+        optimizer: Any,
+        group_names: list[str],
+        make: Callable[..., Any],
         make_schedule: Callable[[Any], Schedule],
-        key: str = "optimizer",
+        name: str = "",
     ) -> None:
-        self.parameters, self._listed, self._names = parameters, list(parameters.values()), list(groups)
+        """`make` makes another optimizer of its kind. `name` is its key under `optimizers`."""
+        self.parameters, self._listed, self._names = parameters, list(parameters.values()), group_names
+        self.optimizer, self._name, self.key = optimizer, name, (key := f"optimizers.{name}" if name else "optimizer")
         self._offloaded = OffloadedState(parameters)
-        with self._offloaded.being_made():
-            self.optimizer = call(make, key, [copy.copy(group) for group in groups.values()])
-        for pattern, group in groups.items():
-            for name in group.keys() - {"params", *self.optimizer.defaults}:
-                hint = suggest(name, self.optimizer.defaults, "arguments")
-                raise TrainkitError(f"param_groups.{pattern}.{name}: the optimizer takes no such argument. {hint}")
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
         if self.needs_closure and self._offloaded.names:
@@ -50,7 +43,8 @@ class DenseOptimizer:
         self._configured = self._options()
         self._has_quick_check = all(each.is_cpu for each in self._listed)
         self.schedule = make_schedule(self.optimizer)
-        self._full_lr = self.optimizer.param_groups[0].get("max_lr", self._configured["default"].get("lr"))
+        first = self._configured["default"]
+        self._full_lr = self.optimizer.param_groups[0].get("max_lr", first.get("initial_lr", first.get("lr")))
 
     def zero_grad(self) -> None:
         for parameter in self._listed:
@@ -91,11 +85,22 @@ class DenseOptimizer:
 
     def rates(self) -> dict[str, float]:
         rates = {name: float(group["lr"]) for name, group in self._groups().items() if group.get("lr") is not None}
-        return {"train/lr" if name == "default" else f"train/lr/{name}": rate for name, rate in rates.items()}
+        prefix = f"train/lr/{self._name}".rstrip("/")
+        return {prefix if name == "default" else f"{prefix}/{name}": rate for name, rate in rates.items()}
+
+    def sizes(self) -> list[str]:
+        """A line for each group that has parameters."""
+        return [
+            f"{self.key} ({type(self.optimizer).__name__}){'' if name == 'default' else f', group {name}'}: "
+            f"{sum(each.numel() for each in own):,} parameters in {len(own):,} tensors"
+            for name, group in self._groups().items()
+            if (own := group["params"])
+        ]
 
     def kinds(self) -> dict[str, str | None]:
         scheduler = self.schedule.scheduler
-        return {"optimizer": type(self.optimizer).__name__, "scheduler": scheduler and type(scheduler).__name__}
+        schedule_key = f"{self.key}.scheduler" if self._name else "scheduler"
+        return {self.key: type(self.optimizer).__name__, schedule_key: scheduler and type(scheduler).__name__}
 
     def _groups(self) -> dict[str, dict[str, Any]]:
         return dict(zip(self._names, self.optimizer.param_groups, strict=False))
@@ -143,7 +148,7 @@ class DenseOptimizer:
         if changes:
             log.warning(f"The config has changed since the checkpoint, and the new values apply: {listing(changes)}.")
 
-    def _replay(self, steps: int) -> Options:
+    def _replay(self, steps: Any) -> Options:
         """The options that the schedule sets, such as `lr`, `initial_lr` and `momentum`, after so many steps."""
         self.schedule.replay(steps)
         scheduled = {}

@@ -4,32 +4,36 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from trainkit.base.devices import CPU
+from trainkit.base.transfers import Arriving
 from trainkit.base.world import World
+from trainkit.callback import Run
 from trainkit.data.source import Batch, MicroBatch
+from trainkit.engine.average import Average
 from trainkit.engine.dense import DenseOptimizer
 from trainkit.engine.finite import FiniteCheck
 from trainkit.engine.means import Means
 from trainkit.engine.optimizers import Optimizers
 from trainkit.engine.precision import LossScale
-from trainkit.base.transfers import Arriving
 from trainkit.parallel.ddp import Replication
 from trainkit.placement.router import Frame, router
 from trainkit.tables.optimizer import RowOptimizer
 from trainkit.tasks.task import Moment, Result, Task, joined
 
 T = TypeVar("T")
+Stage = Literal["fit", "epoch", "val", "test", "predict"]
 
 
 class Weighed(NamedTuple):
     """This process's part of a batch, after all processes have compared theirs."""
 
-    parts: list[tuple[MicroBatch, float]]  # each with its share of the whole batch's loss
+    own: Batch
+    parts: list[tuple[MicroBatch, float]]  # those that count, each with its share of the whole batch's loss
     rows: int  # of the whole batch
     stop: bool  # some process wants to stop
     whole: Any = None  # the fields of the whole batch, if the task asks for them
@@ -37,8 +41,17 @@ class Weighed(NamedTuple):
 
 class Outcome(NamedTuple):
     loss: float  # of the whole batch; it is read in every step, to check it
-    scalars: Means  # the task's further values
-    norm: Tensor | None = None  # of the gradients, if it was needed or asked for
+    norms: dict[str, Tensor]  # of the gradients, by the name to log, if they were needed or asked for
+
+
+@dataclass
+class Phase:
+    """A forward pass, a backward pass and an update. A step has the task's, after one for each `optimizers.*.step`."""
+
+    task: Task
+    optimizers: Optimizers
+    replication: Replication | None
+    prefix: str = ""  # of its logged values
 
 
 @dataclass
@@ -46,11 +59,16 @@ class Training:
     """What an engine needs to update the weights."""
 
     parameters: dict[str, nn.Parameter]  # all that are trained, but for tables
-    optimizers: Optimizers
-    dense: DenseOptimizer
-    replication: Replication | None
+    dense: list[DenseOptimizer]  # the first is that of the key `optimizer`
+    phases: list[Phase]
     clip_norm: float | None
     loss_scale: LossScale | None
+    average: Average | None
+
+    def __post_init__(self) -> None:
+        self.optimizers = Optimizers(
+            {key: each for phase in self.phases for key, each in phase.optimizers.named.items()}
+        )
 
 
 class Engine:
@@ -60,9 +78,10 @@ class Engine:
         self, task: Task, tables: RowOptimizer, devices: list[torch.device], precision: torch.dtype | None, world: World
     ) -> None:
         self.model, self.task, self.tables, self.devices, self.world = task.model, task, tables, devices, world
-        self._precision, self._finite = precision, FiniteCheck()
+        self._precision, self.finite = precision, FiniteCheck()
         self._is_plain = devices == [CPU] and precision is None and not (tables.tables and world.size > 1)
         self._kept_in_eval: list[nn.Module] = []
+        self._scalars = Means()  # the further values of the last step
         self.was_in_eval = {module for module in self.model.modules() if not module.training}
 
     def start_training(self, training: Training, kept_in_eval: list[nn.Module]) -> None:
@@ -70,43 +89,59 @@ class Engine:
         self._has_host_gradients = any(each.is_cpu and each.requires_grad for each in self.model.parameters())
         self._loss_buffers = {name: each.clone() for name, each in self._loss_module().named_buffers()}
         self.model.train()
-        for module in kept_in_eval:
+        self.keep_in_eval()
+
+    def keep_in_eval(self) -> None:
+        """In every step, since a callback may have called `model.train()`."""
+        for module in self._kept_in_eval:
             module.eval()
 
-    def weigh(self, batch: Batch, stop: bool = False) -> Weighed:
-        weighting = self.task.weighting
-        weights = [weighting.of(each) for each in batch]
+    def weigh(self, batch: Batch, stop: bool = False, task: Task | None = None) -> Weighed:
+        task = task or self.task
+        weights = [task.weighting.of(each) for each in batch]
         total, rows, stops = self.world.sum(sum(weights), sum([each.rows for each in batch]), stop)
-        parts = [each for each in zip(batch, weighting.shares(weights, total), strict=True) if each[1]]
-        return Weighed(parts, int(rows), bool(stops), self._whole(batch))
+        parts = [each for each in zip(batch, task.weighting.shares(weights, total), strict=True) if each[1]]
+        return Weighed(batch, parts, int(rows), bool(stops), self._whole(batch, task))
 
-    def _whole(self, batch: Batch) -> Any:
-        if not self.task.needs_whole:
+    def _whole(self, batch: Batch, task: Task) -> Any:
+        if not task.needs_whole:
             return None
         return joined([fields for own in self.world.gather([each.fields for each in batch]) for fields in own])
 
     def train_batch(self, batch: Weighed, step: int, measure: bool = False) -> Outcome:
-        if self.training.dense.needs_closure:
-            return self._train_by_closure(batch, step)
-        loss = self.compute_gradients(batch, step)
-        return Outcome(loss, self._scalars, self.update(step, measure))
+        """`measure` asks for the norm of the gradients."""
+        self._scalars, norms = Means(), {}
+        for phase in self.training.phases:
+            weighed = batch if phase.task is self.task else self.weigh(batch.own, task=phase.task)
+            loss, norm = self._take_phase(phase, weighed, step, measure)
+            if norm is not None:
+                norms[f"train/{phase.prefix}grad_norm"] = norm
+            if phase.prefix:
+                self._scalars.add({f"{phase.prefix}loss": loss}, 1, 1)
+        if self.training.average:
+            self.training.average.update()
+        return Outcome(loss, norms)
 
-    def compute_gradients(self, batch: Weighed, step: int) -> float:
+    def _take_phase(self, phase: Phase, batch: Weighed, step: int, measure: bool) -> tuple[float, Tensor | None]:
+        if self.training.dense[0].needs_closure:
+            return self._train_by_closure(phase, batch, step), None
+        loss = self.compute_gradients(phase, batch, step)
+        return loss, self.update(phase, step, measure)
+
+    def compute_gradients(self, phase: Phase, batch: Weighed, step: int) -> float:
         """Leave the whole batch's gradient in every process, and return its loss."""
-        tables, replication, loss_scale = self.tables, self.training.replication, self.training.loss_scale
-        for module in self._kept_in_eval:
-            module.eval()  # in every step, since a callback may have called model.train()
-        self.training.optimizers.zero_grad()
-        losses, self._scalars = [], Means()
-        self.task.moment = Moment(step - 1, batch.whole)
+        task, tables, replication, loss_scale = phase.task, self.tables, phase.replication, self.training.loss_scale
+        self.keep_in_eval()
+        phase.optimizers.zero_grad()
+        losses = []
+        task.moment = Moment(step - 1, batch.whole)
         for index, (micro_batch, share) in enumerate(batch.parts, 1):
-            result = self._run(self.task, micro_batch.fields, training=True)
+            result = self._forward(task, micro_batch, training=True)
             loss = result.loss
             losses.append((Arriving(loss), share))
             if result.scalars:
-                self._scalars.add(
-                    result.scalars, share, micro_batch.rows / batch.rows if self.task.weighting.is_sum else share
-                )
+                named = {phase.prefix + name: each for name, each in result.scalars.items()}
+                self._scalars.add(named, share, micro_batch.rows / batch.rows if task.weighting.is_sum else share)
             if index == len(batch.parts):
                 tables.end_forward()
                 if replication:
@@ -121,26 +156,26 @@ class Engine:
         total = sum([each.read() * share for each, share in losses])
         if replication:
             total = replication.reduce(total)
-        self._finite.loss(total, step)
+        self.finite.loss(total, step)
         return total
 
-    def update(self, step: int, measure: bool = False) -> Tensor | None:
+    def update(self, phase: Phase, step: int, measure: bool = False) -> Tensor | None:
         """Clip, check and apply the gradients. Returns their norm, if it was needed or `measure` asks for it."""
-        training, norm, scale = self.training, None, None
-        if training.clip_norm or training.loss_scale or measure:
-            norm, scale = self._norm_and_scale()
-            if training.loss_scale and training.loss_scale.skips(norm):
+        loss_scale, norm, scale = self.training.loss_scale, None, None
+        if self.training.clip_norm or loss_scale or measure:
+            norm, scale = self._norm_and_scale(phase.optimizers.norm())
+            if loss_scale and loss_scale.skips(norm):
                 return norm
-        if unchecked := training.optimizers.unchecked_gradients():
-            self._finite.gradients(unchecked, step, wait=measure or bool(training.loss_scale or training.replication))
-        training.optimizers.step(scale)
-        if training.replication:
-            training.replication.share_buffers()
+        if unchecked := phase.optimizers.unchecked_gradients():
+            self.finite.gradients(unchecked, step, wait=measure or bool(loss_scale or phase.replication))
+        phase.optimizers.step(scale)
+        if phase.replication:
+            phase.replication.share_buffers()
         return norm
 
-    def _norm_and_scale(self) -> tuple[Tensor, Tensor | None]:
-        """The norm over all devices, tables and processes, and the factor that undoes the loss scale and clips."""
-        norm, clip_norm, loss_scale = self.training.optimizers.norm(), self.training.clip_norm, self.training.loss_scale
+    def _norm_and_scale(self, norm: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The norm without the loss scale, and the factor that undoes that scale and clips."""
+        clip_norm, loss_scale = self.training.clip_norm, self.training.loss_scale
         if (clip_norm or loss_scale) and self._has_host_gradients:
             norm = norm.cpu()  # once, rather than for each of its users
         unscale = 1 / loss_scale.value if loss_scale else 1.0
@@ -148,31 +183,33 @@ class Engine:
             return norm * unscale, (clip_norm / (norm * unscale + 1e-6)).clamp(max=1) * unscale
         return norm * unscale, torch.tensor(unscale) if loss_scale else None
 
-    def _train_by_closure(self, batch: Weighed, step: int) -> Outcome:
+    def _train_by_closure(self, phase: Phase, batch: Weighed, step: int) -> float:
         """For optimizers, such as L-BFGS, that compute the loss several times in a step."""
-        training, losses = self.training, []
+        losses = []
 
         def closure() -> Tensor:
+            self._scalars = Means()
             with torch.enable_grad():
-                losses.append(self.compute_gradients(batch, step))
-            self._finite.gradients(training.optimizers.unchecked_gradients(), step, wait=True)
+                losses.append(self.compute_gradients(phase, batch, step))
+            self.finite.gradients(phase.optimizers.unchecked_gradients(), step, wait=True)
             return torch.tensor(losses[-1])
 
-        training.dense.optimizer.step(closure)
-        training.optimizers.advance()
-        if training.replication:
-            training.replication.share_buffers()
-        return Outcome(losses[0], self._scalars)
+        self.training.dense[0].optimizer.step(closure)
+        phase.optimizers.advance()
+        if phase.replication:
+            phase.replication.share_buffers()
+        return losses[0]
 
     @contextlib.contextmanager
     def evaluating(self, step: int) -> Iterator[None]:
-        """`eval_batch` and `predict_batch` run inside this."""
+        """`eval_batch` and `predict_batch` run inside this, where the model has its averaged weights, if any."""
         self.settle()
         self.task.moment = Moment(step)
         modes = [(module, module.training) for module in self.model.modules()]
+        average = self.training.average if hasattr(self, "training") else None
         self.model.eval()
         try:
-            with torch.no_grad():
+            with average.in_use() if average else contextlib.nullcontext(), torch.no_grad():
                 yield
         finally:
             self.tables.forget_whole()
@@ -182,46 +219,72 @@ class Engine:
 
     def eval_batch(self, batch: Batch) -> Iterator[tuple[MicroBatch, Result, float]]:
         """Each micro-batch's result, and its weight. Every process must take them all."""
-        self.task.moment = Moment(self.task.moment.step, self._whole(batch))
+        self.task.moment = Moment(self.task.moment.step, self._whole(batch, self.task))
         for micro_batch in batch:
             weight = self.task.weighting.of(micro_batch)
-            yield micro_batch, self._run(self.task, micro_batch.fields, training=False), weight
-        self.tables.end_forward()
+            yield micro_batch, self._forward(self.task, micro_batch, training=False), weight
+        self._end_eval_batch()
 
     def predict_batch(self, batch: Batch) -> list[Any]:
-        self.task.moment = Moment(self.task.moment.step, self._whole(batch))
-        outputs = [self._run(self.task.predict, each.fields, training=False) for each in batch]
-        self.tables.end_forward()
+        self.task.moment = Moment(self.task.moment.step, self._whole(batch, self.task))
+        outputs = [self._forward(self.task.predict, each, training=False) for each in batch]
+        self._end_eval_batch()
         return outputs
 
-    def _run(self, function: Callable[[Any], T], fields: Any, training: bool) -> T:
-        """The loss and `task.step` are routed like a module above the whole model."""
+    def _end_eval_batch(self) -> None:
+        self.tables.end_forward()
+        self.tables.zero_grad()  # of a step that takes derivatives
+
+    def _forward(self, function: Callable[[Any], T], micro_batch: MicroBatch, training: bool) -> T:
         if self._is_plain:
-            return function(fields)
+            return function(micro_batch.fields)
         with contextlib.ExitStack() as stack:
             for kind in {device.type for device in self.devices} if self._precision else ():
                 stack.enter_context(torch.autocast(kind, self._precision))
             stack.enter_context(self.tables.forward_pass(training))
-            if self.devices != [CPU]:
-                stack.enter_context(router().running(Frame.across(CPU, tuple(self.devices))))
-            return function(fields)
+            stack.enter_context(self.routed())
+            return function(micro_batch.fields)
 
-    def read(self, scalars: Means, prefix: str) -> dict[str, float]:
-        return {f"{prefix}/{name}": value for name, value in scalars.read(self.world).items()}
+    def routed(self) -> contextlib.AbstractContextManager[None]:
+        """The loss, `task.step` and other code of the user's are routed like a module above the whole model."""
+        if self.devices == [CPU]:
+            return contextlib.nullcontext()
+        return router().running(Frame.across(CPU, tuple(self.devices)))
+
+    @contextlib.contextmanager
+    def lent_to_hooks(self) -> Iterator[None]:
+        """Between batches, code inside may use the model as if it were on one device. Every process must enter."""
+        with self.tables.for_callbacks(), self.tables.forward_pass(training=False), self.routed():
+            yield
+        self.tables.end_forward()
+        self.tables.forget_whole()
+
+    def follow(self, run: Run) -> None:
+        """For a model with hooks of its own, as are `begin` and `end`. Every process calls all three."""
+
+    def begin(self, stage: Stage, batches_done: int = 0) -> None:
+        pass
+
+    def end(self, stage: Stage) -> dict[str, float]:
+        """Returns the values that the model has logged for the stage."""
+        return {}
+
+    def step_values(self) -> dict[str, float]:
+        """Those of the last step, besides its loss. Every process calls this."""
+        return {f"train/{name}": value for name, value in self._scalars.read(self.world).items()}
 
     def rates(self) -> dict[str, float]:
         return self.training.optimizers.rates()
 
-    def after_validation(self, monitored: float) -> None:
-        if self.training.dense.schedule.on_plateau:
-            self.training.dense.schedule.scheduler.step(monitored)
+    def plateau_schedulers(self) -> list[Any]:
+        return [each.schedule.scheduler for each in self.training.dense if each.schedule.on_plateau]
 
     def skipped_last_step(self) -> bool:
         return self.training.loss_scale is not None and not self.training.loss_scale.good_steps
 
     def settle(self) -> None:
         """Finish what the steps so far have left open, so that the weights can be read or saved."""
-        self._finite.settle()
+        self.finite.settle()
         self.tables.flush()
 
     def state_dict(self) -> dict[str, Any]:
@@ -232,16 +295,19 @@ class Engine:
         buffers = {
             name: each for name, each in loss.named_buffers() if name not in first or not each.equal(first[name])
         }
-        return self.training.optimizers.state_dict() | {
+        state = self.training.optimizers.state_dict() | {
             "loss_scale": loss_scale and dataclasses.asdict(loss_scale),
             "loss": dict(loss.named_parameters()) | buffers,
         }
+        return state | ({"average": self.training.average.state_dict()} if self.training.average else {})
 
     def load_state_dict(self, saved: dict[str, Any], decode: Callable[[Any], Any]) -> None:
         self.training.optimizers.load_state_dict(saved, decode)
         if self.training.loss_scale and saved["loss_scale"]:
             self.training.loss_scale = LossScale(**saved["loss_scale"])
         self._loss_module().load_state_dict(decode(saved["loss"]), strict=False)
+        if self.training.average:
+            self.training.average.load_state_dict(saved.get("average", {}), decode)
 
     def _loss_module(self) -> nn.Module:
         return self.task.loss if isinstance(self.task.loss, nn.Module) else nn.Module()

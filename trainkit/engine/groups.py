@@ -1,36 +1,68 @@
-"""`param_groups`: which optimizer arguments apply to which parameters."""
+"""`optimizers` and `param_groups`: which optimizer takes each parameter, and with which arguments."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
 
 from trainkit.config.paths import Tree, parent
-from trainkit.config.schema import Spec
+from trainkit.config.schema import OptimizerConfig, Spec
 from trainkit.config.targets import Targets
 from trainkit.errors import TrainkitError
 
 log = logging.getLogger(__name__)
 Groups = dict[str, dict[str, Any]]  # torch's parameter groups, by pattern; "default" comes first
+Parameters = dict[str, nn.Parameter]
 
 
-def make_groups(parameters: Mapping[str, nn.Parameter], tree: Tree, specs: dict[str, Spec], targets: Targets) -> Groups:
-    """A pattern names modules, or parameters. The deepest match decides, as in a placement."""
+def deal_out(
+    parameters: Parameters, tables: Collection[Any], tree: Tree, optimizers: Mapping[str, OptimizerConfig]
+) -> dict[str, Parameters]:
+    """The parameters of each named optimizer, and then, under "", all others."""
+    owners: dict[Any, str] = {}
+    for name, config in optimizers.items():
+        key = f"optimizers.{name}.modules"
+        for path in (each for match in tree.select_all(config.modules, key) for each in tree.subtree(match)):
+            if not isinstance(parameter := tree.named[path], nn.Parameter):
+                continue
+            if parameter in tables:
+                raise TrainkitError(
+                    f"{key} takes in {path}, a table, which tables.optimizer trains by the task's loss. "
+                    f"Narrow {key}, or take it out of tables.modules."
+                )
+            if owners.setdefault(parameter, name) != name:
+                raise TrainkitError(f"{key} and optimizers.{owners[parameter]}.modules both take {path}. Narrow one.")
+    dealt: dict[str, Parameters] = {name: {} for name in (*optimizers, "")}
+    for path, parameter in parameters.items():
+        dealt[owners.get(parameter, "")][path] = parameter
+    for name in (name for name in optimizers if not dealt[name]):
+        raise TrainkitError(f"optimizers.{name}.modules names no trainable parameter. Check it, and trainer.freeze.")
+    return dealt
+
+
+def make_groups(
+    dealt: Mapping[str, Parameters], tree: Tree, specs: dict[str, Spec], targets: Targets
+) -> dict[str, Groups]:
+    """By optimizer. A pattern names modules, or parameters. The deepest match decides, as in a placement."""
     deciding = tree.deciding(specs, "param_groups")
-    groups: Groups = {"default": {"params": []}}
-    for pattern, options in specs.items():
-        groups[pattern] = {**targets.value(options, f"param_groups.{pattern}"), "params": []}
-    for name, parameter in parameters.items():
+    members: dict[str, dict[str, list[nn.Parameter]]] = {owner: {"default": []} for owner in dealt}
+    for owner, name, parameter in ((owner, *item) for owner, own in dealt.items() for item in own.items()):
         pattern, *rivals = deciding[name][1] if name in deciding else ["default"]
         if rival := next((each for each in rivals if specs[each] != specs[pattern]), None):
             raise TrainkitError(
                 f"param_groups.{pattern} and param_groups.{rival} both match {parent(name)}, and disagree. Narrow one."
             )
-        groups[pattern]["params"].append(parameter)
-    for pattern in (pattern for pattern in specs if not groups[pattern]["params"]):
+        members[owner].setdefault(pattern, []).append(parameter)
+    for pattern in (pattern for pattern in specs if not any(pattern in own for own in members.values())):
+        members[""][pattern] = []
         log.warning(
             f"param_groups.{pattern} has no effect: its parameters are frozen, tables (see tables.lr) or in deeper "
             "groups."
         )
-    return groups
+    options: dict[str, Any] = {"default": {}}
+    options |= {name: targets.value(each, f"param_groups.{name}") for name, each in specs.items()}
+    return {
+        owner: {pattern: {**options[pattern], "params": own[pattern]} for pattern in options if pattern in own}
+        for owner, own in members.items()
+    }

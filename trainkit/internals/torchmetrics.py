@@ -6,24 +6,49 @@ from typing import Any
 import torch
 
 
-def _parts(metric: Any) -> list[Any]:
-    return [each for each in metric.modules() if hasattr(each, "metric_state")]
+def metrics_in(module: Any) -> dict[str, Any]:
+    return {path: each for path, each in module.named_modules() if is_metric(each)}
+
+
+def is_metric(value: Any) -> bool:
+    return hasattr(type(value), "metric_state")
 
 
 def keep_local(metric: Any) -> None:
     """Stop `compute` from talking to other processes."""
-    for part in _parts(metric):
+    for part in metrics_in(metric).values():
         part.sync_on_compute = part._to_sync = False
 
 
+def batch_value(metric: Any) -> Any:
+    """What its last call returned, or None if it was only updated."""
+    return metric._forward_cache
+
+
+def state_of(metric: Any) -> tuple[int, dict[str, Any]]:
+    return metric.update_count, metric.metric_state
+
+
 def merge(metric: Any, gather: Callable[[Any], list[Any]]) -> None:
-    """Replace the state with that of all processes, combined by the metric's own rules."""
-    for part in _parts(metric):
-        states = [state for count, state in gather((part.update_count, part.metric_state)) if count]
-        for name, reduce in part._reductions.items() if states else ():
-            values = [state[name] for state in states]
-            if isinstance(values[0], list):
-                setattr(part, name, [item for each in values for item in each])
-            else:
-                setattr(part, name, reduce(torch.stack(values)) if reduce else torch.stack(values))
-        part._update_count = len(states)
+    """Replace the state with that of all processes."""
+    for part in metrics_in(metric).values():
+        combine(part, gather(state_of(part)))
+
+
+def combine(metric: Any, counted: list[tuple[int, dict[str, Any]]]) -> None:
+    """Replace the state with some results of `state_of`, combined by the metric's own rules."""
+    states = [state for count, state in counted if count]
+    for name, reduce in metric._reductions.items() if states else ():
+        values = [state[name] for state in states]
+        if isinstance(values[0], list):
+            setattr(metric, name, [item for each in values for item in each])
+        else:
+            setattr(metric, name, reduce(torch.stack(values)) if reduce else torch.stack(values))
+    metric._update_count, metric._computed = sum(count for count, _ in counted), None
+
+
+def restore(metric: Any, counted: tuple[int, dict[str, Any]]) -> None:
+    """Take back one result of `state_of`, as it was."""
+    metric._update_count, metric._computed = counted[0], None
+    for name, value in counted[1].items():
+        setattr(metric, name, value)

@@ -30,6 +30,12 @@ def marked(parameters: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
+def being_made(parameters: Iterable[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """For an optimizer's constructor, which may make state already."""
+    offloaded = [each for each in parameters if _MARK in vars(each)]
+    return _MakeInHostMemory(offloaded) if offloaded else contextlib.nullcontext()
+
+
 def put_beside(owner: Tensor, values: Tensor) -> Tensor:
     """Loaded state, where that of `owner` belongs. That is a parameter, or state that the values replace."""
     is_offloaded = _MARK in vars(owner) or mapped.is_mapped(owner)
@@ -46,10 +52,6 @@ class OffloadedState:
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self.names = {each: name for name, each in parameters.items() if _MARK in vars(each)}
         self._have_stepped: set[Tensor] = set()
-
-    def being_made(self) -> contextlib.AbstractContextManager[Any]:
-        """For an optimizer's constructor, which may make state already."""
-        return _MakeInHostMemory(self.names) if self.names else contextlib.nullcontext()
 
     def step(self, optimizer: Any) -> None:
         if not self.names:

@@ -56,7 +56,7 @@ def _size(batches: Any) -> int:
 
 
 def _largest_batch(subject: Subject, source: Source, processes: int) -> list[Batch]:
-    rows, parts = -(-subject.config.data.batch_size // processes), subject.config.trainer.micro_batches
+    rows, parts = -(-source.reading.batch_size // processes), subject.config.trainer.micro_batches
     batches = source.peek(rows, parts)
     if source.varies and (count := min(64, _LOOKED_AT // max(1, _size(batches)))) > 1:
         batches = source.peek(rows, parts, count)

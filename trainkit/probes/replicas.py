@@ -40,7 +40,7 @@ def choose(subject: Subject, source: Source | None, layout: Layout, offloaded: C
     """A verdict for each module that was considered. Replicas of `offloaded` weights would fill the cards."""
     if source is None:
         raise TrainkitError("parallel.mode=dp tries a real batch to see what it may wrap. Set data.train.")
-    rows = min(_PROBE_ROWS, subject.config.data.batch_size)
+    rows = min(_PROBE_ROWS, source.reading.batch_size)
     try:
         verdicts = subject.probe(functools.partial(_choose, layout, offloaded), lambda: source.peek(rows))
     except ProbeFailed as failure:

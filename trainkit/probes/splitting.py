@@ -1,6 +1,7 @@
 """Refusing to split the batches of a model whose rows affect each other, and warning of buffers that notice."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -39,7 +40,7 @@ class _Outcome(NamedTuple):
 
 def check_splitting(subject: Subject, source: Source, processes: int) -> None:
     config = subject.config
-    micro_batches, batch_size = config.trainer.micro_batches, config.data.batch_size
+    micro_batches, batch_size = config.trainer.micro_batches, source.reading.batch_size
     if batch_size < processes:
         raise TrainkitError(
             f"data.batch_size={batch_size} is less than the {processes} processes. The batch size is global: they "
@@ -57,14 +58,18 @@ def check_splitting(subject: Subject, source: Source, processes: int) -> None:
     cause = (
         f"parallel.mode=ddp with {processes} processes" if processes > 1 else f"trainer.micro_batches={micro_batches}"
     )
+
+    def read() -> list[Batch]:
+        return [each for parts in (1, 2) for each in source.peek(min(_PROBE_ROWS, batch_size), parts)]
+
     try:
-        finding = subject.probe(
-            _compare, lambda: [each for parts in (1, 2) for each in source.peek(min(_PROBE_ROWS, batch_size), parts)]
-        )
+        tasks = *subject.turns.values(), subject.task
+        findings = [dataclasses.replace(subject, task=task).probe(_compare, read) for task in tasks]
     except ProbeFailed as failure:
         log.warning(f"The model was not checked for rows that affect each other: a test on the CPU failed ({failure}).")
         return
-    _report(finding, cause, config.parallel.allow_coupled)
+    worst = max(findings, key=lambda each: (bool(each.coupling), bool(each.buffers), each.is_random))
+    _report(worst, cause, config.parallel.allow_coupled)
 
 
 def _report(finding: _Finding, cause: str, allow_coupled: bool) -> None:

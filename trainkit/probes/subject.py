@@ -1,7 +1,7 @@
 """The model under a probe."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -28,6 +28,7 @@ class Subject:
     inventory: Inventory
     tables: dict[str, Stock]
     task: Task
+    turns: dict[str, Task] = field(default_factory=dict)  # the steps of `optimizers`
 
     @property
     def model(self) -> nn.Module:

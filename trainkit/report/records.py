@@ -1,5 +1,6 @@
 """metrics.jsonl and TensorBoard's events. Both only grow, so a checkpoint marks them by their lengths."""
 
+import io
 import json
 import os
 import time
@@ -43,6 +44,17 @@ class Events:
         value.tensor.string_val.append(f"```\n{text}\n```".encode())
         self.write(event)
 
+    def image(self, step: int, tag: str, pixels: Any) -> None:
+        """`pixels` are bytes, as [height, width, channels]."""
+        from PIL import Image
+
+        Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels).save(png := io.BytesIO(), "PNG")
+        event = self._event(step=step)
+        image = event.summary.value.add(tag=tag).image
+        image.height, image.width, image.colorspace = pixels.shape
+        image.encoded_image_string = png.getvalue()
+        self.write(event)
+
 
 class Records:
     def __init__(self, folder: Path, marks: list[int] | None = None) -> None:
@@ -66,6 +78,10 @@ class Records:
     def text(self, step: int, tag: str, text: str) -> None:
         with explaining(self.folder):
             self.events.text(step, tag, text)
+
+    def image(self, step: int, tag: str, pixels: Any) -> None:
+        with explaining(self.folder):
+            self.events.image(step, tag, pixels)
 
     def marks(self) -> list[int]:
         with explaining(self.folder):

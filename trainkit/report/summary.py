@@ -24,6 +24,7 @@ class Summary(TypedDict, total=False):
     peak_bytes: dict[str, int]
     transfers: dict[str, int]
     skipped: list[dict[str, Any]]
+    checkpoint: str | None  # that was scored
     output: str
     fits: bool
     differences: dict[str, float]

@@ -4,7 +4,7 @@ import logging
 
 from torch import nn
 
-from trainkit.config.schema import TaskConfig
+from trainkit.config.schema import Config, TaskConfig
 from trainkit.config.targets import Targets
 from trainkit.errors import TrainkitError
 from trainkit.tasks import weighting
@@ -26,3 +26,13 @@ def make_task(config: TaskConfig, targets: Targets, model: nn.Module) -> Task:
     if config.loss:
         return Supervised(config, model, targets.function(config.loss, "task.loss"), given)
     return OwnLoss(config, model, None, given)
+
+
+def make_turns(config: Config, targets: Targets, model: nn.Module) -> dict[str, Task]:
+    """A task for each optimizer with a step of its own. Its loss is a mean over rows, unless task.weight is set."""
+    given = weighting.configured(config.task, targets) or weighting.Weighting(assumes_rows=True)
+    keys = {name: (each.step, f"optimizers.{name}.step") for name, each in config.optimizers.items() if each.step}
+    return {
+        name: OwnLoss(TaskConfig(), model, targets.function(step, key), given, key)
+        for name, (step, key) in keys.items()
+    }

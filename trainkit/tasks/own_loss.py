@@ -7,8 +7,10 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from trainkit.base.nested import map_tensors
 from trainkit.config.schema import TaskConfig
 from trainkit.tasks import sample_weights
 from trainkit.tasks.inputs import Inputs
@@ -18,18 +20,24 @@ from trainkit.tasks.weighting import Weighting, of_own_loss
 
 class OwnLoss(Task):
     def __init__(
-        self, config: TaskConfig, model: nn.Module, step: Callable[..., Any] | None, weighting: Weighting | None
+        self,
+        config: TaskConfig,
+        model: nn.Module,
+        step: Callable[..., Any] | None,
+        weighting: Weighting | None,
+        step_key: str = "task.step",
     ) -> None:
         self.config, self.model, self._step, key = config, model, step, config.sample_weight
         by_samples = None if key is None else Weighting(functools.partial(sample_weights.total, key=key))
         self.weighting = weighting or by_samples or of_own_loss(config, model)
         self._inputs = Inputs(config, model, passes_target=True)
+        self._key, self._differentiates = step_key, False
         self._asked = _asked_for(step) if step else []
         self.needs_whole, self.has_scalars = "whole" in self._asked, bool(step)
 
     def __call__(self, fields: Any) -> Result:
-        returned = self._call_step(fields) if self._step else self._inputs.call_model(fields)
-        who, named = "task.step" if self._step else "task.loss is not set, so the model", _by_name(returned)
+        returned = self._with_derivatives(self._call_step if self._step else self._inputs.call_model, fields)
+        who, named = self._key if self._step else "task.loss is not set, so the model", _by_name(returned)
         loss = named.get("loss") if named else returned[0] if isinstance(returned, tuple | list) else returned
         if (key := self.config.sample_weight) is not None:
             total = None if self.weighting.is_sum else sample_weights.total(fields, key)
@@ -44,8 +52,22 @@ class OwnLoss(Task):
 
     def predict(self, fields: Any) -> Any:
         if self._step and self.config.inputs is None:
-            return self._output(self._call_step(fields))
+            return self._output(self._with_derivatives(self._call_step, fields))
         return pick_output(self._inputs.call_model(fields, has_target=False), self.config.output)
+
+    def _with_derivatives(self, function: Callable[[Any], Any], fields: Any) -> Any:
+        """Scoring runs without gradients, until the code turns out to need them, as a physics loss does."""
+        if torch.is_grad_enabled():
+            return function(fields)
+        if not self._differentiates:
+            try:
+                return function(fields)
+            except RuntimeError as error:
+                if "does not require grad" not in str(error):
+                    raise
+        self._differentiates = True
+        with torch.enable_grad():
+            return map_tensors(Tensor.detach, function(fields))
 
     def _call_step(self, fields: Any) -> Any:
         assert self._step

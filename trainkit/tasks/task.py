@@ -18,6 +18,7 @@ class Result(NamedTuple):
     target: Any
     named: Mapping[str, Any] = {}  # all that the step or the model returned by name
     scalars: Mapping[str, Tensor | float] = {}  # to log
+    has_loss: bool = True  # a LightningModule's validation_step may give none
 
 
 class Moment(NamedTuple):
@@ -34,6 +35,7 @@ class Task(abc.ABC):
     moment = Moment()  # the engine keeps it current
     needs_whole = False
     has_scalars = False  # it may give values to log
+    is_manual = False  # it runs its own backward passes and updates
 
     @abc.abstractmethod
     def __call__(self, fields: Any) -> Result:

@@ -6,102 +6,79 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from trainkit.base.console import Progress, values_text
 from trainkit.base.signals import on_stop_signals
-from trainkit.callback import Callback
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.schema import Config
 from trainkit.data.source import Batch
 from trainkit.data.splits import Splits
 from trainkit.engine.engine import Engine, Outcome, Weighed
-from trainkit.engine.means import Means
-from trainkit.errors import Interrupted, TrainkitError
+from trainkit.errors import Interrupted, TrainkitError, listing
 from trainkit.report.gauges import Gauges
-from trainkit.report.records import Records
 from trainkit.report.summary import Summary
 from trainkit.trainer.audits import Audit
 from trainkit.trainer.metrics import Metrics
-from trainkit.trainer.saving import Position, Saving
+from trainkit.trainer.run import Position, Run
+from trainkit.trainer.saving import Saving
 from trainkit.trainer.scoring import Abandoned, Best, score
 
 log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """Runs the epochs, and decides when to log, validate, save and stop. Callbacks receive it as their `Run`."""
+    """Runs the epochs, and decides when to log, validate, save and stop."""
 
     def __init__(
-        self,
-        engine: Engine,
-        splits: Splits,
-        metrics: Metrics,
-        best: Best,
-        callbacks: Mapping[str, Callback],
-        config: Config,
-        folder: Path,
-        gauges: Gauges,
+        self, engine: Engine, splits: Splits, metrics: Metrics, best: Best, run: Run, config: Config, gauges: Gauges
     ) -> None:
-        self.model = engine.model
-        self.optimizer = engine.training.dense.optimizer
-        self.folder = folder
-        self.rank = engine.world.rank
         self._engine = engine
         self._splits = splits
         self._metrics = metrics
+        self._best = best
+        self._run = run
         self._gauges = gauges
-        self._config, self._every, self._callbacks = config.trainer, config.checkpoint.every, list(callbacks.values())
+        self._config, self._every = config.trainer, config.checkpoint.every
         self._epochs = config.trainer.last_epoch or math.inf
+        self._total_steps = config.trainer.total_steps(splits.get("train").steps)
         with gauges.paused():
-            self._saving = Saving(folder, engine, splits, callbacks, config)
-        self._at, self._best = Position(), best
-        self._records: Records | None = None
-        self._scalars = Means()  # of the last step
-        self._stopping, self._signal, self._signalled = False, 0, 0.0
+            self._saving = Saving(run.folder, engine, splits, run.callbacks, config)
+        self._measured: dict[str, Any] = {}  # the rates and norms of the last step, if it was asked for them
+        self._signal, self._signalled = 0, 0.0
 
     @property
-    def step(self) -> int:
-        return self._at.step
-
-    @property
-    def epoch(self) -> int:
-        return self._at.epoch
-
-    def stop(self) -> None:
-        self._stopping = True
+    def _at(self) -> Position:
+        return self._run.at
 
     def fit(self, resume: Checkpoint | None, extended: Checkpoint | None, plan_text: str) -> Summary:
-        marks, total_steps = None, self._config.total_steps(self._splits.get("train").steps)
+        run, marks = self._run, None
         if resume:
             with self._gauges.paused():
-                self._at, self._best, marks = self._saving.restore(resume, self._best)
-            log.info(f"Resuming from {resume.path}, at step {self.step}.")
+                run.at, self._best, marks = self._saving.restore(resume, self._best)
+            log.info(f"Resuming from {resume.path}, at step {run.step}.")
         elif extended:
             with self._gauges.paused():
                 self._saving.inherit(extended)
             log.info(f"Carrying on from {extended.path}, with its weights and optimizer state.")
-        with contextlib.ExitStack() as stack:
-            if self.rank == 0:
-                self._records = stack.enter_context(contextlib.closing(Records(self.folder, marks)))
-                if not marks:
-                    self._records.text(self.step, "plan", plan_text)
-            stack.enter_context(on_stop_signals(self._on_signal))
-            self._progress = stack.enter_context(Progress("training", total_steps, self.step, self.rank == 0))
-            self._call("on_start")
+        self._progress = Progress("training", self._total_steps, run.step, run.rank == 0)
+        with run.recording(marks), on_stop_signals(self._on_signal), self._progress:
+            if run.records and not marks:
+                run.records.text(run.step, "plan", plan_text)
+            self._engine.begin("fit", run.step)
+            run.call("on_start")
             with self._gauges.paused():
                 self._audit = Audit(self._engine)
             with contextlib.suppress(Abandoned):
                 self._train()
             with self._gauges.paused():
                 best = self._finish()
-        return {"steps": self.step, "samples": self._at.samples, "metrics": self._at.metrics, "best": best.record()}
+        return {"steps": run.step, "samples": run.at.samples, "metrics": run.at.metrics, "best": best.record()}
 
     def _train(self) -> None:
-        every = self._config.val_every
-        if every and self.step % every == 0 and self._at.validated != self.step > 0:  # a signal cut it short
+        every, at = self._config.val_every, self._at
+        if every and at.step % every == 0 and at.validated != at.step > 0:  # a signal cut it short
             with self._gauges.paused():
                 self._validate_and_keep()
         self._gauges.restart()
@@ -115,7 +92,11 @@ class Trainer:
     def _has_more(self) -> bool:
         config = self._config
         is_patient = not config.patience or self._best.checks_since < config.patience
-        return is_patient and self.epoch < self._epochs and (config.max_steps is None or self.step < config.max_steps)
+        return (
+            is_patient
+            and self._at.epoch < self._epochs
+            and (config.max_steps is None or self._at.step < config.max_steps)
+        )
 
     def _run_epoch(self) -> bool:
         """Returns whether it reached the epoch's end."""
@@ -123,6 +104,7 @@ class Trainer:
         batches = self._splits.get("train").batches(
             at.epoch, at.batch, world.rank, world.size, self._config.micro_batches
         )
+        self._engine.begin("epoch", at.batch)
         with contextlib.closing(batches):
             asked = time.perf_counter()
             for batch in batches:
@@ -136,30 +118,37 @@ class Trainer:
             )
         with gauges.paused():
             improved = not self._config.val_every and self._validate()
+            self._end_epoch()
             at.epoch, at.batch = at.epoch + 1, 0
             if improved:
                 self._save()
         return True
 
+    def _end_epoch(self) -> None:
+        if values := self._engine.end("epoch"):
+            log.info(f"step {self._at.step}  epoch {self._at.epoch}  {values_text(values)}")
+            self._run.record(values)
+
     def _train_on(self, batch: Batch) -> bool:
         """One step, and what falls due after it. All processes decide together whether to take it."""
         at, config = self._at, self._config
-        weighed = self._engine.weigh(batch, self._stopping)
+        weighed = self._engine.weigh(batch, self._run.is_stopping)
         if weighed.stop:
             return False
         at.batch += 1
         if not weighed.rows:  # all of it was skipped
             return True
         logs = (at.step + 1) % config.log_every == 0
-        rates = self._engine.rates() if logs else {}
-        outcome = self._audited_step(weighed, logs)
-        at.metrics["train/loss"], self._scalars = outcome.loss, outcome.scalars
+        measures = logs or at.step + 1 == self._total_steps
+        rates = self._engine.rates() if measures else {}
+        outcome = self._audited_step(weighed, measures)
+        at.metrics["train/loss"], self._measured = outcome.loss, rates | outcome.norms
         at.step, at.samples = at.step + 1, at.samples + weighed.rows
         self._gauges.samples += weighed.rows
         self._progress.advance(at.step)
-        self._call("on_step")
+        self._run.call("on_step")
         if logs:
-            self._log_training(rates | ({} if outcome.norm is None else {"train/grad_norm": outcome.norm.item()}))
+            self._log_training()
         validates = config.val_every and at.step % config.val_every == 0
         saves = self._every and at.step % self._every == 0
         if validates or saves:
@@ -170,30 +159,25 @@ class Trainer:
             self._gauges.restart()  # the first step compiles and allocates
         return True
 
-    def _audited_step(self, batch: Weighed, logs: bool) -> Outcome:
+    def _audited_step(self, batch: Weighed, measures: bool) -> Outcome:
         if is_audited := self._audit.is_due():
             with self._gauges.paused():
                 self._audit.before_step()
-        outcome = self._engine.train_batch(batch, self.step + 1, logs)
+        outcome = self._engine.train_batch(batch, self._at.step + 1, measures)
         if is_audited:
             with self._gauges.paused():
                 self._audit.after_step()
         self._audit.count_step()
         return outcome
 
-    def _log_training(self, extra: dict[str, float]) -> None:
-        gauges, words = self._gauges.read()
-        values = {"train/loss": self._at.metrics["train/loss"], **self._engine.read(self._scalars, "train"), **extra}
+    def _log_training(self) -> None:
+        at, (gauges, words) = self._at, self._gauges.read()
+        measured = {name: float(each) for name, each in self._measured.items()}
+        values = {"train/loss": at.metrics["train/loss"], **measured, **self._engine.step_values()}
         loss = f"loss {values['train/loss']:.4g}"
-        epoch = self.epoch - (not self._at.batch)  # the closing line may come after the epoch's end
-        self._progress.note(f"step {self.step}  epoch {epoch}  {loss}  {words}", loss)
-        self._record(values, gauges, epoch)
-
-    def _record(self, values: dict[str, float], gauges: dict[str, float], epoch: int) -> None:
-        self._at.metrics |= values
-        if self._records:
-            self._records.write(self.step, epoch, values, gauges)
-        self._call("on_log", values)
+        epoch = at.epoch - (not at.batch)  # the closing line may come after the epoch's end
+        self._progress.note(f"step {at.step}  epoch {epoch}  {loss}  {words}", loss)
+        self._run.record(values, gauges, epoch)
 
     def _validate(self, best: Best | None = None) -> bool:
         """Returns whether this is the best so far. With a `best` of its own, it changes nothing of the run."""
@@ -201,20 +185,30 @@ class Trainer:
             return False
         parts = self._config.micro_batches
         values = score(
-            self._engine, self._splits.get("val"), self._metrics, self.step, parts, lambda: bool(self._signal)
+            self._engine, self._splits.get("val"), self._metrics, self._run, parts, lambda: bool(self._signal)
         )
-        log.info(f"step {self.step}  epoch {self.epoch}  {values_text(values)}")
-        improved = (best or self._best).consider(values, self.step)
+        log.info(f"step {self._at.step}  epoch {self._at.epoch}  {values_text(values)}")
+        improved = self._has_monitored(values) and (best or self._best).consider(values, self._at.step)
         if improved:
-            (best or self._best).checkpoint = str(self._saving.path_of(self.step))
+            (best or self._best).checkpoint = str(self._saving.path_of(self._at.step))
         if not best:
-            self._at.validated = self.step
-            self._engine.after_validation(values[self._best.metric])
-        self._record(values, {}, self.epoch)
+            self._at.validated = self._at.step
+            for scheduler in self._engine.plateau_schedulers():
+                scheduler.step(values[self._best.metric])
+        self._run.record(values)
         return improved
 
+    def _has_monitored(self, values: dict[str, float]) -> bool:
+        """A LightningModule need not give a validation loss. That is an error only if something depends on it."""
+        is_needed = self._best.metric != "val/loss" or self._config.patience or self._engine.plateau_schedulers()
+        if not (is_needed or "val/loss" in values) and self._at.validated is None:
+            log.warning(
+                f"There is no val/loss, so no best checkpoint. Set trainer.monitor to one of {listing(values)}."
+            )
+        return bool(is_needed) or "val/loss" in values
+
     def _save(self) -> Path:
-        path = self._saving.save(self._at, self._best, self._records.marks() if self._records else None)
+        path = self._saving.save(self._at, self._best, self._run.records.marks() if self._run.records else None)
         self._saving.arrange(self._best)
         return path
 
@@ -225,29 +219,27 @@ class Trainer:
         self._audit.finish()
         if self._config.patience and self._best.checks_since >= self._config.patience:
             log.info(f"Stopping early: {self._best.metric} has not improved in {self._best.checks_since} validations.")
-        if self.step % self._config.log_every:
-            self._log_training({})
+        if self._at.step % self._config.log_every:
+            self._log_training()
         best = dataclasses.replace(self._best)
         with contextlib.suppress(Abandoned):
-            if self._at.validated != self.step and self._validate(best):
+            if self._at.validated != self._at.step and self._validate(best):
                 self._saving.arrange(best, self._best)
         self._end_if_signalled(path)
-        self._call("on_end")
+        if self._at.batch:
+            self._end_epoch()
+        self._engine.end("fit")
+        self._run.call("on_end")
         return best
 
     def _end_if_signalled(self, path: Path) -> None:
         if number := max(self._engine.world.gather(self._signal)):
-            log.info(f"Interrupted. Step {self.step} is saved in {path}.")
+            log.info(f"Interrupted. Step {self._at.step} is saved in {path}.")
             raise Interrupted(number)
-
-    def _call(self, hook: str, *arguments: Any) -> None:
-        for callback in self._callbacks:
-            if hasattr(callback, hook):
-                getattr(callback, hook)(self, *arguments)
 
     def _on_signal(self, number: int) -> None:
         """The first finishes the step and saves. A later Ctrl-C stops at once; launchers repeat the first."""
         if not self._signal:
-            self._stopping, self._signal, self._signalled = True, number, time.monotonic()
+            self._run.is_stopping, self._signal, self._signalled = True, number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() > self._signalled + 1:
             raise Interrupted(number)

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from trainkit.checkpoint import codec, folder
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.checkpoint.retention import Retention
 from trainkit.checkpoint.writer import NotFinite, Writer
-from trainkit.config.schema import Config, TrainerConfig
+from trainkit.config.schema import Config, TaskConfig, TrainerConfig
 from trainkit.data.arrays import ArraySource
 from trainkit.data.source import Source
 from trainkit.data.splits import Splits
@@ -24,20 +24,12 @@ from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError, listing
 from trainkit.internals.pytorch import stored_values
 from trainkit.probes.process import ProbeFailed, apart
+from trainkit.trainer.run import Position
 from trainkit.trainer.scoring import Best
 
+log = logging.getLogger(__name__)
 _LEARNT = "state", "own", "attributes", "inner"  # of a dense optimizer
 _SAMPLING = "data.balance", "data.window", "data.patch"
-
-
-@dataclass
-class Position:
-    step: int = 0
-    epoch: int = 0
-    batch: int = 0  # of this epoch, already used
-    samples: int = 0
-    validated: int | None = None  # the step of the last scheduled validation
-    metrics: dict[str, float] = field(default_factory=dict)  # the latest of each
 
 
 class Saving:
@@ -110,14 +102,15 @@ class Saving:
         data, source = self._config.data, self._splits.get("train")
         conditions = {
             "the number of samples in data.train": source.samples,
-            "data.batch_size": data.batch_size,
-            "data.shuffle": data.shuffle,
+            "data.batch_size": source.reading.batch_size,
+            "data.shuffle": source.reading.shuffle,
             "data.balance": data.balance,
             "data.window": dataclasses.asdict(data.window) if data.window.length else None,
             "data.patch": dataclasses.asdict(data.patch) if data.patch.size else None,
             "seed": self._config.seed,
             "tables.optimizer": {table.name: table.rule for table in self._engine.tables.tables},
-            **self._engine.training.dense.kinds(),
+            **{key: kind for each in self._engine.training.dense for key, kind in each.kinds().items()},
+            "optimizers": [each.key for each in self._engine.training.dense[1:]],
             "the contents of data.train (by checksum)": self._world.first(lambda: _fingerprint(source)),
         }
         if isinstance(source, ArraySource):
@@ -128,6 +121,7 @@ class Saving:
         """All but the weights. The marks of the records are given only if the checkpoint is this run's own."""
         saved, decode = self._with_schedule(checkpoint), checkpoint.decode
         self._check_conditions(checkpoint, self._conditions, "load")
+        self._warn_of_changes(checkpoint.config())
         self._engine.load_state_dict(saved, decode)
         self._restore_tables(checkpoint)
         for name in self._callbacks.keys() & saved["callbacks"].keys():
@@ -147,15 +141,27 @@ class Saving:
                 best.checkpoint = str(checkpoint.path.parent / folder.name_of(best.step))
         return position, best, saved["records"] if is_own else None
 
+    def _warn_of_changes(self, then: dict[str, Any]) -> None:
+        now = dataclasses.asdict(self._config)
+        task = dataclasses.asdict(TaskConfig()) | then["task"]
+        if changes := [f"task.{key} ({task[key]} to {each})" for key, each in now["task"].items() if task[key] != each]:
+            log.warning(
+                f"The task has changed since the checkpoint: {listing(changes)}. The new one applies, with the old "
+                "optimizer state and best value. To start those afresh, use checkpoint.weights."
+            )
+        if bool(then["trainer"].get("ema")) != bool(self._config.trainer.ema):
+            fate = "starts from the weights of this step" if self._config.trainer.ema else "is not carried on"
+            log.warning(f"trainer.ema has changed since the checkpoint, so the average {fate}.")
+
     def inherit(self, checkpoint: Checkpoint) -> None:
         """For `checkpoint.extend`: what the optimizers have learnt. Steps, schedules and settings start afresh."""
-        kinds = [key for key in self._conditions if key.startswith(("optimizer", "tables."))]
+        kinds = [key for key in self._conditions if key.startswith(("optimizer", "tables.")) and "scheduler" not in key]
         self._check_conditions(checkpoint, kinds, "extend")
         state, saved = self._engine.state_dict(), checkpoint.state
         for name, fresh in state.items():
             if name in saved and isinstance(fresh, dict) and "configured" in fresh:
                 state[name] = fresh | {key: each for key, each in saved[name].items() if key in _LEARNT}
-            elif name in saved and name != "tables":
+            elif name in saved and name not in ("tables", "average", "lightning"):
                 state[name] = saved[name]
         self._engine.load_state_dict(state, checkpoint.decode)
         self._restore_tables(checkpoint)
@@ -170,7 +176,7 @@ class Saving:
 
     def _check_conditions(self, checkpoint: Checkpoint, keys: Iterable[str], how: str) -> None:
         then, conditions = checkpoint.decode(checkpoint.state["resumes_only_with"]), self._conditions
-        then = dict.fromkeys(_SAMPLING) | then
+        then = dict.fromkeys(_SAMPLING) | {"optimizers": []} | then
         changed = {key: conditions[key] for key in keys if then.get(key, conditions[key]) != conditions[key]}
         if differences := [f"{key} was {then[key]} and is {now}" for key, now in changed.items()]:
             raise TrainkitError(

@@ -10,11 +10,12 @@ from typing import Any
 from trainkit.base import randomness
 from trainkit.config.schema import Config
 from trainkit.data.source import Source
-from trainkit.engine.engine import Engine
+from trainkit.engine.engine import Engine, Stage
 from trainkit.engine.means import Means
 from trainkit.errors import TrainkitError, listing, suggest
 from trainkit.report.summary import BestRecord
 from trainkit.trainer.metrics import Metrics
+from trainkit.trainer.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -74,24 +75,33 @@ class Best:
 
 
 def score(
-    engine: Engine, source: Source, metrics: Metrics, step: int, parts: int, stopping: Callable[[], bool] | None = None
+    engine: Engine,
+    source: Source,
+    metrics: Metrics,
+    run: Run,
+    parts: int,
+    stopping: Callable[[], bool] | None = None,
+    is_last: bool = True,
 ) -> dict[str, float]:
-    """Raises Abandoned, in all processes, once any of them is `stopping`."""
+    """Raises Abandoned, in all processes, once any of them is `stopping`. `on_validate` follows the last split."""
     world, is_sum, means = engine.world, engine.task.weighting.is_sum, Means()
-    prefix = source.reading.key.removeprefix("data.")
+    prefix: Stage = "test" if source.reading.key == "data.test" else "val"
     metrics.reset()
     batches = source.batches(0, 0, world.rank, world.size, parts)
-    with engine.evaluating(step), randomness.preserved(engine.devices), contextlib.closing(batches):
+    with engine.evaluating(run.step), randomness.preserved(engine.devices), contextlib.closing(batches):
+        engine.begin(prefix)
         for batch in batches:
             if stopping and world.sum(stopping())[0]:
                 raise Abandoned
             for micro_batch, result, count in engine.eval_batch(batch):
                 if count:
-                    means.add({"loss": result.loss, **result.scalars}, 1 if is_sum else count, count)
+                    loss = {"loss": result.loss} if result.has_loss else {}
+                    means.add({**loss, **result.scalars}, 1 if is_sum else count, count)
                 metrics.update(result, micro_batch.fields)
                 del result
-    found = {"loss": math.nan} | means.read(world) | metrics.compute(world)
-    values = {f"{prefix}/{name}": value for name, value in found.items()}
+        own = engine.end(prefix) | (run.validating() if is_last else {})
+    found = ({} if own else {"loss": math.nan}) | means.read(world) | metrics.compute(world)
+    values = {f"{prefix}/{name}": value for name, value in found.items()} | own
     if undefined := [name for name, value in values.items() if math.isnan(value)]:
         log.warning(
             f"{listing(undefined)}: the value is NaN, which never counts as the best. Look for NaN in the model's "

@@ -1,0 +1,33 @@
+"""`from_run`: a run folder's own config, in place of the defaults."""
+
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from trainkit.config.edits import Settings
+from trainkit.config.yaml_files import load_yaml
+from trainkit.errors import TrainkitError
+
+_STARTS = "load", "weights", "extend"
+
+
+def settings_of(given: str) -> Settings:
+    """Without what was particular to that command: where it started from, and what it wrote."""
+    path = Path(given).expanduser()
+    folder = path.parent.parent if path.parent.name == "checkpoints" else path
+    if not (record := folder / ".hydra" / "config.yaml").is_file():
+        state = "has no .hydra/config.yaml" if path.exists() else "does not exist"
+        raise TrainkitError(
+            f"from_run={given} {state}. Give a run folder, or a checkpoint in one, as in <run>/checkpoints/best."
+        )
+    settings: Any = OmegaConf.to_container(load_yaml(record)[0])
+    settings["checkpoint"] = (settings.get("checkpoint") or {}) | dict.fromkeys(_STARTS)
+    return settings | {"command": "train", "output": None, "from_run": None}
+
+
+def start_from(settings: Settings, given: str) -> None:
+    """At that run's checkpoint, unless an override names another start."""
+    starts = settings.get("checkpoint")
+    if isinstance(starts, dict) and not any(starts.get(each) for each in _STARTS):
+        starts["load"] = given

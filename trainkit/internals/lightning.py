@@ -1,0 +1,15 @@
+"""Lightning's private attributes."""
+
+from typing import Any
+
+import torch
+
+
+def set_device(module: Any, device: torch.device) -> None:
+    """Make `module.device` say this, without moving anything."""
+    module._device = device
+
+
+def trainer_of(module: Any) -> Any:
+    """`module.trainer` raises where this gives None."""
+    return module._trainer

@@ -1,0 +1,114 @@
+"""`setup`, and the loaders of a LightningDataModule or of the module itself."""
+
+import contextlib
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from trainkit.base import randomness
+from trainkit.base.world import World
+from trainkit.config.schema import Config
+from trainkit.config.targets import Targets
+from trainkit.data.splits import Splits
+from trainkit.errors import TrainkitError
+from trainkit.lightning import hooks
+from trainkit.lightning.stand_in import OfOneProcess, StandIn
+
+log = logging.getLogger(__name__)
+
+
+def make_datamodule(config: Config, splits: Splits) -> Any:
+    if hooks.is_datamodule(splits.given.get("train")):
+        return splits.given.pop("train")
+    if not config.data.module or config.command in ("export", "convert"):
+        return None
+    with randomness.seeded(splits.draw.seed):
+        made = Targets().create(config.data.module, "data.module")
+    if not hooks.is_datamodule(made):
+        raise TrainkitError(
+            f"data.module gave a {type(made).__name__}, not a LightningDataModule. A Dataset or a DataLoader goes to "
+            "data.train."
+        )
+    return made
+
+
+def open_datamodule(
+    trainer: StandIn, config: Config, world: World, splits: Splits, cleanup: contextlib.ExitStack
+) -> None:
+    """It is seeded, so that a random split is the same in every process, after a resume and under `evaluate`."""
+    datamodule = trainer.datamodule
+    cleanup.callback(setattr, datamodule, "trainer", datamodule.trainer)
+    datamodule.trainer = OfOneProcess(trainer)
+    _prepare(datamodule, world)
+    with randomness.seeded(splits.draw.seed, 1):
+        _set_up(datamodule, config, cleanup)
+        _take_loaders(datamodule, config, splits)
+
+
+def open_module(trainer: StandIn, config: Config, world: World, splits: Splits, cleanup: contextlib.ExitStack) -> None:
+    model = trainer.model
+    _prepare(model, world)
+    _set_up(model, config, cleanup)
+    model.configure_model()
+    if not trainer.datamodule:
+        model.trainer = OfOneProcess(trainer)
+        with randomness.seeded(splits.draw.seed, 1):
+            _take_loaders(model, config, splits)
+        model.trainer = trainer
+    for name in _loader_hooks(model, config) if config.command != "predict" else ():
+        if splits.has(name) and hooks.STEPS[name] not in hooks.overridden(model):
+            _do_without(name, model, splits)
+
+
+def _do_without(name: str, model: Any, splits: Splits) -> None:
+    lack = f"{type(model).__name__} has no {hooks.STEPS[name]}"
+    if name == "train" or name not in splits.offered:
+        raise TrainkitError(f"There is data.{name}, but {lack}. Write that method, or remove data.{name}.")
+    log.warning(f"{lack}, so {name}_dataloader is not used.")
+    del splits.given[name]
+
+
+def _prepare(holder: Any, world: World) -> None:
+    is_first = (world.local_rank if holder.prepare_data_per_node else world.rank) == 0
+    with randomness.preserved():
+        world.together(lambda: is_first and holder.prepare_data() and None)
+
+
+def _loader_hooks(holder: Any, config: Config) -> dict[str, str]:
+    """For each split that the command reads."""
+    if config.command == "predict":
+        return {"test": "predict_dataloader" if "predict_dataloader" in hooks.overridden(holder) else "test_dataloader"}
+    names = {"evaluate": ("val", "test"), "export": ()}.get(config.command, ("train", "val"))
+    return {name: f"{name}_dataloader" for name in names}
+
+
+def _set_up(holder: Any, config: Config, cleanup: contextlib.ExitStack) -> None:
+    """Validation is set up as "fit", since that is where most modules make its data."""
+    own, stages = hooks.overridden(holder), ["fit"]
+    if config.command == "predict":
+        stages = ["test" if "test_dataloader" in own and "predict_dataloader" not in own else "predict"]
+    elif config.command == "evaluate" and own & {"test_dataloader", "test_step"}:
+        stages = ["fit"] * bool(own & {"val_dataloader", "validation_step"}) + ["test"]
+    for stage in stages:
+        hooks.call(holder.setup, stage)
+        cleanup.callback(hooks.call, holder.teardown, stage)
+
+
+def _take_loaders(holder: Any, config: Config, splits: Splits) -> None:
+    for name, hook in _loader_hooks(holder, config).items():
+        where = f"{type(holder).__name__}.{hook}"
+        if hook not in hooks.overridden(holder):
+            continue
+        if splits.has(name):
+            log.warning(f"data.{name} is set, so {where} is not used.")
+            continue
+        loader = getattr(holder, hook)()
+        loaders = list(loader) if isinstance(loader, list | tuple) else [loader] * (loader is not None)
+        if len(loaders) > 1 or isinstance(loader, Mapping) or type(loader).__name__ == "CombinedLoader":
+            raise TrainkitError(
+                f"{where} gives several loaders, and trainkit takes one. Join their datasets, with ConcatDataset or "
+                "StackDataset, or score each with a command=evaluate of its own."
+            )
+        if loaders:
+            splits.given[name] = loaders[0]
+            splits.offered.add(name)
