@@ -25,6 +25,7 @@ settings.load_profile("quick")
 def pytest_configure(config):
     os.environ["XDG_CACHE_HOME"] = cache = tempfile.mkdtemp(prefix="trainkit-tests-")
     os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+    config.add_cleanup(gc.unfreeze)
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
 
 

@@ -13,7 +13,7 @@ def generate(samples: int = 24) -> Path:
         generator = np.random.default_rng(0)
         for index in range(samples):
             shape = generator.integers(28, 45, 3).tolist()
-            grid, mask = np.stack(np.indices(shape), axis=-1), np.zeros(shape, bool)
+            grid, mask = np.moveaxis(np.indices(shape), 0, -1), np.zeros(shape, bool)
             for _ in range(3):
                 start, bend, stop = generator.random((3, 3)) * shape
                 for along in np.linspace(0, 1, 24):

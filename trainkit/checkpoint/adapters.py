@@ -49,7 +49,8 @@ def load_adapter(model: nn.Module, path: Path, tensors: dict[str, Any]) -> None:
     if misfits := misfits or peft.set_peft_model_state_dict(holders[0], dict(tensors)).unexpected_keys:
         raise TrainkitError(
             f"{where} has weights that this model has no place for: {listing(sorted(misfits), 3)}. "
-            f"Use its base model, {theirs.get('base_model_name_or_path')}, and its target_modules, {theirs.get('target_modules')}."
+            f"Use its base model, {theirs.get('base_model_name_or_path')}, and its target_modules, "
+            f"{theirs.get('target_modules')}."
         )
     if missing := sorted(expected.keys() - tensors.keys()):
         log.warning(f"{where} lacks {listing(missing, 3)}, which keep their initial values.")

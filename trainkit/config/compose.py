@@ -41,7 +41,7 @@ def make_hydra(config_dir: str | None, config_name: str | None = None) -> Hydra:
     loader.own_primary = config_name and config_name.removesuffix(".yaml")
     if loader.own_primary and not loader.repository.config_exists(loader.own_primary):
         raise TrainkitError(
-            f"--config-name {config_name}: there is no {loader.own_primary}.yaml in {config_dir or 'any config folder'}. "
+            f"--config-name {config_name}: there is no {loader.own_primary}.yaml in {config_dir}. "
             "Name its folder with --config-dir."
         )
     return Hydra(task_name="trainkit", config_loader=loader)

@@ -1,8 +1,9 @@
 """A DataLoader as data. Its batches are whole ones, which the processes share."""
 
 import dataclasses
+import itertools
 import logging
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from torch.utils import data
@@ -76,10 +77,13 @@ class SampledSource(DatasetSource):
     def __init__(self, loader: data.DataLoader[Any], dataset: Any, reading: Reading) -> None:
         super().__init__(dataset, reading)
         self._samplers, self._epoch = _samplers(loader), -1
+        self._rest: Iterator[list[Any]] = iter(())
+        self.asks_past_the_end = True  # as a for loop does; a RandomSampler draws once more then
         # A loader draws from its generator before its sampler does, and so does this one.
         self._keys = data.DataLoader(
             _Keys(), batch_sampler=loader.batch_sampler, generator=loader.generator, collate_fn=list
         )
+        self._is_random = type(loader.sampler) is data.RandomSampler and not loader.num_workers
         if not hasattr(loader.sampler if loader.batch_size else loader.batch_sampler, "__len__"):
             raise TrainkitError(f"{reading.key}: its sampler has no length, and so may never end. Give it a __len__.")
         sizes = list(map(len, self._drawn_for(0)))
@@ -93,10 +97,13 @@ class SampledSource(DatasetSource):
     def _drawn_for(self, epoch: int) -> list[list[Any]]:
         while self._epoch < epoch:
             self._epoch += 1
+            with randomness.preserved():
+                _ = self.asks_past_the_end and next(self._rest, None)
             for sampler in (each for each in self._samplers if hasattr(each, "set_epoch")):
                 sampler.set_epoch(self._epoch)
             with randomness.seeded(self.reading.seed, self._epoch, 0, 0, 1):
-                self._drawn = list(self._keys)
+                self._rest = iter(self._keys)
+                self._drawn = list(itertools.islice(self._rest, len(self._keys) if self._is_random else None))
         return self._drawn
 
     def _batches(self, at: Cursor, parts: int) -> Generator[Any, None, None]:

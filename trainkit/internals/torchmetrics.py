@@ -11,7 +11,7 @@ def metrics_in(module: Any) -> dict[str, Any]:
 
 
 def is_metric(value: Any) -> bool:
-    return hasattr(type(value), "metric_state")
+    return hasattr(type(value), "update_count")
 
 
 def keep_local(metric: Any) -> None:

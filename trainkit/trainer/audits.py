@@ -21,7 +21,7 @@ class Audit:
     def __init__(self, engine: Engine) -> None:
         self._engine, self.steps = engine, 0
         parameters = dict(engine.training.parameters)
-        self._unused = parameters
+        self._unused = {} if engine.task.is_manual else parameters  # such a step may clear its gradients
         self._halves = {name: each for name, each in parameters.items() if each.dtype in coarse.HALVES}
         self._before: dict[str, Tensor] = {}
         trained = {*parameters.values(), *(table.weight for table in engine.tables.tables)}
