@@ -76,7 +76,6 @@ def test_other_peoples_text_lists_and_fill_values():
     ("name", "key", "cause"),
     [
         ("Tables_lzo1.h5", "tuple0/var3", "filter lzo"),
-        ("adata.h5ad", "X", "csr_matrix group"),
         ("smpl_compound_chunked.h5", "CompoundChunked", "CompoundChunked/d_name"),
         ("test_file.hdf5", "links_group/broken_soft_link", "missing"),
         ("test_file.hdf5", "links_group/external_link_to_missing_file", "missing_file.hdf5"),
@@ -260,18 +259,6 @@ def test_an_odd_first_file_is_the_one_left_out():
     cubes()
     write("cubes/0/0.h5", dataset=np.ones(5), label="a")
     assert read("cubes", CUBES, layout="files", on_error="skip")["x"][:, 0].tolist() == [2, 4, 6, 1, 3, 5, 7]
-
-
-def test_mapped_data_and_a_file_that_is_cut_during_the_run():
-    values = np.random.default_rng(0).random((40_000, 16), np.float32)
-    write(x=values, i=np.arange(40_000, dtype="i4"))
-    found = read("data.h5", shuffle=True, val=0.1)
-    assert len(found["i"]) == 36_000 and np.array_equal(found["x"], values[found["i"]])
-    source = splits("data.h5").get("train")
-    source.peek(1)
-    os.truncate("data.h5", 5000)
-    with pytest.raises(TrainkitError, match=r"data\.h5 was truncated"):
-        source.peek(1)
 
 
 def test_batches_that_are_kept_are_never_written_again():

@@ -49,7 +49,9 @@ def test_distilgpt2_learns_and_its_adapter_loads_in_peft(tiny):
     assert Path("run/trainkit.log").read_text().count("sample: 'The statement") == 2
     assert size_of("run/checkpoints/step-00000006") < 30e6
     trainkit.run("from_run=run", "command=export", "export.format=adapter", "output=adapter")
-    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), "adapter")
+    model = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), "adapter", torch_device="cpu"
+    )
     close(model.state_dict(), weights(run), 0)
 
 
@@ -63,7 +65,7 @@ def test_layouts_exports_and_starting_from_an_adapter(tiny, two_ranks):
     base = AutoModelForCausalLM.from_pretrained(
         json.loads(Path("adapter/adapter_config.json").read_text())["base_model_name_or_path"]
     )
-    untrained, adapted = base(IDS).logits, PeftModel.from_pretrained(base, "adapter")(IDS).logits
+    untrained, adapted = base(IDS).logits, PeftModel.from_pretrained(base, "adapter", torch_device="cpu")(IDS).logits
     assert not torch.allclose(adapted, untrained, atol=1e-4)
     close(AutoModelForCausalLM.from_pretrained("pretrained")(IDS).logits, adapted)
     assert AutoTokenizer.from_pretrained("pretrained")("The")["input_ids"] == [464]

@@ -185,9 +185,12 @@ def test_ddp_is_a_plain_loop(processes, placement):
 
 @pytest.mark.gpu
 def test_ddp_over_nccl_with_a_host_table():
-    processes = min(2, torch.cuda.device_count())
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two cards: one process would use neither DDP nor NCCL")
     words = *CLICKS, *TABLES, "tables.optimizer=sgd", "placement.users=cpu"
-    close(weights(trainkit.run(*words, *ddp(processes))), weights(trainkit.run(*words, "placement=cpu")), 1e-4)
+    run = trainkit.run(*words, *ddp(2))
+    assert run["processes"] == 2 and {"cuda:0", "cuda:1"} <= run["peak_bytes"].keys()
+    close(weights(run), weights(trainkit.run(*words, "placement=cpu")), 1e-4)
 
 
 class Twice(nn.Module):
@@ -200,10 +203,11 @@ class Twice(nn.Module):
 
 
 def test_a_batch_norm_called_twice_in_a_step(cards):
-    processes = 2 if "sim" in cards[0] else min(2, torch.cuda.device_count())
+    if cards[0] == cards[1]:
+        pytest.skip("needs two cards")
     words = "placement=gpu:0", f"simulate.devices={2 * ('sim' in cards[0])}", "data.batch_size=10"
     assert (
-        weights(trainkit.run(MSE, "model=test_parallel.Twice", *ddp(processes), *words, train=vectors()))[
+        weights(trainkit.run(MSE, "model=test_parallel.Twice", *ddp(2), *words, train=vectors()))[
             "inner.1.num_batches_tracked"
         ]
         == 4

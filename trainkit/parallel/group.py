@@ -19,6 +19,7 @@ from trainkit.internals import pytorch
 from trainkit.parallel.seats import Seat
 
 _JOBS = itertools.count()
+_UNFINISHED: set[str] = set()  # a job that failed leaves its group open, for `first_to_report`
 
 
 class SetUpFailed(TrainkitError):
@@ -31,13 +32,16 @@ def joined(seat: Seat, timeout: float, address: str | None = None) -> Iterator[W
     if seat.size == 1:
         yield World()
         return
+    if _UNFINISHED and dist.is_initialized():  # the caller has caught that error, and runs another job
+        dist.destroy_process_group()
     limit = datetime.timedelta(seconds=timeout)
     patient = max(limit, datetime.timedelta(minutes=5))  # processes start at different speeds
     world = World(seat.rank, seat.size, node=seat.node, timeout=limit)
+    # torchrun's store outlives restarts, and a script may call `trainkit.run` more than once.
+    job = f"trainkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOBS)}"
     try:
         store, *_ = next(dist.rendezvous(address or seat.address, seat.rank, seat.size, timeout=patient))
-        # torchrun's store outlives restarts, and a script may call `trainkit.run` more than once.
-        store = dist.PrefixStore(f"trainkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOBS)}", store)
+        store = dist.PrefixStore(job, store)
         _check_interfaces(seat, store)
         _meet(store, "arrived", world, patient)
         if store.check(["unfit"]):
@@ -50,7 +54,9 @@ def joined(seat: Seat, timeout: float, address: str | None = None) -> Iterator[W
         ) from None
     local_rank, local_size = world.among((socket.gethostname(), seat.node))
     world = dataclasses.replace(world, local_rank=local_rank, local_size=local_size)
+    _UNFINISHED.add(job)
     yield world
+    _UNFINISHED.clear()
     # No rank may close its connections while another still reads. The last word goes through the store, and the groups
     # are collected now, because a gloo thread that is still busy when Python shuts down aborts the process.
     _meet(store, "finished", world, patient)
