@@ -11,21 +11,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reading import read, splits
+from reading import read, splits, write
 from support import close, refusal, shared, weights
 
 import trainkit
 from trainkit import TrainkitError
 
 CONVERT = "command=convert", "output=out.h5"
-
-
-def write(path="data.h5", options=None, **datasets):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with h5py.File(path, "w") as file:
-        for name, values in datasets.items():
-            file.create_dataset(name, data=values, **options or {})
-    return path
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def test_no_other_package_uses_a_private_name_or_a_mock():
         if path.parent.name in ("internals", "sim"):
             continue
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()"):
                 found += [f"{path}: {ast.unparse(node)}"] * is_private(node.attr)
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 names = ".".join([getattr(node, "module", ""), *(each.name for each in node.names)]).split(".")

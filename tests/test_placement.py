@@ -281,7 +281,8 @@ def test_ids_stay_on_the_host_and_table_size_costs_the_card_nothing():
     assert small["peak_bytes"]["sim:0"] == large["peak_bytes"]["sim:0"]
     # Features there, their gradient back, the target there, the loss and the six gradients' largest values back.
     # Only the features' gradient is waited for.
-    assert large["transfers"] == {"copies": 4 * 5, "bytes": 4 * 4 * (2 * 8 * 19 + 8 + 1 + 6), "syncs": 4}
+    # The last step is logged, so the tables' norm also goes to the card.
+    assert large["transfers"] == {"copies": 4 * 5 + 1, "bytes": 4 * 4 * (2 * 8 * 19 + 8 + 1 + 6) + 4, "syncs": 4}
 
 
 def test_training_is_that_of_a_plain_loop(cards):

@@ -60,7 +60,8 @@ def test_the_wheel_holds_everything_and_runs_from_any_folder():
     expected = {
         f"{inside}/{path.relative_to(f'source/{name}')}"
         for name, inside in sources.items()
-        for path in Path("source", name).rglob("*.*")
+        for path in Path("source", name).rglob("*")
+        if path.is_file()
     }
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", "dist", "source"],

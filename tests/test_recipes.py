@@ -1,12 +1,18 @@
+import itertools
 import json
 from pathlib import Path
 
+import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from support import close, logged, plan_of, shared, weights
+from support import DDP, close, logged, plan_of, shared, weights
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from zoo import seeded
 
 import trainkit
+from trainkit.recipes.retrieval.model import TwoTowers
 
 
 def test_recsys_learns_through_its_tables():
@@ -135,3 +141,42 @@ def test_doc_classifier_splits_sections_or_documents(tiny):
     ]
     for layout in ("parallel.mode=dp", "simulate.devices=3"), ("parallel.mode=ddp", "parallel.processes=2"):
         assert trainkit.run(*words, *layout, "command=check")["differences"]["loss"] < 1e-5
+
+
+def test_retrieval_beats_popularity_and_is_the_same_on_two_processes(two_ranks):
+    alone, shared_out = trainkit.run("recipe=retrieval"), two_ranks(lambda: trainkit.run("recipe=retrieval", *DDP))
+    assert alone["metrics"]["val/recall"] >= 0.14
+    assert shared_out["metrics"] == pytest.approx(alone["metrics"], abs=2e-3)
+
+    words = f"from_run={alone['folder']}", "command=predict", "predict.method=item_vectors", "predict.keep=[item]"
+    items = pd.read_parquet(f"{alone['folder']}/items.parquet").set_index("id")
+    Path("films.dat").write_text("".join(f"1::{each}\n" for each in items.index[::500]))
+    trainkit.run(*words, "data.test=films.dat", "output=films.parquet")
+    films = pd.read_parquet("films.parquet")
+    assert np.array_equal(np.stack(films["output"]), np.stack(items["vector"][films["item"]]))
+
+
+def test_retrievals_ranks_leave_out_what_a_user_has_chosen():
+    users, items = torch.randint(9, (2, 40), generator=torch.Generator().manual_seed(0))
+    model = seeded(TwoTowers, 10, 13, users, items).eval()
+    for user, item in itertools.product(range(9), range(12)):
+        scores = model(torch.full([12], user), torch.arange(12))
+        better = [each for each in range(12) if scores[each] > scores[item] and each not in items[users == user]]
+        assert model.ranks(torch.tensor([user]), torch.tensor([item])) == 1 + len(better)
+
+
+def test_segmentation_trains_shows_a_picture_and_stitches():
+    short = "data.train.samples=6", "data.patch.size=[16,16,16]", "model.channels=[6,8]", "optimizer.lr=0.01"
+    run = trainkit.run("recipe=segmentation", *short, "trainer.epochs=8")
+    assert "made-up" in Path(run["folder"], "trainkit.log").read_text()
+    assert EventAccumulator(f"{run['folder']}/tensorboard").Reload().Images("val/prediction")
+
+    (scan,) = Path("outputs/generated").glob("*/005.h5")
+    trainkit.run(f"from_run={run['folder']}", "command=predict", f"data.test={scan}", "output=masks.h5")
+    with h5py.File(scan) as given, h5py.File("masks.h5") as found:
+        values, mask, ours = given["scan"][()], given["mask"][()], found["output/005"][()].argmax(0)
+
+    def dice(guess):
+        return 2 * (guess * mask).sum() / (guess.sum() + mask.sum())
+
+    assert dice(ours) > max(dice(values > threshold) for threshold in np.linspace(0, 2, 41))

@@ -1,5 +1,7 @@
 import json
+import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -48,6 +50,7 @@ def test_each_trial_has_its_own_ranks():
 def test_ctrl_c_ends_the_sweep():
     process = start(*SWEEP, "trainer.max_steps=1000000", "seed=0,1")
     wait_for(Path("sweep/0/checkpoints/last").exists)
+    assert "Another run is using" in cli(*SWEEP, "checkpoint.load=auto", fails=True).stderr
     process.send_signal(signal.SIGINT)
     output = process.communicate(timeout=60)[0]
     assert process.returncode == 130 and "To resume" in output and not Path("sweep/1").exists()
@@ -77,3 +80,30 @@ def test_submitit():
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     cli(*SWEEP, "hydra/launcher=submitit_local", "placement.to*=cpu,sim:0")
     assert trials()[0]["value"] == trials()[1]["value"] and "sim:0" in trials()[1]["peak_bytes"]
+
+
+def test_a_trial_is_known_by_its_settings():
+    cli(*SWEEP, "checkpoint.load=auto", "optimizer.lr=0.05")
+    before = Path("sweep/0/metrics.jsonl").read_text()
+    cli(*SWEEP, "checkpoint.load=auto", "optimizer.lr=0.01,0.05")
+    assert Path("sweep/0/metrics.jsonl").read_text() == before and len(trials()) == 2
+    for trial in trials():
+        alone = trainkit.run(*SWEEP[1:], trial["overrides"][-1])
+        assert trial["value"] == pytest.approx(alone["metrics"]["val/loss"])
+
+
+class WarnsTheJob:
+    """As SLURM does before a time limit. The trial is a child of the job, which hears the signal."""
+
+    def on_step(self, run):
+        if run.step == 2:
+            os.kill(os.getppid(), signal.SIGUSR2)
+        time.sleep(0.3 * (2 <= run.step < 5))
+
+
+def test_a_trial_saves_at_submitits_warning_and_carries_on_when_requeued():
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    words = *SWEEP, "trainer.epochs=3"
+    cli(*words, "hydra/launcher=submitit_local", "callbacks.slurm=test_sweeps.WarnsTheJob")
+    assert "To resume" in Path("sweep/0/trainkit.log").read_text()
+    close(weights("sweep/0"), weights(trainkit.run(*words[1:])), 0)

@@ -235,10 +235,10 @@ def test_recomputation_saves_memory_and_changes_nothing():
 
 @pytest.mark.parametrize("layout", [("placement.tower=sim:0",), ("placement.users=sim:0",)])
 def test_compiling_a_module(layout):
-    close(
-        weights(trainkit.run(*CLICKS, *layout, "trainer.compile=[tower]", "trainer.max_steps=2")),
-        weights(trainkit.run(*CLICKS, "trainer.max_steps=2")),
-    )
+    plain = seeded(Clicks)
+    plain_loop(plain, clicks(), [torch.optim.SGD(plain.parameters(), 0.05, 0.9)], click_loss, 8)
+    run = trainkit.run(*CLICKS, *layout, "trainer.compile=[tower]", "data.shuffle=false", model=seeded(Clicks))
+    close(weights(run), on_cpu(plain))
     assert "several devices" in refusal(*CLICKS, *LAYOUTS["split"], "trainer.compile=[tower]")
 
 

@@ -81,13 +81,14 @@ class _File(logging.Handler):
 def logging_to(file: Path | None, terminal: bool = True) -> Iterator[None]:
     handlers: list[logging.Handler] = [_Terminal() if terminal else logging.NullHandler()]
     handlers += [_File(file)] if file else []
-    before = log.handlers, log.propagate
+    before, level = (log.handlers, log.propagate), log.level
     log.handlers, log.propagate = handlers, False
     log.setLevel(logging.INFO)
     try:
         yield
     finally:
         log.handlers, log.propagate = before
+        log.setLevel(level)
         for handler in handlers:
             handler.close()
 

@@ -66,7 +66,7 @@ def _inputs(context: Context, opened: Splits | None) -> Iterator[tuple[str, Iter
             yield f"data.{name}", (stamp.path for part in parts for stamp in part.stamps)
     if context.weights:
         yield "checkpoint.weights", [context.weights.path, encoding_beside(context.weights.path)]
-    for key, section in dataclasses.asdict(dataclasses.replace(config, output=None)).items():
+    for key, section in (dataclasses.asdict(config) | {"output": None}).items():
         named = [os.path.expanduser(each) for each in leaves(section) if isinstance(each, str) and each.strip("./")]
         inside = (each for name in named if key == "model" and os.path.isdir(name) for each in Path(name).iterdir())
         yield f"what {key} reads", [*named, *inside]

@@ -51,8 +51,9 @@ class Hosts:
         for (_, group), ranks in self._under.items():
             first = self._members[ranks[0]]
             if (total := sum(needs[rank] for rank in ranks)) > first.limits[group]:
+                who = f"The {len(ranks)} ranks" if len(ranks) > 1 else f"Rank {ranks[0]}"
                 raise TrainkitError(
-                    f"The {len(ranks)} ranks on {first.name} need about {size(total)} of memory, but it allows "
+                    f"{who} on {first.name} would need about {size(total)} of memory, but it allows "
                     f"{size(first.limits[group])}. Lower parallel.processes, spread the job over more machines, or "
                     "shard large tables with tables.modules."
                 )

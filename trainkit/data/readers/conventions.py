@@ -13,8 +13,8 @@ from trainkit.data.columns import Column, Handles, objects
 if TYPE_CHECKING:
     from trainkit.data.words import Labels
 
-_DEFAULT_FILLS = {  # netCDF's, for a variable that names none
-    **{"i1": -127, "u1": 255, "i2": -32767, "u2": 65535, "i4": -2147483647, "u4": 4294967295},
+_DEFAULT_FILLS = {  # netCDF's, for a variable that names none. Bytes have too few values to spare one.
+    **{"i2": -32767, "u2": 65535, "i4": -2147483647, "u4": 4294967295},
     **{"i8": -9223372036854775806, "u8": 18446744073709551614, "f4": 9.969209968386869e36, "f8": 9.969209968386869e36},
 }
 

@@ -1,0 +1,170 @@
+"""Values arrive as they were saved, or the user is told."""
+
+import json
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from reading import listed, parquet, read, text, write
+from support import cli, refusal
+
+from trainkit import TrainkitError
+
+LARGE = [2**63 - 1, None, -(2**62) - 3, 2**53 + 1]
+
+
+def saved(kind, ids, name="table"):
+    if kind == "parquet":
+        return parquet(f"{name}.parquet", id=ids, y=[1] * len(ids))
+    if kind == "jsonl":
+        return text("".join(json.dumps({"id": each, "y": 1}) + "\n" for each in ids), f"{name}.jsonl")
+    return text("id,y\n" + "".join(f"{'' if each is None else each},1\n" for each in ids), f"{name}.csv")
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet"])
+def test_integers_beside_a_gap(kind, caplog):
+    path = saved(kind, LARGE)
+    assert listed(path, {"id": {"fill": -1, "dtype": "int64"}})["id"] == [each or -1 for each in LARGE]
+    stacked = listed(path, {"both": {"key": ["y", "id"], "fill": 0, "dtype": "int64"}})["both"]
+    assert stacked == [[1, each or 0] for each in LARGE]
+    assert len(set(listed(saved(kind, [2**62, None, 2**62 + 1]), {"id": {"category": True}})["id"])) == 3
+    assert not caplog.text
+    read(saved(kind, [2**24 + 1, None]), {"id": {"fill": 0}})
+    assert "16777217" in caplog.text and "data.fields.id.dtype=int64" in caplog.text
+
+
+def test_integers_in_lists_with_gaps():
+    path = parquet(ids=[[2**60 + 1, None], None, [3]])
+    assert listed(path, {"ids": {"fill": 0, "dtype": "int64"}})["ids"] == [[2**60 + 1, 0], [0, 0], [3, 0]]
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize(("train", "val"), [([7, 8], [8.0, 7.0]), ([7.0, 8.0], [8, 7])])
+def test_an_id_is_the_same_as_a_float(kind, train, val):
+    fields = {"id": {"category": True}, "hashed": {"key": "id", "hash": 1000}}
+    found = [listed(saved(kind, train), fields, split, val=saved(kind, val, "val")) for split in ("train", "val")]
+    assert found[1]["id"] == [1, 0] and found[1]["hashed"] == found[0]["hashed"][::-1]
+
+
+def test_ids_that_lost_digits_or_have_two_spellings(caplog):
+    read(text("id,y\n1.2345678901234568e+18,1\n7,1\n7.0,1\n"), {"id": {"category": True}})
+    assert "may have lost digits" in caplog.text and "with and without a point" in caplog.text
+    with pytest.raises(TrainkitError, match="not an exact int64"):
+        read(parquet(id=[2.0**60]), {"id": {"dtype": "int64"}})
+
+
+def test_unseen_ids_are_counted_and_a_cause_is_offered(caplog):
+    caplog.set_level("INFO", "trainkit")
+    train, fields = text("id\n007\n008\nabc\n"), {"id": {"category": True}}
+    assert listed(train, fields, "val", val=text("id\n7\n8\n007\n008\nabc\n", "val.csv"))["id"] == [3, 3, 0, 1, 2]
+    assert "data.val: 40% of the values of id" in caplog.text and "such as '7'" in caplog.text
+    assert "The vocabulary has '007'" in caplog.text
+    caplog.clear()
+    read(train, fields, "val", val=text("id\nnew\n" + "abc\n" * 19, "val.csv"))
+    assert "unseen values: id 5%" in caplog.text and "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("price;share\n1.250;0,5\n950;0,25\n", [1250, 950]),
+        ("price;share\n1,250;0,5\n950;0,25\n", [1.25, 950]),
+        ("price\tshare\n1,250\t0.5\n950\t0.25\n", [1250, 950]),
+        ("price,share\n1.250,0.5\n950,0.25\n", [1.25, 950]),
+        ("price;share\n1 250,5;1\n950;2\n", [1250.5, 950]),
+        ("price;share\n1.250;1\n950;2\n", None),
+        ("price\tshare\n1,250\t1\n950\t2\n", None),
+    ],
+)
+def test_a_mark_is_for_thousands_only_where_the_file_proves_it(content, expected):
+    if expected:
+        assert listed(text(content))["price"] == expected
+        return
+    with pytest.raises(TrainkitError, match=r"data\.csv\.decimal"):
+        read(text(content))
+    assert {listed("table.csv", csv={"decimal": mark})["price"][0] for mark in ".,"} == {1.25, 1250}
+
+
+@pytest.mark.parametrize("attribute", ["scale_factor", "add_offset", "_FillValue", "missing_value"])
+def test_attributes_that_change_what_integers_mean(attribute, caplog):
+    with h5py.File(write(x=np.int16([4, 2])), "a") as file:
+        file["x"].attrs[attribute] = np.int16([2])
+    assert listed("data.h5")["x"] == [4, 2] and attribute in caplog.text
+    assert listed("data.h5", {"x": {"fill": -1}})["x"] == [4, 2 if attribute in ("scale_factor", "add_offset") else -1]
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "gb18030", "euc_kr", "cp1251"])
+def test_another_encoding_is_never_guessed_in_silence(encoding, caplog):
+    word = {"cp1251": "Москва", "euc_kr": "서울"}.get(encoding, "東京")
+    path = text(f"city,y\n{word},1\n".encode(encoding))
+    try:
+        read(path)
+    except TrainkitError as error:
+        assert "data.csv.encoding" in str(error)
+    else:
+        assert "data.csv.encoding" in caplog.text
+    assert listed(path, csv={"encoding": encoding})["city"] == [word]
+
+
+def test_a_stray_byte_far_into_a_file():
+    path = text("city,y\nZürich,1\n".encode() + b"a-rather-long-name-of-a-town,1\n" * 150_000 + b"caf\xe9,1\n")
+    with pytest.raises(TrainkitError, match=r"line 150003.*data\.csv\.encoding"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"t": "\\udc00", "v": [1]}', "half of a character"),
+        ('{"t": "a", "v": 1}', "one value here"),
+        ('{"t": {"a": 1}, "v": [1]}', "nested"),
+        ('{"t": "a", "v": [1', "not JSON"),
+        ("[1, 2]", "no object"),
+    ],
+)
+def test_a_bad_json_line_is_named_or_left_out(line, cause):
+    path = text(f'{{"t": "é", "v": [1, 2]}}\n{line}\n', "rows.jsonl")
+    with pytest.raises(TrainkitError, match=f"line 2: .*{cause}"):
+        read(path)
+    assert listed(path, on_error="skip") == {"t": ["é"], "v": [[1, 2]], "v_lengths": [2]}
+
+
+def test_parquets_other_types():
+    path = parquet(word=pa.array(["b", "a", "b"]).dictionary_encode(), flag=[True, None, False], n=np.uint64([1, 2, 3]))
+    found = listed(path, {"word": {"category": True}, "flag": {"fill": 0}, "n": "n"})
+    assert found == {"word": [1, 0, 1], "flag": [1, 0, 0], "n": [1, 2, 3]}
+
+
+@pytest.mark.parametrize("layout", ["fixed", "table"])
+def test_a_pandas_store_is_called_one(layout):
+    pd.DataFrame({"a": [1.0, 2.0]}).to_hdf("frame.h5", key="frame", format=layout)
+    for fields in ("{}", "{a:a}", "{a:frame}"):
+        assert "pandas" in refusal("command=convert", "data.train=frame.h5", f"data.fields={fields}", "output=out.h5")
+
+
+def test_a_file_with_a_live_writer_is_called_one():
+    script = """
+import h5py
+file = h5py.File("live.h5", "w", libver="latest")
+file.create_dataset("x", data=[1.0], maxshape=(None,))
+file.swmr_mode = True
+print(flush=True)
+input()
+file.close()
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        with pytest.raises(TrainkitError, match=r"live\.h5.*SWMR"):
+            read("live.h5")
+        writer.communicate(b"\n")
+    assert listed("live.h5") == {"x": [1]}
+
+
+def test_a_files_control_characters_stay_off_the_terminal():
+    text("x,\x1b]0;title\x07y\n1,\x1b[2J\n")
+    printed = cli("command=convert", "data.train=table.csv", "data.fields={z:z}", "output=out.h5", fails=True).stderr
+    assert "title" in printed and "\x1b" not in printed and "\x07" not in printed
