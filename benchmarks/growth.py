@@ -1,14 +1,18 @@
-"""Costs that must not grow faster than the work: `auto` by layers, and a save by kept checkpoints."""
+"""Costs that must not grow faster than the work: `auto` by layers, a save by kept checkpoints, a CSV by columns."""
 
 import itertools
 import statistics
 import sys
 import time
 
+import numpy as np
 import small
 import torch
 from common import interleaved, quietly, ratios, report, scratch, seconds
 from torch import nn
+
+from trainkit.config.parse import parse
+from trainkit.data.splits import Splits
 
 MSE = "task.loss=torch.nn.MSELoss"
 
@@ -45,8 +49,23 @@ def saves() -> None:
     report("growth/a save with 900 kept checkpoints over one with few", found, "about 1")
 
 
+def columns() -> None:
+    def opening(count: int) -> float:
+        data = {"train": f"{count}.csv", "fields": {"x": {"key": f"g{{1..{count}}}"}}, "cache": False}
+        return seconds(lambda: Splits(parse({"data": data}).data, 0).get("train").peek(1))
+
+    for count in (20_000, 2000):
+        header = ",".join(f"g{index + 1}" for index in range(count))
+        np.savetxt(
+            f"{count}.csv", np.random.default_rng(0).random((500, count)), "%.4f", ",", header=header, comments=""
+        )
+    times = interleaved({"20,000": lambda: opening(20_000), "2,000": lambda: opening(2000)})
+    detail = ", ".join(f"{name} columns {statistics.median(each):.2f} s" for name, each in times.items())
+    report("growth/a CSV of 500 rows with ten times the columns", ratios(*times.values()), "< 12", detail)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for name in sys.argv[1:] or ["auto", "saves"]:
+    for name in sys.argv[1:] or ["auto", "saves", "columns"]:
         with scratch():
             globals()[name]()

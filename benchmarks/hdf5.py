@@ -1,4 +1,4 @@
-"""One shuffled epoch from HDF5, beside a per-sample h5py Dataset in a DataLoader; and memory as data grows."""
+"""One shuffled epoch from HDF5, beside hand-written loaders; and memory as data grows. Arguments choose parts."""
 
 import functools
 import glob
@@ -7,71 +7,46 @@ import os
 import statistics
 import sys
 import time
+from collections.abc import Callable, Iterable, Mapping, Sized
 
 import h5py
+import loaders
 import numpy as np
 import psutil
-import torch
-from common import interleaved, ratios, report, scratch, seconds
+from common import interleaved, ratios, report, scratch
 from torch.utils.data import DataLoader, Dataset
 
 from trainkit.base.memory import PeakWatch
 from trainkit.config.parse import parse
+from trainkit.data.source import Source
 from trainkit.data.splits import Splits
 
 ROWS, BATCH = 2_000_000, 1024
-STORAGE = {
-    "contiguous": {},
-    "chunked": {"chunks": (1024, 64)},
-    "gzip": {"chunks": (1024, 64), "compression": "gzip", "compression_opts": 1},
-}
+BUFFER = ROWS * 64 * 4 // 4  # bytes: a quarter of the file
+GZIP = {"compression": "gzip", "compression_opts": 1}
+STORAGE = {"contiguous": {}, "chunked": {"chunks": (1024, 64)}, "gzip": {"chunks": (1024, 64), **GZIP}}
 CUBES = {"layout": "files", "fields": {"x": "dataset", "y": "label"}, "batch_size": 4}
+Rate = Callable[[], float]  # samples a second
 
 
-class Rows(Dataset):
-    def __init__(self, path: str) -> None:
-        self.path, self.x = path, None
-
-    def __len__(self) -> int:
-        return ROWS
-
-    def __getitem__(self, index: int) -> torch.Tensor:
-        if self.x is None:  # one handle for each worker, kept open
-            self.x = h5py.File(self.path)["x"]
-        return torch.from_numpy(self.x[index])
+def opened(path: str, **options: object) -> Source:
+    return Splits(parse({"data": {"train": path, "batch_size": BATCH, **options}}).data, 0).get("train")
 
 
-class Cubes(Dataset):
-    def __init__(self, folder: str) -> None:
-        self.files = sorted(glob.glob(f"{folder}/*"))
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, float]:
-        with h5py.File(self.files[index]) as file:
-            return torch.from_numpy(file["dataset"][()]).float(), file["label"][()]
-
-
-def forget(path: str, cold: bool) -> None:
-    for name in (glob.glob(f"{path}/*") or [path]) if cold else []:
-        with open(name) as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def ours(path: str, cold: bool = False, **options: object) -> float:
-    """Samples a second, from opening the file to the last batch."""
-    forget(path, cold)
+def ours(path: str, **options: object) -> float:
+    """From opening the file to the last batch."""
     start = time.perf_counter()
-    source = Splits(parse({"data": {"train": path, "batch_size": BATCH, **options}}).data, 0).get("train")
-    return sum(batch[0].rows for batch in source.batches(0, 0, 0, 1)) / (time.perf_counter() - start)
+    return sum(batch[0].rows for batch in opened(path, **options).batches(0, 0, 0, 1)) / (time.perf_counter() - start)
 
 
-def peer(make: type, path: str, batch_size: int, workers: int, cold: bool = False) -> float:
-    """Samples a second, for a second or two after its first batch."""
-    forget(path, cold)
-    batches = iter(DataLoader(make(path), batch_size, shuffle=True, num_workers=workers))
+def of_an_epoch(loader: Callable[..., Iterable[Sized]], *arguments: object) -> float:
+    start = time.perf_counter()
+    return sum(map(len, loader(*arguments))) / (time.perf_counter() - start)
+
+
+def of_a_dataloader(dataset: Dataset, batch_size: int, workers: int) -> float:
+    """For a second or two, once its workers have started."""
+    batches = iter(DataLoader(dataset, batch_size, shuffle=True, num_workers=workers))
     for _ in range(max(workers, 1)):
         next(batches)
     start, count = time.perf_counter(), 0
@@ -79,42 +54,31 @@ def peer(make: type, path: str, batch_size: int, workers: int, cold: bool = Fals
         count += batch_size
         if time.perf_counter() > start + 1.5 and count % (batch_size * max(workers, 1)) == 0:
             break
+    loaders.kept_open.cache_clear()
     return count / (time.perf_counter() - start)
 
 
-def raw(path: str, samples: int, cold: bool) -> float:
-    forget(path, cold)
-    buffer = bytearray(8 << 20)
-
-    def read() -> None:
-        for name in glob.glob(f"{path}/*") or [path]:
-            with open(name, "rb", buffering=0) as file:
-                while file.readinto(buffer):
-                    pass
-
-    return samples / seconds(read)
+def at_its_best(make: Callable[[], Dataset], batch_size: int) -> Rate:
+    sides = {count: lambda count=count: of_a_dataloader(make(), batch_size, count) for count in (0, 2, 4)}
+    trials = interleaved(sides, 2, 0)
+    return sides[max(trials, key=lambda count: max(trials[count]))]
 
 
-def compare(name: str, make: type, path: str, samples: int, target: str, **options: object) -> None:
-    theirs = functools.partial(peer, make, path, options.get("batch_size", BATCH))
-    trials = interleaved({count: functools.partial(theirs, count) for count in (0, 2, 4)}, 3, 0)
-    workers = max(trials, key=lambda count: statistics.median(trials[count]))
-    for cold in (False, True):
-        sides = {
-            "ours": lambda cold=cold: ours(path, cold, **options),
-            "peer": lambda cold=cold: theirs(workers, cold),
-            "raw": lambda cold=cold: raw(path, samples, cold),
-        }
-        rates = interleaved(sides, 7, not cold)
-        share = statistics.median(ratios(rates["ours"], rates["raw"]))
-        speed, other = (statistics.median(rates[side]) for side in ("ours", "peer"))
-        detail = f"{speed:,.0f} samples/s, {share:.2f} of a raw read; the peer {other:,.0f}, with {workers} workers"
-        report(
-            f"hdf5/{name}, {'cold' if cold else 'warm'}",
-            ratios(rates["ours"], rates["peer"]),
-            "" if cold else target,
-            detail,
-        )
+def when_cold(path: str, rate: Rate) -> float:
+    for name in glob.glob(f"{path}/*") or [path]:
+        with open(name) as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return rate()
+
+
+def compare(name: str, path: str, sides: Mapping[str, Rate], target: str = "") -> None:
+    cold = {side: functools.partial(when_cold, path, rate) for side, rate in sides.items()}
+    for state, rates in (("warm", interleaved(sides, 7)), ("cold", interleaved(cold, 7, 0))):
+        for peer in list(rates)[1:]:
+            detail = ", ".join(f"{side} {statistics.median(rates[side]):,.0f}/s" for side in ("ours", peer))
+            found = ratios(rates["ours"], rates[peer])
+            report(f"hdf5/{name}, {state}, beside {peer} code", found, target * (peer == "careful"), detail)
 
 
 def write_rows(path: str, rows: int, **storage: object) -> str:
@@ -132,9 +96,49 @@ def write_cubes(folder: str, count: int, side: int) -> str:
     return folder
 
 
+def fitting() -> None:
+    for kind, storage in STORAGE.items():
+        path = write_rows(f"{kind}.h5", ROWS, **storage)
+        careful = functools.partial(of_an_epoch, loaders.loaded_whole, path, BATCH)
+        compare(f"{kind} rows that fit", path, {"ours": functools.partial(ours, path), "careful": careful})
+
+
+def beyond() -> None:
+    for kind, storage in STORAGE.items():
+        path = write_rows(f"{kind}.h5", ROWS, **storage)
+        sides = {
+            "ours": functools.partial(ours, path, shuffle_buffer=BUFFER),
+            "careful": functools.partial(of_an_epoch, loaders.by_blocks, path, BATCH, BUFFER),
+            "usual": at_its_best(functools.partial(loaders.Rows, path), BATCH),
+        }
+        compare(f"{kind} rows beyond the buffer", path, sides, ">= 2")
+
+
+def volumes() -> None:
+    path = write_cubes("cubes", 128, 128)
+    sides = {"ours": lambda: ours(path, **CUBES), "careful": at_its_best(lambda: loaders.Cubes(path), 4)}
+    compare("volumes", path, sides)
+
+
+def patches() -> None:
+    scan = np.random.default_rng(0).normal(size=(256,) * 3).astype(np.float32).round(1)
+    for kind, storage, per_file in (("chunked", {}, 128), ("gzip", GZIP, 16)):
+        os.mkdir(kind)
+        for index in range(8):
+            with h5py.File(f"{kind}/{index}.h5", "w") as file:
+                for name, values in {"scan": scan, "mask": (scan > 1).astype(np.uint8)}.items():
+                    file.create_dataset(name, data=values, chunks=(32,) * 3, **storage)
+        options = {"layout": "files", "batch_size": 4, "patch": {"size": [64] * 3, "per_sample": per_file}}
+        sides = {
+            "ours": functools.partial(ours, kind, **options),
+            "careful": at_its_best(functools.partial(loaders.Patches, kind, 64, per_file), 4),
+        }
+        compare(f"{kind} patches", kind, sides, ">= 1.5")
+
+
 def footprint(path: str, options: dict[str, object]) -> tuple[int, int]:
     with PeakWatch() as watch:
-        source = Splits(parse({"data": {"train": path, "batch_size": BATCH, **options}}).data, 0).get("train")
+        source = opened(path, **options)
         descriptors = [psutil.Process().num_fds() for epoch in range(2) for _ in source.batches(epoch, 0, 0, 1)]
         return watch.peak(), int(statistics.median(descriptors))
 
@@ -153,15 +157,6 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
-    with scratch():
-        for kind in sys.argv[1:] or [*STORAGE, "volumes", "growth"]:
-            if kind in STORAGE:
-                compare(kind, Rows, write_rows("rows.h5", ROWS, **STORAGE[kind]), ROWS, ">= 50")
-                report(
-                    f"hdf5/{kind}, samples/s through a 128 MiB buffer",
-                    [ours("rows.h5", shuffle_buffer="128MiB") for _ in range(3)],
-                )
-            elif kind == "volumes":
-                compare(kind, Cubes, write_cubes("cubes", 128, 128), 128, ">= 2.5", **CUBES)
-            else:
-                growth()
+    for part in sys.argv[1:] or ["beyond", "fitting", "volumes", "patches", "growth"]:
+        with scratch():
+            globals()[part]()

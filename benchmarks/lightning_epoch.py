@@ -1,6 +1,7 @@
-"""An epoch of recsys, beside the same model written the usual way in Lightning."""
+"""An epoch of recsys, beside the same model in Lightning: written the usual way, and with care."""
 
 import csv
+import functools
 import gzip
 import statistics
 import time
@@ -29,7 +30,7 @@ def load(name: str, vocabularies: dict[str, dict[str, int]]) -> TensorDataset:
     return TensorDataset(ids, numbers, torch.tensor([float(row["bought_again"]) for row in rows]))
 
 
-class Module(lightning.LightningModule):
+class Usual(lightning.LightningModule):
     def __init__(self, sizes: dict[str, int]) -> None:
         super().__init__()
         self.model = ClickModel(sizes, len(NUMBERS))
@@ -53,8 +54,37 @@ class Module(lightning.LightningModule):
         self.took = time.perf_counter() - self.started
 
 
-def theirs() -> float:
-    module = Module({name: len(words) + 1 for name, words in vocabularies.items()})
+class Sparse(Usual):
+    """Sparse gradients, and an optimizer that touches only their rows."""
+
+    def __init__(self, sizes: dict[str, int]) -> None:
+        super().__init__(sizes)
+        self.automatic_optimization = False
+        for table in self.model.embeddings.children():
+            table.sparse = True
+
+    def training_step(self, batch: list[torch.Tensor], index: int) -> None:
+        self.manual_backward(super().training_step(batch, index))
+        for optimizer in self.optimizers(use_pl_optimizer=False):
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        tables, tower = self.model.embeddings.parameters(), self.model.tower.parameters()
+        return [torch.optim.Adagrad(tables, 0.02), torch.optim.Adam(tower, 3e-3, fused=True)]
+
+
+class Fused(Usual):
+    """The tables are small, so a fused dense step may well be the quicker."""
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), 3e-3, fused=True)
+
+
+def theirs(make: type[Usual]) -> float:
+    module = make({name: len(words) + 1 for name, words in vocabularies.items()})
+    batches = torch.randperm(len(train)).split(1024)
+    loader = DataLoader(train, 1024, shuffle=True) if make is Usual else DataLoader(train, None, sampler=batches)
     trainer = lightning.Trainer(
         max_epochs=1,
         accelerator="cpu",
@@ -62,8 +92,8 @@ def theirs() -> float:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(module, DataLoader(train, 1024, shuffle=True))
-    scores["Lightning"] = binary_auroc(module(*val.tensors[:2]).sigmoid(), val.tensors[2].long()).item()
+    trainer.fit(module, loader)
+    scores[make.__name__] = binary_auroc(module(*val.tensors[:2]).sigmoid(), val.tensors[2].long()).item()
     return module.took
 
 
@@ -78,8 +108,9 @@ if __name__ == "__main__":
     vocabularies: dict[str, dict[str, int]] = {}
     train, val = load("train", vocabularies), load("val", vocabularies)
     with scratch():
-        times = interleaved({"Lightning": theirs, "ours": ours})
-    detail = ", ".join(
-        f"{name} {statistics.median(each):.2f} s at AUC {scores[name]:.3f}" for name, each in times.items()
-    )
-    report("recsys epoch/speed beside Lightning", ratios(*times.values()), detail=detail)
+        peers = {make.__name__: functools.partial(theirs, make) for make in (Usual, Sparse, Fused)}
+        times = interleaved(peers | {"ours": ours}, 9)
+    medians = {name: statistics.median(each) for name, each in times.items()}
+    for kind, peer in {"careful": min("Sparse", "Fused", key=medians.get), "usual": "Usual"}.items():
+        detail = ", ".join(f"{name} {medians[name]:.2f} s at AUC {scores[name]:.3f}" for name in (peer, "ours"))
+        report(f"recsys epoch/speed beside {kind} Lightning", ratios(times[peer], times["ours"]), detail=detail)

@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
+import h5py
 import small
 import torch
 from common import HERE, interleaved, quietly, ratios, report, scratch, seconds, step_ends, with_tuned_malloc
+from torch.utils.data import DataLoader
 
 WORDS = "model=small.model", "task.loss=torch.nn.MSELoss"
-
-
 TURN = 50  # steps, one of which is logged
 
 
@@ -51,21 +51,30 @@ def bare_start() -> float:
     return float(subprocess.check_output([sys.executable, HERE / "small.py"])) - start
 
 
+def steps() -> None:
+    x, y = small.data(2000).tensors
+    with h5py.File("rows.h5", "w") as file:
+        file.update(x=x.numpy(), y=y.numpy())
+    dataset = small.Samples(x[: 400 * small.BATCH], y)
+    paths = {  # the bare loop's batches, and what trainkit is given
+        "HDF5": lambda: step_ratio(small.indexed(x, y), "task.target=y", train="rows.h5"),
+        "a Dataset": lambda: step_ratio(DataLoader(dataset, small.BATCH, shuffle=True), train=dataset),
+    }
+    for (name, measure), threads in itertools.product(paths.items(), (1, 2)):
+        torch.set_num_threads(threads)
+        found, bare = zip(*(measure() for _ in range(7)), strict=True)
+        detail = f"bare {statistics.median(bare) * 1e6:.0f} us"
+        report(f"overhead/step time over a bare loop's, {name}, {threads} threads", found, "<= 1.05", detail)
+
+
+def start() -> None:
+    times = interleaved({"ours": our_start, "bare": bare_start}, 11)
+    detail = f"bare {statistics.median(times['bare']):.1f} s"
+    report("overhead/time to the first step over a bare script", ratios(*times.values()), "<= 1.4", detail)
+
+
 if __name__ == "__main__":
     with_tuned_malloc()
-    with scratch():
-        dataset = small.data(2000)
-        for threads in (1, 2):
-            torch.set_num_threads(threads)
-            found, bare = zip(
-                *(step_ratio(small.indexed(*dataset.tensors), train=dataset) for _ in range(7)), strict=True
-            )
-            detail = f"bare {statistics.median(bare) * 1e6:.0f} us"
-            report(f"overhead/step time over a bare loop, {threads} threads", found, "<= 1.05", detail)
-        times = interleaved({"ours": our_start, "bare": bare_start}, 11)
-        report(
-            "overhead/time to the first step over a bare script",
-            ratios(*times.values()),
-            "<= 1.4",
-            f"bare {statistics.median(times['bare']):.1f} s",
-        )
+    for part in sys.argv[1:] or ["steps", "start"]:
+        with scratch():
+            globals()[part]()

@@ -1,4 +1,4 @@
-"""The whole recsys step: beside the same model on FBGEMM, and on a table ten times as long (14 GB of memory)."""
+"""The whole recsys step: beside FBGEMM and a stock sparse table, and at ten times the rows (14 GB of memory)."""
 
 import functools
 import statistics
@@ -33,20 +33,21 @@ def ours(rows: int, threads: int | None = None) -> float:
     return (ends[-1] - ends[WARM_UP - 1]) / (STEPS - WARM_UP)
 
 
-def on_fbgemm(table: FbgemmBag, path: str) -> float:
+def by_hand(table: torch.nn.Module, table_optimizers: list[torch.optim.Optimizer], path: str) -> float:
     with h5py.File(path) as file:
         batches = list(
             zip(*(torch.from_numpy(file[name][:]).split(BATCH) for name in ("item", "numbers", "label")), strict=True)
         )
     model = ClickModel({"item": 1}, 4, 128, [64])
     model.embeddings.item = table
-    optimizer = torch.optim.Adam(model.tower.parameters())
+    optimizers = [torch.optim.Adam(model.tower.parameters()), *table_optimizers]
     for step, (item, numbers, label) in enumerate(batches):
         if step == WARM_UP:
             start = time.perf_counter()
-        optimizer.zero_grad()
         torch.nn.functional.binary_cross_entropy_with_logits(model(item=item, numbers=numbers), label).backward()
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
     return (time.perf_counter() - start) / (STEPS - WARM_UP)
 
 
@@ -59,12 +60,21 @@ def show(name: str, times: dict[str, list[float]], target: str) -> None:
     )
 
 
-def beside_fbgemm(rows: int = 4_000_000) -> None:
-    peer, path = FbgemmBag(rows, 128, "rowwise_adagrad", 0.02), write_clicks(rows)
+def beside_peers(rows: int = 4_000_000) -> None:
+    stock, path = torch.nn.EmbeddingBag(rows, 128, mode="sum", sparse=True), write_clicks(rows)
+    peers = {
+        "FBGEMM": functools.partial(by_hand, FbgemmBag(rows, 128, "rowwise_adagrad", 0.02), [], path),
+        "a stock sparse table": functools.partial(by_hand, stock, [torch.optim.Adagrad(stock.parameters())], path),
+    }
     for threads in (1, 2):
         torch.set_num_threads(threads)
-        sides = {"FBGEMM": functools.partial(on_fbgemm, peer, path), "ours": functools.partial(ours, rows, threads)}
-        show(f"recsys step/speed beside FBGEMM, {threads} threads", interleaved(sides), ">= 1.4")
+        times = interleaved(peers | {"ours": functools.partial(ours, rows, threads)})
+        for peer, target in zip(peers, (">= 1.4", ""), strict=True):
+            show(
+                f"recsys step/speed beside {peer}, {threads} threads",
+                {each: times[each] for each in (peer, "ours")},
+                target,
+            )
 
 
 def ten_times_the_rows() -> None:
@@ -76,6 +86,6 @@ def ten_times_the_rows() -> None:
 
 if __name__ == "__main__":
     with_tuned_malloc()
-    for name in sys.argv[1:] or ["ten_times_the_rows", "beside_fbgemm"]:
+    for name in sys.argv[1:] or ["ten_times_the_rows", "beside_peers"]:
         with scratch():
             globals()[name]()

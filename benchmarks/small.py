@@ -17,6 +17,19 @@ def data(steps: int = 1000) -> torch.utils.data.TensorDataset:
     return torch.utils.data.TensorDataset(torch.randn(steps * BATCH, 64), torch.randn(steps * BATCH, 1))
 
 
+class Samples(torch.utils.data.Dataset):
+    """A Dataset of a user's own, which is read a sample at a time."""
+
+    def __init__(self, x: torch.Tensor, y: torch.Tensor) -> None:
+        self.x, self.y = x, y
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.x[index], self.y[index]
+
+
 def bare_loop(batches: Iterable[Sequence[torch.Tensor]]) -> Iterator[None]:
     """Yields after each step. It logs and checks nothing."""
     net, loss = model(), nn.MSELoss()
