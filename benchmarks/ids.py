@@ -22,7 +22,8 @@ from trainkit.data.splits import Splits
 MILLION = 10**6
 FIELDS = {"label": 0, "numbers": {"key": "{1..13}", "fill": 0}, "C{1..26}": {"key": 14, "category": True}}
 # Each column's ids are drawn from this share of the rows. A few columns hold nearly all of them, as in Criteo's.
-SHARES = [1.5, 1.3, 1.2, 1, 0.8, 0.3, 0.15, 0.1, *np.geomspace(0.02, 1e-5, 18)]
+SHARES = [1.7, 1.5, 1.3, 1.1, 0.9, 0.3, 0.15, 0.1, *np.geomspace(0.02, 1e-5, 18)]
+INDEX = 12  # bytes an id: its hash and its row
 HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 
@@ -59,10 +60,10 @@ def by_pyarrow(path: str) -> tuple[int, int]:
 
 
 def by_trainkit(path: str) -> tuple[int, int]:
-    """The ids, and the bytes of their words, of the index that looks new data up, and of the cache's codes."""
+    """The ids, and the bytes that their vocabularies hold once they have looked new data up."""
     splits = Splits(parse({"data": {"train": path, "fields": FIELDS, "cache": "cache"}}).data, 0)
     vocabularies = splits.fitted().vocabularies.values()
-    return sum(each.unseen for each in vocabularies), sum(each.words.nbytes + 16 * each.unseen for each in vocabularies)
+    return sum(each.unseen for each in vocabularies), sum(each.words.nbytes + INDEX * each.unseen for each in vocabularies)
 
 
 def _measured(work: Callable[[str], tuple[int, int]], path: str) -> tuple[float, int, int, int]:
