@@ -89,7 +89,7 @@ def apply(settings: Settings, edits: list[tuple[str, Any]]) -> None:
 def _path(key: str, value: Any) -> list[str]:
     section, _, rest = key.partition(".")
     if section not in _BY_MODULE_PATH or not rest:
-        return key.split(".")
+        return re.split(r"\.(?!\.?\d+\})", key)  # but not inside a range of fields
     if section != "param_groups" or isinstance(value, dict) or value in (None, REMOVE):
         return [section, rest]
     return [section, *rest.rsplit(".", 1)]  # a module path, then one optimizer argument
