@@ -63,7 +63,9 @@ def by_trainkit(path: str) -> tuple[int, int]:
     """The ids, and the bytes that their vocabularies hold once they have looked new data up."""
     splits = Splits(parse({"data": {"train": path, "fields": FIELDS, "cache": "cache"}}).data, 0)
     vocabularies = splits.fitted().vocabularies.values()
-    return sum(each.unseen for each in vocabularies), sum(each.words.nbytes + INDEX * each.unseen for each in vocabularies)
+    return sum(each.unseen for each in vocabularies), sum(
+        each.words.nbytes + INDEX * each.unseen for each in vocabularies
+    )
 
 
 def _measured(work: Callable[[str], tuple[int, int]], path: str) -> tuple[float, int, int, int]:

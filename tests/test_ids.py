@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import xxhash
 from hypothesis import given, settings
@@ -15,6 +16,7 @@ from support import DDP
 
 import trainkit
 from trainkit import TrainkitError
+from trainkit.data import words as spelled
 
 IDS = st.sampled_from(["1", "2", "10", "007", "a", "B", "zoë", "", "99999999999999999999"])
 
@@ -80,6 +82,13 @@ def test_ranges_of_fields():
     path = text("1\t\t5\tx\tp\n0\t3\t6\ty\t\n")
     fields = {"label": 0, "numbers": {"key": "{1..2}", "fill": 0}, "C{1..2}": {"key": 3, "category": True}}
     assert listed(path, fields) == {"label": [1, 0], "numbers": [[0, 5], [3, 6]], "C1": [0, 1], "C2": [1, 0]}
+
+
+def test_an_override_may_name_a_range():
+    words = "data.fields={label:0}", "data.fields.C{1..2}={key:1,category:true}", "data.fields.C{1..2}.min_count=2"
+    run = trainkit.run("recipe=recsys", *words, "trainer.monitor=val/loss", train=text("1,x,p\n0,x,q\n1,y,q\n"))
+    saved = json.loads(Path(run["folder"], "checkpoints/last/encoding.json").read_text())
+    assert saved["vocabularies"] == {"C1": ["x"], "C2": ["q"]}
 
 
 @pytest.mark.parametrize(
@@ -148,3 +157,19 @@ def test_ranks_share_one_parse(two_ranks):
     words = "recipe=recsys", "data.cache=cache", "trainer.max_steps=1", "data.val=0.01", "task.metrics={}"
     two_ranks(lambda: trainkit.run(*words, "trainer.monitor=val/loss", *DDP))
     assert len(list(Path("cache").glob("*.parsed"))) == 1
+
+
+SPELLINGS = st.text("019", max_size=22) | st.text("a\0é", max_size=11) | st.just("9" * 400)
+
+
+@given(st.lists(st.lists(SPELLINGS, max_size=12), max_size=6))
+def test_ids_are_numbered_and_sorted_as_python_does_it(blocks):
+    dictionary, codes, flat = spelled.Dictionary(patience=0), [], [each for block in blocks for each in block]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trainkit.data.words._HASHED_TOGETHER", 4)
+        for block in blocks:
+            dictionary.add(pa.array(block, pa.large_string()), codes.extend)
+        dictionary.flush()
+    found = dictionary.words.to_pylist()
+    assert found == list(dict.fromkeys(flat)) and [found[each] for each in codes] == flat
+    assert [found[each] for each in spelled.in_order(dictionary.words)] == in_order(found)

@@ -200,5 +200,5 @@ def test_containers_on_one_host_each_have_their_own_limit(two_ranks):
 
     ample = 1.5 * two_ranks(lambda: memory.usage()[0]) + 1e8  # for one rank, but not for two
     assert two_ranks(lambda: run([int(ample)] * 2))["processes"] == 2
-    with pytest.raises(trainkit.TrainkitError, match="Rank 1 on .* allows 10 MB"):
+    with pytest.raises(trainkit.TrainkitError, match=r"Rank 1 on .* allows 10 MB"):
         two_ranks(lambda: run([int(ample), 10**7]))

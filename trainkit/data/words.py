@@ -11,6 +11,7 @@ import xxhash
 Words = Any  # an Arrow array of TEXT, without nulls
 TEXT = pa.large_string()
 _AT_ONCE = 1 << 16  # words that are Python objects at one time
+_HASHED_TOGETHER = 1 << 18  # distinct words
 
 
 class Labels:
@@ -41,7 +42,7 @@ def mask(array: Any) -> np.ndarray:
 
 
 def as_words(array: Any) -> Words:
-    """Any Arrow array. An id that was saved as a float is the same as one saved as an integer."""
+    """Any Arrow array as text. An id that was saved as a float is the same as one saved as an integer."""
     if pa.types.is_floating(array.type):
         array = array.cast(pa.float64()) if array.type == pa.float16() else array
         array = pc.if_else(pc.is_nan(array), None, array)
@@ -62,13 +63,38 @@ def distinct(values: np.ndarray, labels: Labels | None = None) -> tuple[Words, n
 
 
 def in_order(words: Words) -> np.ndarray:
-    """The places that sort them: numbers in their order, then other words in theirs."""
+    """The argsort of words: numbers come first, in numeric order, and then the others."""
     is_number = mask(pc.ascii_is_decimal(words))
     numbers, others = np.flatnonzero(is_number), np.flatnonzero(~is_number)
-    digits = pc.ascii_ltrim(written := words.take(numbers), "0")
-    keys = pa.table({"length": pc.binary_length(digits), "digits": digits, "written": written})
-    by_value = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names])
-    return np.concatenate([numbers[by_value.to_numpy()], others[pc.sort_indices(words.take(others)).to_numpy()]])
+    written, rest = words.take(numbers), words.take(others)
+    by_value = _argsort(written, written.cast(pa.float64()).to_numpy(), _by_value)
+    return np.concatenate([numbers[by_value], others[_argsort(rest, _prefixes(rest), pc.sort_indices)]])
+
+
+def _argsort(words: Words, keys: np.ndarray, exactly: Callable[[Words], Any]) -> np.ndarray:
+    """Sort by numeric keys, which is several times as fast as comparing text. `exactly` settles their ties."""
+    order = keys.argsort()
+    keys = keys[order]
+    repeats = np.flatnonzero(keys[1:] == keys[:-1])
+    is_tied = np.zeros(len(keys), bool)
+    is_tied[repeats] = is_tied[repeats + 1] = True
+    tied = order[is_tied]
+    order[is_tied] = tied[exactly(words.take(tied)).to_numpy()]
+    return order
+
+
+def _by_value(numbers: Words) -> Any:
+    digits = pc.ascii_ltrim(numbers, "0")
+    keys = pa.table({"length": pc.binary_length(digits), "digits": digits, "written": numbers})
+    return pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names])
+
+
+def _prefixes(words: Words) -> np.ndarray:
+    """The first eight bytes of each word, padded with zeros, as a number that sorts as they do."""
+    offsets, text = to_arrays(words).values()
+    from_each_byte = np.ndarray(len(text) + 1, ">u8", np.pad(text, (0, 8)), strides=(1,))
+    excess = 8 * (8 - np.diff(offsets).clip(max=8)).astype(np.uint64)
+    return from_each_byte[offsets[:-1]] >> excess << excess
 
 
 def hashes(words: Words) -> np.ndarray:
@@ -128,9 +154,26 @@ class Dictionary:
 
     def flush(self) -> None:
         waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
-        encoded = pa.chunked_array([self.words, *(words for words, _ in waiting)]).dictionary_encode()
-        chunks = [chunk for chunk in encoded.chunks if len(chunk)]
-        codes = iter(chunks[bool(len(self.words)) :])
-        self.words = chunks[-1].dictionary if chunks else self.words
+        everything, done = pa.concat_arrays([self.words, *(words for words, _ in waiting)]), len(self.words)
+        self.words, codes = _encoded(everything) if done < _HASHED_TOGETHER else _encoded_in_groups(everything)
         for words, take_codes in waiting:
-            take_codes(next(codes).indices.to_numpy() if len(words) else np.empty(0, np.int32))
+            take_codes(codes[done : done + len(words)])
+            done += len(words)
+
+
+def _encoded(words: Words) -> tuple[Words, np.ndarray]:
+    """The distinct words in the order in which they first come, and the place of each word among them."""
+    encoded = words.dictionary_encode()
+    return encoded.dictionary, encoded.indices.to_numpy()
+
+
+def _encoded_in_groups(words: Words) -> tuple[Words, np.ndarray]:
+    """The same, with a hash table for each last byte. One for millions of words would outgrow the processor's cache."""
+    offsets, text = to_arrays(words).values()
+    groups = text[offsets[1:] - 1] * (offsets[1:] > offsets[:-1])
+    firsts, is_first = np.empty(len(words), np.int32), np.zeros(len(words), bool)
+    for places in filter(len, np.split(groups.argsort(kind="stable"), np.bincount(groups).cumsum())):
+        _, codes = _encoded(words.take(places))
+        own = places[np.diff(np.maximum.accumulate(codes), prepend=np.int32(-1)) > 0]
+        firsts[places], is_first[own] = own[codes], True
+    return words.filter(is_first), (is_first.cumsum(dtype=np.int32) - 1)[firsts]
