@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -57,6 +57,14 @@ class Handles(contextlib.ExitStack):
         super().close()
 
 
+class Read(NamedTuple):
+    """Consecutive rows of a file, and the place of the wanted ones among all that are wanted."""
+
+    start: int
+    stop: int
+    at: slice
+
+
 @dataclass(frozen=True, slots=True)
 class Column:
     read: Callable[[Handles, int, int], np.ndarray]  # rows start to stop, as stored
@@ -73,6 +81,19 @@ class Column:
     is_packed: bool = False  # the file has a scale or an offset for it
     read_into: Callable[[Handles, int, np.ndarray], object] | None = None  # from a row on, without a copy
     read_box: Callable[[Handles, int, Box], np.ndarray] | None = None
+
+    def take(self, handles: Handles, rows: np.ndarray, reads: list[Read], out: np.ndarray | None = None) -> np.ndarray:
+        """Rows in rising order. Where it saves a copy, they are read into `out`, which is then returned."""
+        if self.read_into and sum(stop - start for start, stop, _ in reads) == len(rows):
+            out = np.empty((len(rows), *self.shape), self.dtype) if out is None else out
+            for start, _, at in reads:
+                self.read_into(handles, start, out[at])
+            return out
+        pieces = []
+        for start, stop, at in reads:
+            piece = self.read(handles, start, stop)
+            pieces.append(piece if len(piece) == len(rows[at]) else piece.take(rows[at] - start, axis=0))
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +121,7 @@ class Skipped:
 
 
 def fill_from(descriptor: int, offset: int, out: np.ndarray) -> np.ndarray:
-    """Files are never mapped, since a mapping kills the process if its file is cut short."""
+    """Read a file's bytes into `out`. Mapping the file instead would kill the process if it were cut short."""
     rest = out.reshape(-1).view(np.uint8).data
     while len(rest):
         if not (count := os.preadv(descriptor, [rest], offset)):
@@ -114,7 +135,7 @@ def objects(items: Sequence[Any]) -> np.ndarray:
 
 
 def is_internal(name: str) -> bool:
-    """A column that a setting such as data.balance needs is read as a field with that setting's name."""
+    """Whether this field is read only for a setting, such as data.balance, after which it is then named."""
     return name.startswith(("data.val.by", "data.test.by", "data.balance", "predict.keep"))
 
 
@@ -123,12 +144,12 @@ def key_of(field: str) -> str:
 
 
 def or_all(fields: Mapping[str, FieldConfig], names: Callable[[], Iterable[str]]) -> dict[str, FieldConfig]:
-    """Without data.fields, every column is a field."""
+    """The configured fields, or a field for every column if there are none."""
     return (dict.fromkeys(names(), FieldConfig()) if all(map(is_internal, fields)) else {}) | dict(fields)
 
 
 def within(array: Any, box: Iterable[slice]) -> np.ndarray:
-    """A box of the last axes."""
+    """Index the last axes with a box."""
     return array[(..., *box)]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from trainkit.base.world import share
 from trainkit.config.schema import DataConfig
-from trainkit.data.columns import GOOD, BadData, Handles, Part, Rows, Skipped, is_internal, or_all
+from trainkit.data.columns import GOOD, BadData, Handles, Part, Read, Rows, Skipped, is_internal, or_all
 from trainkit.data.encoding import Encoding
 from trainkit.data.fields import Field
 from trainkit.data.files import Stamp, unchanged
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 Held = Callable[[np.ndarray], Rows]  # from places among some samples to their values
 _SPAN = 16 << 20  # bytes in one read
+_RUN = 1 << 20  # bytes; short reads are collected up to this, and converted together
 _GAP = 64 << 10  # bytes that are cheaper to read than to seek over
 _LARGE_ROW = 1 << 20  # bytes; from here on, seeking to each sample costs next to nothing
 _DESCRIBED = 32  # files that show what all look like
@@ -46,7 +47,7 @@ class Store(abc.ABC):
     def groups(self, samples: np.ndarray, key: str) -> np.ndarray:
         """As `Source.groups`."""
 
-    @property
+    @functools.cached_property
     def row_bytes(self) -> int:
         return max(1, sum(field.row_bytes for field in self.fields.values()))
 
@@ -78,6 +79,10 @@ class PartStore(Store):
     @abc.abstractmethod
     def file_numbers(self, samples: np.ndarray) -> np.ndarray: ...
 
+    def _reads(self, rows: np.ndarray) -> list[Read]:
+        """How the rows of a run are fetched."""
+        return [Read(int(rows[0]), int(rows[-1]) + 1, slice(0, len(rows)))]
+
     def read(self, samples: np.ndarray, names: Collection[str] | None = None, threads: int = 1) -> Rows:
         out = {name: self.fields[name].empty(len(samples)) for name in (self.fields if names is None else names)}
         good = np.ones(len(samples), bool)
@@ -98,8 +103,7 @@ class PartStore(Store):
                 continue
             for column in part.columns[name]:
                 with unchanged(part.stamps), contextlib.suppress(OSError):  # `read` will explain
-                    raw = column.read(handles, int(rows[0]), int(rows[-1]) + 1)
-                    raw = raw if len(raw) == len(rows) else raw[rows - rows[0]]
+                    raw = column.take(handles, rows, self._reads(rows))
                     flat = np.concatenate(raw).astype(column.dtype) if column.kind == "ragged" else raw.reshape(-1)
                     yield here, flat, column.labels
 
@@ -128,27 +132,33 @@ class PartStore(Store):
                         if part is None:
                             good[here] = False
                             continue
+                        reads = self._reads(rows)
                         for name, values in out.items():
-                            self._read_run(part, rows, self.fields[name], handles, values[here], good[here])
+                            self._read_run(part, rows, reads, self.fields[name], handles, values[here], good[here])
 
     def _read_run(
-        self, part: Part, rows: np.ndarray, field: Field, handles: Handles, out: np.ndarray, good: np.ndarray
+        self,
+        part: Part,
+        rows: np.ndarray,
+        reads: list[Read],
+        field: Field,
+        handles: Handles,
+        out: np.ndarray,
+        good: np.ndarray,
     ) -> None:
-        start, stop = int(rows[0]), int(rows[-1]) + 1
-        columns, is_dense = part.columns[field.name], len(rows) == stop - start
+        columns = part.columns[field.name]
+        into = out if field.is_stored_as_it_is(columns) else None
         try:
-            if is_dense and columns[0].read_into and field.is_stored_as_it_is(columns):
-                columns[0].read_into(handles, start, out)
-                raws = [out]
-            else:
-                raws = [column.read(handles, start, stop) for column in columns]
+            raws = [column.take(handles, rows, reads, into) for column in columns]
         except OSError as error:
-            where = f"rows {start} to {stop - 1} of " if part.rows > 1 else ""
+            if len(reads) > 1:  # find the ones that fail
+                for *_, at in reads:
+                    self._read_run(part, rows[at], self._reads(rows[at]), field, handles, out[at], good[at])
+                return
+            where = f"rows {rows[0]} to {rows[-1]} of " if part.rows > 1 else ""
             self.skipped.add(unreadable(part, where + field.name, error))
             good[:] = False
             return
-        if not is_dense:
-            raws = [raw.take(rows - start, axis=0) for raw in raws]
         for index, (reason, fix) in field.convert(raws, columns, self.encoding, out).items():
             good[index] = False
             self.skipped.add(BadData(part.file, reason, fix, self.row_number(part, int(rows[index]))))
@@ -185,6 +195,7 @@ class RowStore(PartStore):
         self.starts, self.samples = np.union1d(self._firsts, np.fromiter(seams, np.int64)), int(self._firsts[-1])
         widest = max(self.fields.values(), key=lambda field: field.row_bytes)
         self.chunk_rows = parts[0].columns[widest.name][0].chunk_rows
+        self._span = max(1, _SPAN // self.row_bytes // self.chunk_rows) * self.chunk_rows
         self.can_seek = self.row_bytes >= _LARGE_ROW and self.chunk_rows == 1
         is_new = (after.file != before.file or not after.first_row for before, after in itertools.pairwise(self.parts))
         self._file_of_part = np.cumsum([0, *is_new])
@@ -199,17 +210,24 @@ class RowStore(PartStore):
         return np.union1d(files, np.fromiter(gaps, np.int64))
 
     def runs(self, samples: np.ndarray) -> Iterator[tuple[Part | None, np.ndarray]]:
-        span = max(1, _SPAN // self.row_bytes // self.chunk_rows) * self.chunk_rows
-        gap = max(_GAP // self.row_bytes, self.chunk_rows)
-        steps = np.diff(samples)
-        for run in np.split(samples, np.flatnonzero((steps < 1) | (steps > gap)) + 1):
+        least = max(1, _RUN // self.row_bytes)
+        for run in np.split(samples, np.flatnonzero(samples[1:] <= samples[:-1]) + 1):
             while len(run):
                 index = int(self._firsts.searchsorted(run[0], "right")) - 1
-                first = int(self._firsts[index])
-                stop = min(first + ((int(run[0]) - first) // span + 1) * span, int(self._firsts[index + 1]))
-                count = int(run.searchsorted(stop))
+                first, end = self._firsts[index : index + 2].tolist()
+                spans = (int(run[:least][-1]) - first) // self._span + 1
+                count = int(run.searchsorted(min(first + spans * self._span, end)))
                 yield self.parts[index], run[:count] - first if first else run[:count]
                 run = run[count:]
+
+    def _reads(self, rows: np.ndarray) -> list[Read]:
+        """A read goes on over small gaps, but not into the next span."""
+        gap = max(_GAP // self.row_bytes, self.chunk_rows)
+        after_gaps = np.flatnonzero(np.diff(rows) > gap) + 1
+        spans = np.arange(rows[0] // self._span, rows[-1] // self._span + 2) * self._span
+        bounds = np.union1d(after_gaps, rows.searchsorted(spans))
+        places = itertools.starmap(slice, itertools.pairwise(bounds.tolist()))
+        return list(map(Read, rows[bounds[:-1]].tolist(), (rows[bounds[1:] - 1] + 1).tolist(), places))
 
 
 class FileStore(PartStore):
