@@ -144,7 +144,7 @@ def main(words: list[str]) -> int:
 
 
 def _complete(request: list[str]) -> None:
-    """The line that is being typed may name a config folder, or be wrong so far."""
+    """Answer the shell's completion request. The line being typed may name a config folder, or be wrong so far."""
     typed = os.environ.get("COMP_LINE", "").split()
     pairs = (pair for pair in itertools.pairwise(typed) if pair[0] in ("-cd", "--config-dir", "-cn", "--config-name"))
     try:
@@ -162,7 +162,7 @@ def _is_in_a_group() -> bool:
 
 
 def _report_once(error: Exception) -> None:
-    """No launcher of ours collects the errors, so each rank decides whether to show its own."""
+    """Under another launcher, show an error in only one of the ranks that meet it, and exit."""
     from trainkit.parallel.group import first_to_report, lost_a_peer
 
     rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID"))

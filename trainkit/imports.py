@@ -7,7 +7,7 @@ import sys
 
 
 def import_torch(for_a_model: bool = True) -> None:
-    """Its objects last for ever, and Python would spend a sixth of the start-up searching them for garbage."""
+    """Import torch with the garbage collector paused, which would otherwise take a sixth of the start-up."""
     if "torch" in sys.modules or not gc.isenabled():
         return
     gc.disable()

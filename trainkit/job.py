@@ -48,7 +48,7 @@ class Job:
     def from_hydra(
         cls, composed: DictConfig, flags: list[str], given: dict[str, Any], in_new_sweep: bool = False
     ) -> "Job":
-        """Call inside Hydra's task function."""
+        """Make the job that Hydra has composed. Call this inside Hydra's task function."""
         hydra: Any = HydraConfig.get()
         config, overrides = parse(resolve(composed)), list(hydra.overrides.task)
         raw: Any = OmegaConf.to_container(hydra, enum_to_str=True)
@@ -70,7 +70,7 @@ class Job:
 
 
 def execute(job: Job, isolated: bool = False) -> Summary:
-    """`isolated` uses a new process even for a job that needs only one."""
+    """Run a job. With `isolated`, it gets a new process even if it needs only one."""
     parallel = job.config.parallel
     if seat := given_seat(parallel):
         return _join(job, seat)
@@ -145,7 +145,7 @@ def _carry_out(job: Job, world: "World", in_caller: bool = False) -> Summary:
 
 
 def _folder_of(job: Job) -> Path:
-    """Other commands leave a training run's files alone."""
+    """Where to write. A command other than `train` gets a new folder inside a training run's."""
     record = job.folder / ".hydra" / "config.yaml"
     is_training = any(job.folder.glob("checkpoints/step-*"))
     is_training |= record.exists() and "command: train" in record.read_text(errors="replace").splitlines()

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Context:
-    """One command in one process."""
+    """What a command starts from in one process: the config, the devices, the checkpoint and the data."""
 
     config: Config
     folder: Path  # for its results
@@ -112,7 +112,7 @@ def _splits(config: Config, start: weights.Weights | None, given: Mapping[str, A
 
 
 def _draw(config: Config, start: weights.Weights | None) -> Draw:
-    """A trained model is scored on the samples that its run held out, whatever this command's seed."""
+    """How to divide data.train. A trained model is scored on what its own run held out, whatever the seed is now."""
     asked = Draw.of(vars(config.data), config.seed)
     if config.command not in ("evaluate", "predict") or not isinstance(start, Checkpoint):
         return asked

@@ -57,7 +57,7 @@ def build_model(context: Context, given: nn.Module | None) -> Subject:
 
 
 def _set_up_lightning(context: Context, model: nn.Module) -> LightningTask | None:
-    """Its `setup` may add modules, and its dataloaders stand in for data that is not given."""
+    """Call a LightningModule's `setup`, which may add modules, and take its loaders for splits that are not set."""
     config, world = context.config, context.world
     drives_itself = hooks.is_module(model) and hooks.drives_itself(model, config.task)
     if context.datamodule:

@@ -119,7 +119,7 @@ def _attach_tables(context: Context, planned: Planned) -> RowOptimizer:
 
 
 def _place_loss(planned: Planned) -> None:
-    """Class weights and the like go where the output is likely to be. The router makes up for a wrong guess."""
+    """Move the loss's tensors, such as class weights, to where the output is likely to be."""
     loss, inventory, trace = planned.built.task.loss, planned.built.inventory, planned.costs.trace
     last = next((path for path in reversed(trace.order if trace else []) if path in inventory.holders), "")
     known = {id(each) for own in inventory.tensors.values() for each in own}

@@ -46,7 +46,7 @@ class Planned:
 
 
 def plan_model(context: Context, built: Subject, source: Source | None) -> Planned:
-    """The first process runs the probes, so that all decide from the same facts."""
+    """Decide where each module lives. The first process runs the probes, so that all decide from the same facts."""
     config, world = context.config, context.world
     only_planning = config.command == "plan"
     processes = config.parallel.processes if only_planning else world.size
@@ -83,7 +83,7 @@ def plan_model(context: Context, built: Subject, source: Source | None) -> Plann
 
 
 def plan_without_data(inventory: Inventory, placement: Mapping[str, str], machine: Machine) -> Plan:
-    """For `place`, which knows neither the batch nor the optimizer, and assumes Adam."""
+    """The plan for `trainkit.place`, which knows neither the batch nor the optimizer, and so assumes Adam."""
     costs = Costs(inventory, lambda device: None if device == CPU else machine.capacity(device))
     choices = assign(inventory, placement, machine)
     own = machine.own if any(each.device is None for each in choices.values()) else ()
@@ -129,7 +129,7 @@ def _costs(
 
 
 def table_rule(built: Subject) -> Any:
-    """A command that does not train needs no state, as SGD does not."""
+    """The tables' optimizer. A command that does not train gets SGD, which has no state to allocate."""
     return built.config.tables.optimizer if built.trains else "sgd"
 
 

@@ -71,7 +71,10 @@ def trainable(task: Task) -> Parameters:
 
 
 def dense_optimizers(context: Context, task: Task, rows: Collection[Tensor], mode: str) -> dict[str, DenseOptimizer]:
-    """By their names under `optimizers`, after that of `optimizer`, whose name is empty. `rows` are left out."""
+    """The torch optimizers by name; that of the key `optimizer` comes first, as "".
+
+    `rows` are the tables' weights, which none of them gets.
+    """
     config, model = context.config, task.model
     parameters = {name: each for name, each in trainable(task).items() if each not in rows}
     modules = dict(model.named_modules(remove_duplicate=False))

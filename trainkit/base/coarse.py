@@ -10,7 +10,7 @@ HALVES = torch.float16, torch.bfloat16
 
 
 def is_due(step: int) -> bool:
-    """Ever more rarely, since a schedule may shrink the updates late in a run."""
+    """Whether to check this step. Checks get rarer but never end, as a schedule may shrink the updates late."""
     return step & (step - 1) == 0
 
 

@@ -32,7 +32,7 @@ class _Forgiving(io.FileIO):
 
 
 def outlive_the_terminal() -> None:
-    """For a process of our own: output that nobody can read any more is dropped, the user's prints included."""
+    """Drop all output, the user's prints included, once the terminal or pipe is closed, and do not fail."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:  # or the next file to be opened would take its place
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
@@ -42,7 +42,7 @@ def outlive_the_terminal() -> None:
 
 
 def say(text: str, is_error: bool = False) -> None:
-    """Looks the stream up each time, since a progress bar or a notebook may stand in for it."""
+    """Print a line. The stream is looked up each time, since a progress bar or a notebook may have replaced it."""
     with contextlib.suppress(OSError, ValueError):  # it has been closed
         print(printable(text), file=sys.stderr if is_error else sys.stdout, flush=True)
 
@@ -55,7 +55,7 @@ class _Terminal(logging.Handler):
 
 
 class _File(logging.Handler):
-    """A log that cannot be written is no reason to stop training."""
+    """Writes trainkit.log. If that fails, training goes on."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()

@@ -113,7 +113,7 @@ def survey(
 
 
 def for_planning(placement: Mapping[str, str], simulate: SimulateConfig) -> SimulateConfig:
-    """A plan may be for cards that this machine lacks."""
+    """Settings that simulate the cards which the placement names and this machine lacks."""
     wanted = _count_named(placement, "cuda", "gpu") or int(bool(simulate.memory))
     if simulate.devices or not wanted or wanted <= _real_accelerators()[1]:
         return simulate
@@ -130,7 +130,7 @@ def _real_accelerators() -> tuple[str, int]:
 
 
 def _identities(pool: tuple[torch.device, ...]) -> list[str]:
-    """A launcher may show each process its own card, and every one of those is called cuda:0."""
+    """Tell physical cards apart. A launcher may show each process only its own, which is then always cuda:0."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [str(torch.cuda.get_device_properties(e).uuid) if e.type == "cuda" else f"{e} of {visible}" for e in pool]
 

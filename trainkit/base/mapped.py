@@ -58,7 +58,7 @@ def of(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def _has_own_pages(tensor: Tensor) -> bool:
-    """A page can be registered only once, so memory from malloc, which shares pages, will not do."""
+    """Whether the tensor shares no page with other data, as it must not, since a page can be registered only once."""
     storage = tensor.untyped_storage()
     is_whole = tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes == storage.nbytes() >= mmap.PAGESIZE
     return is_whole and not (storage.resizable() or storage.data_ptr() % mmap.PAGESIZE or tensor.is_pinned())
@@ -87,7 +87,7 @@ def _register(host: Tensor, device: torch.device) -> Tensor:
 
 
 class _Registration:
-    """Torch keeps this alive for as long as any tensor uses the memory."""
+    """Host memory that is registered with CUDA. Torch keeps this alive for as long as any tensor uses it."""
 
     def __init__(self, host: Tensor, device: torch.device) -> None:
         address, runtime = host.data_ptr(), torch.cuda.cudart()
@@ -113,6 +113,6 @@ def _unregister(host: Tensor, device: torch.device, process: int) -> None:
 
 
 def _share_with_children(host: Tensor, shared: bool) -> None:
-    """A fork, as for a DataLoader's worker, would copy all registered pages, or on old kernels cut the card off."""
+    """Keep a fork, as for a DataLoader's worker, from copying the registered pages or cutting the card off them."""
     advice = mmap.MADV_DOFORK if shared else mmap.MADV_DONTFORK
     ctypes.CDLL(None).madvise(ctypes.c_void_p(host.data_ptr()), ctypes.c_size_t(host.nbytes), advice)

@@ -26,7 +26,7 @@ def limit(root: Path = Path("/")) -> int:
 
 
 def limits(root: Path = Path("/")) -> dict[int, int]:
-    """The machine's, under 0, and that of each cgroup above this process, under its inode, which is global."""
+    """The memory limits that apply: the machine's under key 0, and each enclosing cgroup's under its inode."""
     found = {0: psutil.virtual_memory().total}
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():

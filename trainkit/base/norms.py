@@ -17,7 +17,7 @@ def by_device(tensors: Sequence[Tensor]) -> dict[torch.device, list[Tensor]]:
 
 
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:
-    """One copy from each device. The parts are put back in order, so that placement cannot change the rounding."""
+    """The norm of tensors on several devices. It adds in their given order, so placement cannot change rounding."""
     if not tensors:
         return torch.zeros(())
     groups = by_device(tensors)

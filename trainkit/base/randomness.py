@@ -14,7 +14,7 @@ def _mix(numbers: tuple[int, ...]) -> int:
 
 
 def seed_all(seed: int, *more: int) -> None:
-    """With one number, torch draws what it draws after `torch.manual_seed(seed)`."""
+    """Seed all generators. Given one number, torch draws what it would after `torch.manual_seed(seed)`."""
     seed = _mix((seed, *more)) if more else seed
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -53,7 +53,7 @@ def restore(saved: dict[str, Any], devices: Iterable[torch.device] = ()) -> None
 
 @contextlib.contextmanager
 def preserved(devices: Iterable[torch.device] = ()) -> Iterator[None]:
-    """Whatever is drawn inside leaves no trace outside."""
+    """Restore the random generators at the end of the block."""
     devices = list(devices)
     saved = state(devices)
     try:
@@ -64,7 +64,7 @@ def preserved(devices: Iterable[torch.device] = ()) -> Iterator[None]:
 
 @contextlib.contextmanager
 def seeded(*numbers: int) -> Iterator[None]:
-    """Draws on the host depend only on these numbers, and leave no trace outside."""
+    """Seed the host's generators from these numbers, and restore them at the end of the block."""
     with preserved():
         seed = _mix(numbers)
         random.seed(seed)

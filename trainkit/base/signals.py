@@ -11,7 +11,7 @@ STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *WARNINGS
 
 @contextlib.contextmanager
 def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    """Only the main thread can take signals."""
+    """Call `handler` for a stop signal inside the block. Off the main thread, this does nothing."""
     numbers = filter(_is_ours, STOP_SIGNALS) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, lambda number, _: handler(number)) for number in numbers}
     try:
@@ -22,7 +22,7 @@ def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
 
 
 def _is_ours(number: int) -> bool:
-    """`nohup` ignores SIGHUP, and a program may have its own use for the user's signals."""
+    """Whether to handle this signal. `nohup` ignores SIGHUP, and a program may have its own use for SIGUSR1."""
     handler = signal.getsignal(number)
     return number in (signal.SIGINT, signal.SIGTERM) or handler == signal.SIG_DFL or _is_submitits(handler)
 

@@ -30,7 +30,7 @@ class Snapshot:
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
-        """Inside, all is as it was. Afterwards, all is as it is now."""
+        """Go back to the snapshot for the block, and return to the present state afterwards."""
         contents = [(container, _contents(container)) for container, _ in self._containers]
         data = {tensor: tensor.data for tensor in self.values}
         try:

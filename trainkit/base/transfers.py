@@ -13,7 +13,7 @@ CARDS = "cuda", "sim"  # the types of device that have pinned memory and streams
 
 
 def pinned_empty(shape: Sequence[int], dtype: torch.dtype, card: torch.device) -> Tensor:
-    """Torch's allocator reuses these buffers, once the copies that read them are done."""
+    """An empty pinned tensor. Torch's allocator reuses its memory once the copies that read it are done."""
     if card.type == "sim":
         return simulator().pinned_like(torch.empty(shape, dtype=dtype, device="meta"))
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)

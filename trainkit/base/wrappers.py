@@ -91,7 +91,7 @@ def _keep(stack: _Stack, is_kept: Callable[[Wrapper], bool]) -> None:
 
 
 def has_forward(module: nn.Module) -> bool:
-    """Containers, such as nn.ModuleList, have none."""
+    """Whether the module can be called. A container such as nn.ModuleList cannot."""
     if isinstance(module, torch.jit.ScriptModule) or "forward" in vars(module):
         return True
     return type(module).forward is not nn.Module.forward

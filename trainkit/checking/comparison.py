@@ -75,7 +75,7 @@ class Comparison:
             theirs.grad = None
 
     def _gradients(self) -> dict[str, Tensor]:
-        """Copies of the engine's, on the host. A table's is sparse, with the rows of all processes."""
+        """Copies of the engine's gradients, on the host. A table's is sparse, with the rows of all processes."""
         found = {name: each.grad for name, each in self._engine.training.parameters.items() if each.grad is not None}
         found = {name: grad.to("cpu", copy=True) for name, grad in found.items()}
         merged = {table: lookup.on_host() for table, lookup in self._engine.tables.merged().items()}
@@ -143,7 +143,7 @@ class Comparison:
             self._checks_updates = False
 
     def _weights(self, name: str, part: Tensor) -> tuple[Tensor, float]:
-        """The engine's, and how far their update may be from the reference's."""
+        """The engine's weights, and how far their update may be from the reference's."""
         if table := self._tables.get(name):
             return self._engine.tables.store_of[table].lookup(table, Lookup(part)).cpu(), _UPDATE_TOLERANCE
         parameter = self._engine.training.parameters[name]
@@ -157,7 +157,7 @@ def _largest(values: Tensor | None) -> float:
 
 
 def _update_gap(before: Tensor, expected: Tensor, found: Tensor) -> float:
-    """Relative to the update, and beyond the rounding of the weights themselves."""
+    """The error of an update relative to its size, not counting the rounding of the weights themselves."""
     rounding = 2 * torch.finfo(before.dtype).eps * torch.maximum(before.abs(), expected.abs())
     excess = ((found - expected).abs() - rounding).clamp(min=0).masked_fill(found == expected, 0)
     update = (expected - before).abs().masked_fill(expected == before, 0)

@@ -24,7 +24,7 @@ def outermost(model: nn.Module, attribute: str) -> dict[str, Any]:
 
 
 def load_adapter(model: nn.Module, path: Path, tensors: dict[str, Any]) -> None:
-    """`path` is its file of weights."""
+    """Load a peft adapter from its file of weights."""
     holders, where = list(outermost(model, "peft_config").values()), f"checkpoint.weights: {path.parent}"
     if len(holders) != 1:
         raise TrainkitError(

@@ -28,7 +28,7 @@ def saved(folder: Path) -> list[Path]:
 
 
 def open_path(given: str, key: str) -> Checkpoint:
-    """A checkpoint, or the last one of a run. There is no falling back."""
+    """Open a checkpoint, or the last one of a run. A damaged one is an error."""
     path = followed(given)
     if (path / MANIFEST).exists() or (path / STATE).exists():
         return Checkpoint(path)
@@ -72,7 +72,10 @@ def _set_aside(paths: list[Path]) -> None:
 
 
 def point(link: Path, step: int | None) -> None:
-    """Links are relative, so that the run folder can move. Where there are none, a file holds the name."""
+    """Point `last` or `best` at a step.
+
+    The link is relative, so that the run folder can move. On a file system without links, a file holds the name.
+    """
     with explaining(link):
         if link.is_dir() and not link.is_symlink():  # a copy of the run folder followed it
             shutil.rmtree(link)

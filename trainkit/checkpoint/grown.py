@@ -25,7 +25,7 @@ class Grown(Checkpoint):
         self._grown: dict[str, tuple[tuple[int, ...], int]] = {}  # by name: the old shape, and the new rows
 
     def grow_to(self, shapes: Shapes) -> None:
-        """A tensor has grown if it had a row for each id of a field, and has that again."""
+        """Find the tensors that have grown: those with a row for each id of a field, both then and now."""
         growth = {field: rows for field, rows in self.growth().items() if rows[0] != rows[1]}
         for name in self.shapes.keys() & shapes.keys():
             old, new = self.shapes[name], shapes[name]

@@ -63,7 +63,7 @@ class Checkpoint:
 
     @functools.cached_property
     def _weights(self) -> dict[str, TensorFile]:
-        """The file of each."""
+        """The file that holds each weight."""
         files = map(self.file, filter(None, (self.manifest.get("frozen"), WEIGHTS)))
         return {name: file for file in files for name in file.header}
 
@@ -73,7 +73,7 @@ class Checkpoint:
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of each tensor in the bare model's state dict."""
+        """The shape of each tensor in the bare model's state dict."""
         stored = {name: file.shape(name) for name, file in self._weights.items()}
         stored |= {name: tuple(table["shape"]) for name, table in self.tables.items()}
         return stored | {alias: stored[name] for alias, name in self.manifest["ties"].items()}

@@ -11,7 +11,7 @@ from trainkit.checkpoint.blocks import Damaged
 
 
 class Retention:
-    """It reads the folder once and then keeps count, so a save takes no longer with many checkpoints."""
+    """Removes old checkpoints. It reads the folder only once, so a save takes no longer when many are kept."""
 
     def __init__(self, path: Path, keep: int) -> None:
         self._path, self._keep = path, keep

@@ -32,7 +32,10 @@ class Shared:
         return self._vocabularies[owner]
 
     def split(self, weights: dict[str, Tensor]) -> tuple[str | None, dict[str, Tensor]]:
-        """The file of frozen weights, and the others. Each save reads them again, since code may have changed one."""
+        """Returns the shared file of frozen weights, and the weights that are not in it.
+
+        Each save reads the frozen ones again, since the user's code may have changed one.
+        """
         frozen = {
             name: each for name, each in weights.items() if isinstance(each, nn.Parameter) and not each.requires_grad
         }
@@ -57,7 +60,7 @@ class Shared:
 
 
 def _stream(array: np.ndarray) -> Stream:
-    """Arrow's memory is read-only, which torch does not allow for."""
+    """An array as tensors, copied a slice at a time, since torch cannot wrap Arrow's read-only memory."""
     slices = (torch.tensor(array[start : start + 2**20]) for start in range(0, len(array), 2**20))
     return Stream(torch.tensor(array[:0]).dtype, array.shape, slices)
 

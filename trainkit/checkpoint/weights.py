@@ -27,7 +27,7 @@ def encoding_beside(weights: Path) -> Path:
 
 
 class Foreign:
-    """A file of weights, mapped rather than read. Nothing in it is run."""
+    """A safetensors or PyTorch file of weights from outside. It is mapped into memory, and nothing in it is run."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -148,7 +148,7 @@ def _fill_sparse(target: Tensor, listed: Tensor, misfit: str) -> None:
 
 
 def _match(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, str]:
-    """Our names to theirs, with wrappers taken out and whichever prefix removed that matches most."""
+    """Map the model's names to the file's, ignoring wrappers, and removing the prefix that gives most matches."""
 
     def bare(name: str) -> list[str]:
         return [step for step in name.split(".") if step not in _WRAPPERS]

@@ -97,7 +97,7 @@ class Writer:
                 table.touch(ids - table.own.start)
 
     def save(self, step: int, weights: Mapping[str, Any], state: dict[str, Any], encoding: Encoding) -> Path:
-        """Every process calls this. Only the first one's `weights`, `state` and `encoding` are used."""
+        """Write a checkpoint. Every process calls this, and the first one's `weights`, `state` and `encoding` count."""
         final = self.path / folder.name_of(step)
         aside = final.with_name(f".{final.name}.partial")
         whole = self._to_save_whole()
@@ -257,7 +257,7 @@ def _checked(values: Tensor | Stream, name: str) -> Stream:
 def _split_ties(
     weights: Mapping[str, Any], known: dict[int, str]
 ) -> tuple[dict[str, str], dict[str, Tensor], dict[str, Any]]:
-    """A state dict as: names that repeat another, tensors to store, and what is no dense tensor."""
+    """Divide a state dict into further names of tied tensors, tensors to store, and all other entries."""
     ties = {}
     unique = {}
     extra = {}

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def run(context: Context) -> Summary:
-    """All of data.train, in order. Holding out, standardising, sampling and limiting ids are left to its reader."""
+    """Write all of data.train, in order. Splits, standardising, sampling and id limits apply when it is read."""
     config, output = context.config.data, protection.output_of(context)
     fields = {name: _as_stored(field) for name, field in config.fields.items()}
     sampling: Any = {"balance": None, "augment": None, "window": WindowConfig(), "patch": PatchConfig()}

@@ -49,7 +49,7 @@ def run(context: Context) -> Summary:
 
 
 def _run_of(context: Context, engine: Engine) -> Run:
-    """Callbacks see the checkpoint's step and epoch, and have their saved state."""
+    """The `Run` for callbacks, which see the checkpoint's step and epoch, and get their saved state back."""
     callbacks, rows = make_callbacks(context.config, context.targets), {each.weight for each in engine.tables.tables}
 
     def optimizers() -> list[DenseOptimizer]:

@@ -95,7 +95,7 @@ def _with_placeholders(context: Context, built: Subject, splits: Splits) -> Subj
 
 
 def _kept(context: Context, splits: Splits) -> Any:
-    """A field's name stands for its column."""
+    """The reader of the columns in `predict.keep`, if any. A field's name stands for its column."""
     if not (names := context.config.predict.keep):
         return None
     from trainkit.data.kept import Kept
@@ -105,7 +105,7 @@ def _kept(context: Context, splits: Splits) -> Any:
 
 
 def _names(splits: Splits) -> list[str] | None:
-    """Of the inputs, if each gets a result of its own shape, as one that is stitched from patches does."""
+    """The name of each input, if results are stitched from patches and so are stored one by one."""
     rows = splits.rows("test")
     if splits.config.patch.size and isinstance(rows, ArraySource) and isinstance(rows.store, PartStore):
         return names_of(rows.store, rows.in_store())

@@ -66,7 +66,7 @@ def _part(model: nn.Module, kind: str) -> Any:
 
 
 def _require_stock(model: Any) -> None:
-    """transformers would load a model after surgery with random weights in place of the changed ones."""
+    """Refuse a model after surgery: transformers would load it with random weights in place of the changed ones."""
     if not hasattr(model, "config"):
         return
     with torch.device("meta"):

@@ -27,7 +27,7 @@ def output_of(context: Context) -> Path:
 
 
 def checked(output: Path, context: Context, opened: Splits | None = None) -> Path:
-    """Call it again once the data is `opened`, since a target or a link may lead to further files."""
+    """Refuse an output that is needed. Call this again with the `opened` data, which may lead to further files."""
     if output.is_dir():
         raise TrainkitError(f"output={output} is a folder. Give the name of a file.")
     check_outside_runs(output)

@@ -34,7 +34,7 @@ def write(checkpoint: Checkpoint, vocabularies: Path, inputs: Path) -> None:
 
 
 def _write_encoding(encoding: Encoding, file: TextIO) -> None:
-    """The ids pass through Python a few at a time."""
+    """Write the encoding as JSON, a slice of ids at a time, so that they never all become Python strings."""
     large: list[Any] = []
 
     def mark(vocabulary: object, _: object) -> str:

@@ -75,7 +75,7 @@ def _do_without_validation(context: Context, engine: Engine, callbacks: dict[str
 
 
 def _rehearsed_mode(context: Context, built: Subject, metrics: Metrics) -> str:
-    """Mistakes in the metrics and in `trainer.monitor` show now, rather than after an epoch."""
+    """Whether the monitored value should fall or rise. Mistakes in the metrics show now, not after an epoch."""
     config = context.config
     may_be_own = built.task.has_scalars and config.trainer.monitor != "val/loss"
     scalars = None

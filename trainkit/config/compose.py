@@ -66,7 +66,7 @@ def for_hydra(override: str) -> str:
 
 
 def quoted(text: str) -> str:
-    """An override's value that is this very text."""
+    """Quote text so that Hydra takes it literally as an override's value."""
     return QuotedString(text, Quote.single).with_quotes()
 
 
@@ -195,7 +195,7 @@ class _Loader(Loader):
 
 
 def _drop_sample_splits(settings: edits.Settings, sample: edits.Settings, edited: list[str]) -> None:
-    """A built-in recipe's sample data must not score a model that trains on other data."""
+    """Remove a built-in recipe's sample validation data if the model trains on other data."""
     data = settings.get("data")
     if not isinstance(data, dict) or data.get("train") == sample.get("train"):
         return

@@ -22,7 +22,7 @@ class Holdout:
 
     @classmethod
     def of(cls, value: Any, key: str) -> "Holdout | None":
-        """None for a split that has data of its own."""
+        """Parse data.val or data.test. Returns None for a split that has data of its own."""
         if isinstance(value, float):
             return cls(value)
         if not isinstance(value, dict) or "_target_" in value:

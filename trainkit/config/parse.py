@@ -12,7 +12,7 @@ _NAMES = {int: "a whole number", float: "a number", str: "text", bool: "true or 
 
 
 class _Mismatch(ValueError):
-    """Says what was expected."""
+    """A value of the wrong type. Its message says what was expected."""
 
 
 def parse(settings: dict[str, Any]) -> Config:

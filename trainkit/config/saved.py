@@ -13,7 +13,7 @@ _STARTS = "load", "weights", "extend"
 
 
 def settings_of(given: str) -> Settings:
-    """Without what was particular to that command: where it started from, and what it wrote."""
+    """A run's settings, without its command, its output and the checkpoint that it started from."""
     path = Path(given).expanduser()
     folder = path.parent.parent if path.parent.name == "checkpoints" else path
     if not (record := folder / ".hydra" / "config.yaml").is_file():
@@ -27,7 +27,7 @@ def settings_of(given: str) -> Settings:
 
 
 def start_from(settings: Settings, given: str) -> None:
-    """At that run's checkpoint, unless an override names another start."""
+    """Resume from that run's checkpoint, unless an override names another start."""
     starts = settings.get("checkpoint")
     if isinstance(starts, dict) and not any(starts.get(each) for each in _STARTS):
         starts["load"] = given

@@ -69,7 +69,7 @@ class Targets:
         return call(self.partial(spec, key), key, *arguments)
 
     def function(self, spec: Target, key: str) -> Callable[..., Any]:
-        """A target that still lacks arguments is the function itself; any other makes the function."""
+        """Make a function. A target that still lacks arguments is the function itself; any other is called for it."""
         bound = self.partial(spec, key)
         if (isinstance(spec, dict) and spec.get("_partial_")) or _lacks_arguments(bound):
             return bound

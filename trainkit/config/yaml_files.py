@@ -26,7 +26,7 @@ def read_yaml(path: Path) -> str:
 
 
 def load_yaml(path: Path) -> tuple[Any, str]:
-    """Its config and its text."""
+    """Returns a file's config and its text."""
     text = read_yaml(path)
     try:
         return OmegaConf.create(text), text

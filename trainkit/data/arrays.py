@@ -69,7 +69,7 @@ class ArraySource(Source):
         return self._held
 
     def fingerprint(self) -> str:
-        """Of all samples if they are in memory anyway, and otherwise of four runs of them."""
+        """A checksum of all samples if they are in memory anyway, and otherwise of four runs of them."""
         every = self.store.row_bytes // self.store.held_bytes  # windows that overlap need not all be seen
         rows = max(1, _SLAB // 16 // self.store.row_bytes) * every
         starts = range(0, self.samples, rows) if self.fits else np.linspace(0, self.samples - 1, 4, dtype=np.int64)
@@ -91,7 +91,7 @@ class ArraySource(Source):
         return order.by_blocks(store.starts, store.chunk_rows, self.buffer // (store.held_bytes + 32), subset, seed)
 
     def _slabs(self, plan: Exact | Streams, at: Cursor, drawn: np.ndarray | None) -> Generator[Rows, None, None]:
-        """`drawn` stands in for the samples, if classes are balanced."""
+        """This process's samples in order, many batches at a time. `drawn` is the epoch's draw under data.balance."""
         store, rows = self.store.in_epoch(at.epoch), max(1, min(_SLAB // self.store.row_bytes, 1 << 16))
 
         def own(samples: np.ndarray) -> np.ndarray:
@@ -168,7 +168,7 @@ class ArraySource(Source):
 
 
 def _padded_arrays(field: Field, arrays: np.ndarray) -> dict[str, torch.Tensor]:
-    """To the largest of the batch along each axis, or to the field's `shape` where that is not -1."""
+    """Pad each axis to the largest in the batch, or to the field's `shape` where that is not -1."""
     shapes = np.array([each.shape for each in arrays], np.int64)
     largest, wanted = shapes.max(0), np.array(field.config.shape or [-1] * shapes.shape[1])
     if len(wanted) != len(largest) or ((wanted < largest) & (wanted >= 0)).any():
@@ -194,7 +194,7 @@ def _good(rows: Rows) -> Rows:
 
 
 def _cut(slabs: Iterator[Rows], counts: Iterator[int]) -> Iterator[tuple[Rows, int]]:
-    """Slabs of any length, as batches of the given lengths."""
+    """Cut slabs of any length into batches of the given lengths."""
     slab: Rows = {}
     used = length = 0
     for count in counts:

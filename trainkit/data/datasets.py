@@ -66,7 +66,7 @@ class DatasetSource(Source):
         return np.unique(np.concatenate(items), return_inverse=True)[1]
 
     def fingerprint(self) -> str:
-        """Of tensors in memory, or else of a few samples, unless those differ each time that they are read."""
+        """A checksum of tensors in memory, or else of a few samples, unless those differ each time they are read."""
         if type(self.dataset) is TensorDataset:
             return _checksum(self.dataset.tensors)
         first, second = (_checksum(tensors(self.peek(4))) for _ in range(2))
@@ -96,7 +96,7 @@ class DatasetSource(Source):
         yield from _in_workers(indexed, workers, numbered) if workers else map(indexed.__getitem__, numbered)
 
     def _workers(self, at: Cursor) -> int:
-        """None for a probe."""
+        """The number of worker processes, which is zero in a probe."""
         return self.reading.workers if at.batch_size == self.reading.batch_size else 0
 
 
@@ -144,7 +144,7 @@ def _as_it_is(batch: Batch) -> Batch:
 
 
 def _start_worker(reading: Reading, worker: int) -> None:
-    """The trainer finishes its step and saves, and then stops its workers itself."""
+    """Make a worker ignore stop signals: the trainer finishes its step and saves, and then stops the workers."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if reading.start_worker:

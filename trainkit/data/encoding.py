@@ -26,7 +26,7 @@ class Encoding:
 
     @property
     def vocabularies(self) -> dict[str, Vocabulary]:
-        """The coders that are no hashes."""
+        """The vocabulary of each category field that is not hashed."""
         return {name: each for name, each in self.coders.items() if hasattr(each, "words")}  # type: ignore[misc]
 
     def vocab(self, name: str) -> int | dict[str, int]:

@@ -78,7 +78,7 @@ class Field:
         return faults
 
     def numbers(self, raws: list[np.ndarray], columns: Sequence[Column], encoding: Encoding, out: np.ndarray) -> Faults:
-        """Each column is cast by itself, so that integers never pass through another's floats."""
+        """Convert columns into `out`. Each is cast by itself, so that integers never pass through another's floats."""
         if not out.size:
             return {}
         faults: Faults = {}
@@ -136,7 +136,7 @@ class Field:
         return {int(row): self._fault(values[row][wrong[row]][0]) for row in np.flatnonzero(wrong.any(1))}
 
     def _look_for_rounding(self, source: np.ndarray, cast: np.ndarray) -> None:
-        """Whole numbers are ids and counts, of which every digit matters."""
+        """Warn if whole numbers lost digits. They are usually ids or counts, of which every digit matters."""
         floats = cast if cast.dtype.kind == "f" else source
         if floats.dtype.kind != "f" or (floats is cast and self.config.dtype):
             return

@@ -38,7 +38,7 @@ class File(NamedTuple):
 
 
 class Stamp(NamedTuple):
-    """What a file was when it was opened."""
+    """A file's size, inode and time when it was opened, for noticing that it has changed."""
 
     path: str
     state: tuple[int, int, int] | None  # its size, inode and time of change
@@ -64,7 +64,7 @@ class Stamp(NamedTuple):
 
 @contextlib.contextmanager
 def unchanged(stamps: Sequence[Stamp]) -> Iterator[None]:
-    """Checks after the reading, so that no other bytes get through. Any error in it may be only a symptom."""
+    """Raise at the end of the block if a file has changed. That replaces any error inside, which it may have caused."""
     try:
         yield
     finally:
@@ -156,7 +156,7 @@ def _is_work_in_progress(file: File, is_hdf5: bool) -> bool:
 
 
 def warn_of_order(files: list[File], key: str) -> None:
-    """For data whose order matters."""
+    """Warn if numbered files are read out of their numbers' order. Call it where the order matters."""
     for before, after in itertools.pairwise(file.path for file in files):
         if before < after and natural(before) > natural(after):
             log.warning(

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def take_from_config(fields: Fields, encoding: Encoding, extending: bool) -> None:
-    """Hashes and vocabulary files need no data."""
+    """Add the hashes and the vocabulary files to the encoding. They need no data."""
     known, vocabularies = dict(encoding.coders), encoding.vocabularies
     for name, config in fields.items():
         had = len(known[name]) if name in known and name not in vocabularies else None

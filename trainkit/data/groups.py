@@ -10,7 +10,7 @@ from trainkit.errors import TrainkitError
 
 
 def numbered(runs: Iterable[tuple[slice, np.ndarray, words.Labels | None]], samples: int, key: str) -> np.ndarray:
-    """By the sorted order of the values, so that the numbers do not depend on the format."""
+    """Number each sample's group, by the sorted order of the values, so that the file's format does not matter."""
     dictionary, numbers = words.Dictionary(), np.zeros(samples, np.int64)
 
     def note(here: slice, places: np.ndarray, codes: np.ndarray) -> None:

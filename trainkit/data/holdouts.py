@@ -30,7 +30,7 @@ class Draw:
 
 
 def held_out(source: Source, holdout: Holdout, whole: int, seed: int, name: str, origin: str) -> np.ndarray:
-    """A mask over the source. The share is of `whole`, from which another split may have been taken already."""
+    """A mask of the samples to hold out. The share is of `whole`, the count before any other split was taken."""
     assert source.samples
     share, purpose = holdout.share * whole / source.samples, {"test": 2, "val": 3}[name]
     if holdout.by is not None:

@@ -55,7 +55,7 @@ def _samplers(loader: data.DataLoader[Any]) -> list[Any]:
 
 
 def has_own_order(loader: data.DataLoader[Any]) -> bool:
-    """Otherwise it goes through all samples once, in order or shuffled, as a Dataset is gone through."""
+    """Whether the loader's sampler does anything but go through all samples once, in order or shuffled."""
     sampler = loader.sampler
     if not is_indexed(loader.dataset):
         return False

@@ -28,7 +28,7 @@ class Cursor:
 
 @dataclass(frozen=True)
 class Exact:
-    """Every sample anywhere, or in file order without a seed. Each process takes a run of each batch."""
+    """A full shuffle, or file order if there is no seed. Each process takes a consecutive part of each batch."""
 
     samples: int
     seed: int | None
@@ -124,7 +124,7 @@ def spanned(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def by_blocks(starts: np.ndarray, chunk_rows: int, buffer_rows: int, subset: np.ndarray | None, seed: int) -> Streams:
-    """`starts` bounds the files. Half of the buffer is read while the other half is used."""
+    """The order for data beyond the buffer, half of which is read while the other is used. `starts` bounds files."""
     streams = next((each for each in _STREAMS if buffer_rows // 2 // each >= 4 * chunk_rows), _STREAMS[-1])
     window = max(1, buffer_rows // 2 // streams)
     block = max(1, window // 2 // chunk_rows) * chunk_rows if chunk_rows <= window else window

@@ -37,7 +37,7 @@ class PatchStore(Store):
 
     @abc.abstractmethod
     def whole_of(self, samples: np.ndarray) -> np.ndarray:
-        """Places among `wholes`."""
+        """For each patch, the place among `wholes` of the sample that it is cut from."""
 
     @abc.abstractmethod
     def _corner(self, sample: int, shape: Shape) -> Shape: ...
@@ -83,7 +83,7 @@ class PatchStore(Store):
                     within(target, map(slice, extent))[:] = values
 
     def shape_of(self, part: Part) -> Shape:
-        """Of the axes that are cut."""
+        """The lengths of the axes that are cut, which all fields must share."""
         axes, shapes = len(self.size), {name: part.columns[name][0].shape for name in self._cut}
         if len(found := {each.shape[-axes:] for name in self._cut for each in part.columns[name]}) > 1:
             reason = "the fields of a patch differ in shape: " + listing(f"{n} has {s}" for n, s in shapes.items())

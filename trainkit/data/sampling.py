@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def cut(source: ArraySource, grouped_by: list[str], overlapping: bool) -> ArraySource:
-    """No window reaches from one of the groups into the next. `overlapping` patches are for stitching."""
+    """Apply data.window or data.patch. Windows stay within a group, and `overlapping` patches are for stitching."""
     base, reading = source.store, source.reading
     assert isinstance(base, PartStore)
     store: Store

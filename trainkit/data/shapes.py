@@ -11,7 +11,7 @@ _Look = tuple[object, ...]  # the shape of each column of numbers, and the kind 
 
 
 def field_of(name: str, parts: Sequence[Part], data: DataConfig, floating: bool) -> Field:
-    """By what most parts look like, so that an odd first file is the one at fault."""
+    """Describe a field by what most parts look like, so that an odd first file is the one that is blamed."""
     config = data.fields.get(name, FieldConfig())
     looks = [tuple(each.shape if each.kind == "number" else each.kind for each in part.columns[name]) for part in parts]
     usual = Counter(looks).most_common(1)[0][0]
@@ -33,7 +33,7 @@ def field_of(name: str, parts: Sequence[Part], data: DataConfig, floating: bool)
 
 
 def _is_meant(odd: int, parts: int, config: FieldConfig, data: DataConfig) -> bool:
-    """One sample of another shape among many is a mistake, and several are the nature of the data."""
+    """Whether unequal shapes look intended. One odd sample among many is a mistake, and several are not."""
     if config.shape or data.on_error == "skip" or data.window.length:
         return False
     return odd >= (1 if data.batch_size == 1 or data.collate else min(2, parts / 2))

@@ -36,7 +36,7 @@ class Reading:
     start_worker: Callable[[int], Any] | None = None
 
     def seeded(self, at: Cursor, index: int) -> Any:
-        """Random augmentation repeats after a resume, and leaves dropout's generator alone."""
+        """Seed the generators for one batch, so that augmentation repeats after a resume and leaves dropout alone."""
         return randomness.seeded(self.seed, at.epoch, index, at.rank)
 
     def micro_batches(self, samples: Sequence[Any], parts: int, collate: Callable[[list[Any]], Any]) -> Batch:
@@ -92,4 +92,4 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def fingerprint(self) -> str:
-        """Changes when the contents do."""
+        """A checksum of the contents, by which a resume notices other data."""

@@ -57,7 +57,7 @@ class Splits:
         fitting.take_from_config(config.fields, self.encoding, self._start == "extend")
 
     def for_predicting(self, unread: list[Any], optional: list[Any]) -> "Splits":
-        """New data has no target. Nor may any of it be skipped, since results are matched to it by their order."""
+        """Splits that read data.test without its target, and skip no row, since results are matched by order."""
         splits, data = self, self.config
         if not self._holdout("test"):
             fields = {name: field for name, field in data.fields.items() if name not in unread}
@@ -188,7 +188,7 @@ class Splits:
         return ArraySource(store, self._reading(name), config.shuffle_buffer)
 
     def _keys_of(self, column: Key) -> list[Key]:
-        """A field's name stands for its column."""
+        """The columns that a setting names. A field's name stands for that field's columns."""
         field = self.config.fields.get(str(column))
         return field.keys(str(column)) if field else [column]
 

@@ -20,7 +20,7 @@ _WORTH_EXTENDING = 0.02
 
 
 def report(source: ArraySource, from_weights: bool) -> None:
-    """`from_weights` is for training data whose vocabularies came with checkpoint.weights."""
+    """Log each category's share of unseen ids. `from_weights` says that checkpoint.weights gave the vocabularies."""
     store, key, shares = source.store, source.reading.key, []
     assert isinstance(store, PartStore)
     for name, vocabulary in store.encoding.vocabularies.items():

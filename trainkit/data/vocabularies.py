@@ -61,7 +61,7 @@ class Vocabulary(Coder):
         return self.unseen + 1
 
     def rows_of(self, words: Words) -> np.ndarray:
-        """An id that it has only in the other spelling, 7.0 for 7 or the reverse, gets that row."""
+        """Look ids up. One that is known only in its other spelling, 7.0 for 7 or the reverse, gets that row."""
         rows = self._exact_rows_of(words)
         if len(missing := np.flatnonzero(rows == self.unseen)):
             others = text.respelled(unseen := words.take(missing))
@@ -88,7 +88,7 @@ class Vocabulary(Coder):
 
 
 def from_file(given: str, key: str) -> Vocabulary:
-    """One id a line, in row order."""
+    """Read a vocabulary with one id a line, in row order."""
     path = os.path.expanduser(given)
     if not os.path.isfile(path):
         raise TrainkitError(f"{key}={given}: there is no such file. Paths start from {os.getcwd()}.")
@@ -140,7 +140,7 @@ class Tally:
         self._dictionary.add(words, count)
 
     def vocabulary(self, config: FieldConfig, old: Vocabulary | None = None) -> Vocabulary:
-        """The ids of `old` keep their rows, and the others follow in sorted order."""
+        """The vocabulary of the counted ids. Those of `old` keep their rows, and the others follow in sorted order."""
         labels = self._labels if self._is_one_table and self._labels and self._labels.is_sorted else None
         words, counts = (labels.load(), self._by_code[:-1]) if labels else self._sorted()
         known = old.unseen if old else 0

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 class Average:
     def __init__(self, weights: Mapping[str, nn.Parameter], decay: float, device: torch.device) -> None:
-        """It starts at the weights. It is never of 16 bits, which would lose such small steps."""
+        """The average starts at the weights. It has at least 32 bits, since 16 would lose its small steps."""
         self._weights, self._decay = weights, decay
         self._values = {
             name: each.detach().to(device, torch.promote_types(each.dtype, torch.float32), copy=True)
@@ -24,7 +24,7 @@ class Average:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """The model has the average inside. Its own weights wait on the average's device."""
+        """Put the average into the model for the block. The model's own weights wait on the average's device."""
         own = {name: self._weights[name].detach().to(each.device, copy=True) for name, each in self._values.items()}
         try:
             self._give(self._values)

@@ -89,7 +89,7 @@ class DenseOptimizer:
         return {prefix if name == "default" else f"{prefix}/{name}": rate for name, rate in rates.items()}
 
     def sizes(self) -> list[str]:
-        """A line for each group that has parameters."""
+        """A line for the log, with its size, for each group that has parameters."""
         return [
             f"{self.key} ({type(self.optimizer).__name__}){'' if name == 'default' else f', group {name}'}: "
             f"{sum(each.numel() for each in own):,} parameters in {len(own):,} tensors"

@@ -91,7 +91,7 @@ class DenseState:
             setattr(optimizer, name, value)
 
     def _attributes(self) -> dict[str, Any]:
-        """Those that hold only numbers and tensors, and none of the parameters."""
+        """The optimizer's attributes that hold only numbers and tensors, and none of the parameters."""
 
         def is_state(leaf: Any) -> bool:
             return isinstance(leaf, int | float | None) or (isinstance(leaf, Tensor) and leaf not in self._names)
@@ -123,7 +123,7 @@ class DenseState:
         return own, {indices[index]: value for index, value in packed["state"].items() if index in indices}
 
     def _on_devices(self, saved: dict[str, Any], decode: _Decode) -> dict[str, dict[str, Any]]:
-        """Each tensor goes where the optimizer would have made it, which for a step count is often the host."""
+        """Move loaded state to where the optimizer would have made it, which for a step count is often the host."""
         state = {}
         for group in self._optimizer.param_groups:
             samples: dict[torch.device, dict[str, Any]] = {CPU: {}}

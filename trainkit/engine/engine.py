@@ -92,7 +92,7 @@ class Engine:
         self.keep_in_eval()
 
     def keep_in_eval(self) -> None:
-        """In every step, since a callback may have called `model.train()`."""
+        """Put the modules of `trainer.eval` in eval mode. Each step does, as a callback may call `model.train()`."""
         for module in self._kept_in_eval:
             module.eval()
 
@@ -109,7 +109,7 @@ class Engine:
         return joined([fields for own in self.world.gather([each.fields for each in batch]) for fields in own])
 
     def train_batch(self, batch: Weighed, step: int, measure: bool = False) -> Outcome:
-        """`measure` asks for the norm of the gradients."""
+        """Take one training step. `measure` asks for the norm of the gradients."""
         self._scalars, norms = Means(), {}
         for phase in self.training.phases:
             weighed = batch if phase.task is self.task else self.weigh(batch.own, task=phase.task)
@@ -184,7 +184,7 @@ class Engine:
         return norm * unscale, torch.tensor(unscale) if loss_scale else None
 
     def _train_by_closure(self, phase: Phase, batch: Weighed, step: int) -> float:
-        """For optimizers, such as L-BFGS, that compute the loss several times in a step."""
+        """The step for optimizers, such as L-BFGS, that compute the loss several times."""
         losses = []
 
         def closure() -> Tensor:
@@ -246,7 +246,7 @@ class Engine:
             return function(micro_batch.fields)
 
     def routed(self) -> contextlib.AbstractContextManager[None]:
-        """The loss, `task.step` and other code of the user's are routed like a module above the whole model."""
+        """Route the code inside, such as the loss or `task.step`, like a module above the whole model."""
         if self.devices == [CPU]:
             return contextlib.nullcontext()
         return router().running(Frame.across(CPU, tuple(self.devices)))
@@ -260,7 +260,7 @@ class Engine:
         self.tables.forget_whole()
 
     def follow(self, run: Run) -> None:
-        """For a model with hooks of its own, as are `begin` and `end`. Every process calls all three."""
+        """Join a run. Only a LightningModule's engine uses this, `begin` and `end`; every process calls all three."""
 
     def begin(self, stage: Stage, batches_done: int = 0) -> None:
         pass
@@ -270,7 +270,7 @@ class Engine:
         return {}
 
     def step_values(self) -> dict[str, float]:
-        """Those of the last step, besides its loss. Every process calls this."""
+        """The values that the last step logged, besides its loss. Every process calls this."""
         return {f"train/{name}": value for name, value in self._scalars.read(self.world).items()}
 
     def rates(self) -> dict[str, float]:
@@ -288,7 +288,7 @@ class Engine:
         self.tables.flush()
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the model's weights and the tables' rows."""
+        """The training state, without the model's weights and the tables' rows."""
         loss, loss_scale = self._loss_module(), self.training.loss_scale
         first = self._loss_buffers
         # Buffers that never change come from the config, which may be edited between runs.

@@ -28,7 +28,7 @@ class FiniteCheck:
             )
 
     def gradients(self, gradients: Sequence[tuple[str, Tensor]], step: int, wait: bool) -> None:
-        """`wait` is for a step that has waited for its devices anyway."""
+        """Check the gradients. With `wait`, for a step that has waited for its cards anyway, the result is read now."""
         on_cards: dict[torch.device, dict[str, Tensor]] = {}
         faulty = []
         for name, grad in gradients:

@@ -44,7 +44,7 @@ def deal_out(
 def make_groups(
     dealt: Mapping[str, Parameters], tree: Tree, specs: dict[str, Spec], targets: Targets
 ) -> dict[str, Groups]:
-    """By optimizer. A pattern names modules, or parameters. The deepest match decides, as in a placement."""
+    """Each optimizer's parameter groups. A pattern names modules or parameters, and the deepest match decides."""
     deciding = tree.deciding(specs, "param_groups")
     members: dict[str, dict[str, list[nn.Parameter]]] = {owner: {"default": []} for owner in dealt}
     for owner, name, parameter in ((owner, *item) for owner, own in dealt.items() for item in own.items()):

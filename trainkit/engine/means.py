@@ -27,7 +27,7 @@ class Means:
             self._weights[name] = self._weights.get(name, 0) + weight
 
     def read(self, world: World) -> dict[str, float]:
-        """Over all processes, each of which must call this."""
+        """The means over all processes, each of which must call this."""
         sums: Any = Counter()
         weights: Any = Counter()
         for own, counted in world.gather(

@@ -14,10 +14,10 @@ class Optimizer(Protocol):
     def zero_grad(self) -> None: ...
 
     def unchecked_gradients(self) -> list[tuple[str, Tensor]]:
-        """By name, those that it does not already know to be finite."""
+        """Its gradients by name, without those that it already knows to be finite."""
 
     def norm(self) -> Tensor | None:
-        """Of its gradients, over all devices and processes."""
+        """The norm of its gradients, over all devices and processes."""
 
     def step(self, scale: Tensor | None = None) -> None:
         """Update, with the gradients multiplied by `scale`."""

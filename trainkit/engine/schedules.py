@@ -51,7 +51,7 @@ class Schedule:
             return self.scheduler.state_dict() if self.scheduler else {}
 
     def changes_since(self, then: dict[str, Any]) -> list[str]:
-        """`then` is an earlier run's `configured`."""
+        """The settings that differ from `then`, which is an earlier run's `configured`."""
         now, changes = self.configured, []
         if then["spec"] != now["spec"]:
             changes.append(f"{self._key} ({then['spec']} to {now['spec']})")

@@ -11,5 +11,5 @@ def set_device(module: Any, device: torch.device) -> None:
 
 
 def trainer_of(module: Any) -> Any:
-    """`module.trainer` raises where this gives None."""
+    """The module's trainer, or None where `module.trainer` would raise."""
     return module._trainer

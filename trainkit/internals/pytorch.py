@@ -53,7 +53,7 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 
 
 def norms(tensors: Sequence[Tensor], order: float = 2) -> Sequence[Tensor]:
-    """Of tensors on one device, with few kernel launches."""
+    """The norm of each of some tensors on one device, with few kernel launches."""
     return torch._foreach_norm(list(tensors), order)
 
 
@@ -61,7 +61,7 @@ _ONE = torch.ones(1, dtype=torch.float32, device="cpu")
 
 
 def are_finite(tensors: list[Tensor]) -> bool:
-    """Of dense real tensors on the host, in one call. Raises RuntimeError for any others."""
+    """Whether dense real tensors on the host are all finite, in one call. Raises RuntimeError for any others."""
     found = _ONE - _ONE
     torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, _ONE)
     return not found.item()
@@ -233,7 +233,7 @@ def is_step_watched(optimizer: Any) -> bool:
 
 
 def mark_stepped(optimizer: Any) -> None:
-    """Or its scheduler would warn that it has not been."""
+    """Mark an optimizer as stepped, or its scheduler would warn that it has not been."""
     optimizer._opt_called = True
 
 

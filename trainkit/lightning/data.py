@@ -36,7 +36,7 @@ def make_datamodule(config: Config, splits: Splits) -> Any:
 def open_datamodule(
     trainer: StandIn, config: Config, world: World, splits: Splits, cleanup: contextlib.ExitStack
 ) -> None:
-    """It is seeded, so that a random split is the same in every process, after a resume and under `evaluate`."""
+    """Set a DataModule up. It is seeded, so a random split is the same in all processes and in later commands."""
     datamodule = trainer.datamodule
     cleanup.callback(setattr, datamodule, "trainer", datamodule.trainer)
     datamodule.trainer = OfOneProcess(trainer)
@@ -78,7 +78,7 @@ def _prepare(holder: Any, world: World) -> None:
 
 
 def _loader_hooks(holder: Any, config: Config) -> dict[str, str]:
-    """For each split that the command reads."""
+    """The name of the loader method for each split that the command reads."""
     if config.command == "predict":
         return {"test": "predict_dataloader" if "predict_dataloader" in hooks.overridden(holder) else "test_dataloader"}
     names = {"evaluate": ("val", "test"), "export": ()}.get(config.command, ("train", "val"))
@@ -86,7 +86,7 @@ def _loader_hooks(holder: Any, config: Config) -> dict[str, str]:
 
 
 def _set_up(holder: Any, config: Config, cleanup: contextlib.ExitStack) -> None:
-    """Validation is set up as "fit", since that is where most modules make its data."""
+    """Call `setup` for the command's stages. Validation counts as "fit", where most modules make its data."""
     own, stages = hooks.overridden(holder), ["fit"]
     if config.command == "predict":
         stages = ["test" if "test_dataloader" in own and "predict_dataloader" not in own else "predict"]

@@ -30,7 +30,7 @@ class LightningEngine(Engine):
     model: Any
 
     def take_over(self, checkpoint: Checkpoint | None, resumes: bool, cleanup: contextlib.ExitStack) -> None:
-        """Call this once the weights are loaded. `checkpoint` is where they came from."""
+        """Become the module's trainer, once its weights are loaded. `checkpoint` is where they came from."""
         self._trainer, self._journal, self._cleanup = self.task.trainer, self.task.journal, cleanup
         self._trainer.is_probed = False
         self._state = cleanup.enter_context(ModuleState(self.task, self.world))

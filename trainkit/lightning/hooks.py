@@ -55,7 +55,7 @@ def overridden(value: Any) -> set[str]:
 
 
 def drives_itself(model: Any, task: TaskConfig) -> bool:
-    """Otherwise it is trained as any module is."""
+    """Whether the module's own step methods are to be used. If not, it is trained as a plain module."""
     own = overridden(model)
     if not (task.loss or task.step) and own & set(STEPS.values()):
         return True
@@ -84,7 +84,7 @@ def _hooks_among(names: set[str]) -> set[str]:
 
 
 def call(method: Callable[..., Any], *arguments: Any) -> Any:
-    """Hooks may leave out their last arguments, such as `batch_idx` and `dataloader_idx`."""
+    """Call a hook with as many arguments as it takes. Many leave out `batch_idx` and `dataloader_idx`."""
     kinds = [each.kind for each in inspect.signature(method).parameters.values()]
     if inspect.Parameter.VAR_POSITIONAL not in kinds:
         arguments = arguments[: sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)]

@@ -67,7 +67,7 @@ def _scheduled(given: Any, is_automatic: bool) -> Scheduled:
 
 
 def own_optimizers(trainer: StandIn, tables: Collection[Tensor]) -> dict[str, DenseOptimizer]:
-    """The first has an empty name, and the others their numbers. `tables` are taken out of them."""
+    """The module's optimizers, without `tables`. The first is named "", and the others by their numbers."""
     names: dict[Any, str] = {each: name for name, each in trainer.model.named_parameters()}
     trainer.lengths_read = {}
     with being_made(names), _one_row_each(tables):
@@ -100,7 +100,7 @@ def own_optimizers(trainer: StandIn, tables: Collection[Tensor]) -> dict[str, De
 
 @contextlib.contextmanager
 def _one_row_each(tables: Collection[Tensor]) -> Iterator[None]:
-    """Some optimizers make their state at once, which would be as large as the table."""
+    """Shrink the tables for the block, since some optimizers allocate state as soon as they are made."""
     with contextlib.ExitStack() as stack:
         for table in tables:
             stack.callback(setattr, table, "data", table.data)

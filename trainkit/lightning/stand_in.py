@@ -17,7 +17,7 @@ from trainkit.lightning import hooks
 
 
 class NoSuchAttribute(TrainkitError, AttributeError):
-    """Both, so that `hasattr` works."""
+    """Bad input, which is also an AttributeError so that `hasattr` works."""
 
 
 @dataclass

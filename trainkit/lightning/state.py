@@ -28,7 +28,7 @@ class ModuleState(contextlib.ExitStack):
             metric.dist_sync_fn = self._gather
 
     def _gather(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
-        """Through the host, since the metrics of one model may be on several kinds of device."""
+        """Gather from all processes through the host, since one model's metrics may be on several kinds of device."""
         parts = self._world.gather(tensor.cpu())
         return [each.to(tensor.device) for each in parts if each.numel()] or [tensor]
 
@@ -65,7 +65,7 @@ class ModuleState(contextlib.ExitStack):
             log.warning(f"{hook} changes the state_dict, to no effect: a checkpoint holds all weights, as they are.")
 
     def load_own(self, checkpoint: Checkpoint, resumes: bool) -> None:
-        """For any command that starts from a checkpoint."""
+        """Give a checkpoint's saved state to the module's hooks. Every command that starts from one does this."""
         if "lightning" not in checkpoint.state:
             return
         saved = checkpoint.state["lightning"]
@@ -81,7 +81,7 @@ class ModuleState(contextlib.ExitStack):
             self._warn_if_edited(given, returned, "on_load_checkpoint")
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """The rest, for a resume. With another number of processes, their metrics' states are dealt out anew."""
+        """Restore what only a resume needs. With another number of processes, metric states are dealt out anew."""
         self._task.journal.load_state_dict(saved["journal"])
         for path, metric in torchmetrics.metrics_in(self._model).items():
             device = next((each.device for each in metric.metric_state.values() if isinstance(each, Tensor)), None)

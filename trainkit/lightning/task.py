@@ -83,7 +83,7 @@ class LightningTask(Task):
 
     @contextlib.contextmanager
     def attached(self) -> Iterator["LightningTask"]:
-        """Afterwards the module is as it was, and Lightning's own Trainer can take it."""
+        """Attach the module for the block. Afterwards it is as it was, and Lightning's own Trainer can take it."""
         with contextlib.ExitStack() as stack:
             stack.callback(self.trainer.close)
             for module in filter(hooks.is_module, self.model.modules()):
@@ -117,7 +117,7 @@ class LightningTask(Task):
         return pick_output(self._step("predict", fields), self.config.task.output)
 
     def _rehearse(self) -> None:
-        """In a probe, as far as a step can tell, the run has begun."""
+        """Make a probe look to the module's steps like a run that has begun."""
         trainer = self.trainer
         self.model.trainer = trainer  # pickling drops it
         stages = ["train"] if self.model.training else ["val", "test", "train"]

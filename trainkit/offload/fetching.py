@@ -9,7 +9,7 @@ from trainkit.base.transfers import Copying
 
 
 class Fetcher:
-    """It learns the order in which weights are used. Call `restart` whenever any of them may have changed."""
+    """Copies weights to the card early, in the order that it has learnt. Call `restart` when any may have changed."""
 
     def __init__(self, limit: int) -> None:
         """Weights of more than `limit` bytes are not fetched early."""

@@ -22,7 +22,7 @@ _MAKERS = {"zeros_like", "ones_like", "full_like", "empty_like", "clone"}
 
 @contextlib.contextmanager
 def marked(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Optimizers that are made inside keep the state of these in host memory."""
+    """Inside, a new optimizer keeps the state of these parameters in host memory."""
     with contextlib.ExitStack() as stack:
         for parameter in parameters:
             vars(parameter)[_MARK] = True
@@ -31,13 +31,13 @@ def marked(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 
 def being_made(parameters: Iterable[Tensor]) -> contextlib.AbstractContextManager[Any]:
-    """For an optimizer's constructor, which may make state already."""
+    """Run an optimizer's constructor inside this, since it may already allocate state."""
     offloaded = [each for each in parameters if _MARK in vars(each)]
     return _MakeInHostMemory(offloaded) if offloaded else contextlib.nullcontext()
 
 
 def put_beside(owner: Tensor, values: Tensor) -> Tensor:
-    """Loaded state, where that of `owner` belongs. That is a parameter, or state that the values replace."""
+    """Put loaded state where `owner` keeps its own. That is a parameter, or the state that is being replaced."""
     is_offloaded = _MARK in vars(owner) or mapped.is_mapped(owner)
     return mapped.of(values, owner.device) if is_offloaded and _can_move(values) else values.to(owner.device)
 
@@ -89,7 +89,7 @@ def _move_out(optimizer: Any, parameter: Tensor) -> bool:
 
 
 class _MakeInHostMemory(TorchFunctionMode):
-    """Optimizers make their state in the likeness of a parameter or its gradient, and would fill the card with it."""
+    """Redirects `zeros_like` and its kin to host memory. Optimizers make their state so, and would fill the card."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         super().__init__()

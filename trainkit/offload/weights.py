@@ -28,7 +28,7 @@ _IN_PLACE = {"clone", "embedding", "_embedding_bag", "_embedding_bag_forward_onl
 
 @contextlib.contextmanager
 def lent(inventory: Inventory, paths: Iterable[str], recomputed: Iterable[str]) -> Iterator[None]:
-    """Inside, the modules at `paths` work on passing copies of their weights."""
+    """Inside, the modules at `paths` compute with temporary copies of their weights on the card."""
     modules = dict.fromkeys(inventory.modules[path] for path in paths)
     weights = {each for module in modules for each in module.parameters(recurse=False)}
     lender, run_twice = _Lender(weights), {inventory.modules[path] for path in recomputed}
@@ -43,7 +43,7 @@ def lent(inventory: Inventory, paths: Iterable[str], recomputed: Iterable[str]) 
 
 
 class _GradientHome:
-    """Later micro-batches add to the gradient there."""
+    """Moves a weight's finished gradient to host memory, where later micro-batches add to it."""
 
     _home: Tensor | None = None
 
@@ -78,7 +78,7 @@ class _Thread(threading.local):
 
 
 class _Lender(pytorch.TorchDispatchMode):
-    """It works below autograd, which therefore sees and saves the weights themselves, never the copies."""
+    """Swaps an operator's offloaded weights for copies. It runs below autograd, which never saves the copies."""
 
     def __init__(self, weights: Collection[Tensor]) -> None:
         super().__init__()

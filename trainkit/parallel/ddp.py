@@ -23,7 +23,7 @@ _SMALL = 1 << 20  # bytes; smaller tensors travel together
 
 
 def overlappable(devices: Mapping[nn.Parameter, torch.device]) -> list[nn.Parameter]:
-    """One backend takes one type of device: give it the one with the most to reduce."""
+    """The parameters to reduce during the backward pass: those on the type of device that has the most."""
     bytes_on: Counter[str] = Counter()
     for parameter, device in devices.items():
         bytes_on[device.type] += parameter.nbytes
@@ -55,7 +55,7 @@ class _Bucket:
 
 
 def _into_buckets(parameters: Sequence[Tensor]) -> list[_Bucket]:
-    """In reverse, which is about the order in which gradients come."""
+    """Fill buckets from the last parameter to the first, which is about the order in which gradients come."""
     full: list[list[Tensor]] = []
     filling: dict[object, list[Tensor]] = {}
     sizes: Counter[object] = Counter()
@@ -101,7 +101,7 @@ class Replication:
         self._bucket_of[parameter].take(parameter)
 
     def _send_full_buckets(self) -> None:
-        """Always in one order, so that every process makes the same calls."""
+        """Start reducing the full buckets. Their order is fixed, so that every process makes the same calls."""
         for bucket in self._buckets[self._sent :]:
             if len(bucket.filled) < len(bucket.views):
                 return
@@ -133,7 +133,7 @@ class Replication:
         return loss
 
     def _sum_left(self, parameters: Sequence[Tensor], sparse: set[Tensor]) -> None:
-        """Gradients that are in no bucket, or that came after theirs had left."""
+        """Reduce the gradients that are in no bucket, or that came after theirs had been sent."""
         dense = []
         for parameter in parameters:
             if parameter in sparse:
@@ -155,7 +155,7 @@ class Replication:
 
 
 def _broadcast(tensors: Sequence[Tensor]) -> None:
-    """As bytes, since gloo lacks some types."""
+    """Copy the first rank's tensors to all. They travel as bytes, since gloo lacks some types."""
     dense = [each for each in tensors if each.layout == torch.strided and each.numel()]
     _through_host(dense, lambda flat: dist.broadcast(flat.view(torch.uint8), 0))
 

@@ -54,7 +54,7 @@ class DataParallel(Wrapper):
 
 
 class _Lease:
-    """Replicas last as long as the graph, which may recompute them. Their stacks form cycles, which would linger."""
+    """Keeps replicas alive as long as the graph, which may recompute them, and then breaks their cycles."""
 
     def __init__(self, replicas: list[nn.Module]) -> None:
         self._modules = [each for replica in replicas for each in replica.modules()]
@@ -75,7 +75,7 @@ def _replicas(module: nn.Module, indices: list[int]) -> list[nn.Module]:
 
 
 def _on(replica: nn.Module, device: torch.device) -> Call:
-    """The router brings over what replication leaves behind: plain attributes and closures."""
+    """Run a replica under the router, which brings over its plain attributes and closures."""
     autocast: Any = contextlib.nullcontext
     if torch.is_autocast_enabled(device.type):  # torch passes on only whether, not to which type
         autocast = functools.partial(torch.autocast, device.type, torch.get_autocast_dtype(device.type))

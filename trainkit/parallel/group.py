@@ -23,12 +23,12 @@ _UNFINISHED: set[str] = set()  # a job that failed leaves its group open, for `f
 
 
 class SetUpFailed(TrainkitError):
-    """This rank's own, so it is always shown."""
+    """This rank could not join the others. The cause is its own, so it is always shown."""
 
 
 @contextlib.contextmanager
 def joined(seat: Seat, timeout: float, address: str | None = None) -> Iterator[World]:
-    """Ranks talk over gloo. DDP adds a NCCL group for CUDA."""
+    """Join the process group for the block. Ranks talk over gloo, and DDP adds a NCCL group for CUDA."""
     if seat.size == 1:
         yield World()
         return
@@ -66,7 +66,7 @@ def joined(seat: Seat, timeout: float, address: str | None = None) -> Iterator[W
 
 
 def _check_interfaces(seat: Seat, store: dist.Store) -> None:
-    """The others are told, or they would wait for this rank until their time ran out."""
+    """Refuse a network interface that does not exist, and tell the other ranks, which would wait for this one."""
     present, named = [name for _, name in socket.if_nameindex()], os.environ.get("GLOO_SOCKET_IFNAME", "")
     if wrong := [name for name in named.split(",") if name and name not in present]:
         message = (
@@ -91,7 +91,7 @@ def lost_a_peer(error: BaseException) -> bool:
 
 
 def first_to_report(error: BaseException) -> bool:
-    """An error that several ranks meet is shown by only one."""
+    """Whether this rank should show an error. Of several that meet the same one, only the first does."""
     if not dist.is_initialized():
         return isinstance(error, SetUpFailed) or os.environ.get("LOCAL_RANK", "0") == "0"
     with contextlib.suppress(RuntimeError):  # the store's host has gone

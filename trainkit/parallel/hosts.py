@@ -46,7 +46,7 @@ class Hosts:
                 )
 
     def require_room(self, needed: int) -> None:
-        """`needed` is this rank's estimate of its host memory. Each container is held to its own limit."""
+        """Refuse a job that exceeds a host's or container's memory. `needed` is this rank's estimate."""
         needs = self.world.gather(needed)
         for (_, group), ranks in self._under.items():
             first = self._members[ranks[0]]

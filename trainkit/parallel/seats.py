@@ -35,7 +35,7 @@ def under_torchrun() -> bool:
 
 
 def given_seat(parallel: ParallelConfig) -> Seat | None:
-    """SLURM's tasks are ranks only under DDP. Otherwise each may well be a job of its own."""
+    """This process's rank, if a launcher gave it one. Without DDP, SLURM's tasks are separate jobs."""
     if under_torchrun():
         seat: Seat | None = Seat.of_torchrun()
     else:
@@ -51,7 +51,7 @@ def _of_submitit() -> Seat | None:
 
 
 def _of_srun(parallel: ParallelConfig) -> Seat | None:
-    """A batch script and an interactive shell have SLURM's variables too, though they are one process."""
+    """The rank under srun. A batch script or an interactive shell has SLURM's variables too, but is no rank."""
     env, step = os.environ, _number("SLURM_STEP_ID", "SLURM_STEPID")
     if "SLURM_PROCID" not in env or "SLURM_PTY_PORT" in env or step >= _INTERACTIVE:
         return None
@@ -67,5 +67,5 @@ def _of_srun(parallel: ParallelConfig) -> Seat | None:
 
 
 def _address(host: str, job: int) -> str:
-    """Jobs that share a node get different ports, below those that the system hands out itself."""
+    """Where ranks meet. Jobs that share a node get different ports, below those that the system hands out."""
     return f"tcp://{os.environ.get('MASTER_ADDR', host)}:{os.environ.get('MASTER_PORT', 15000 + job % 15000)}"

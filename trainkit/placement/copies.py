@@ -20,7 +20,7 @@ def transfer(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class _ToCard(torch.autograd.Function):
-    """Its gradient returns into one of torch's reused pinned buffers. That of `to` would go into pageable memory."""
+    """A copy to a card, whose gradient returns into a reused pinned buffer. With `to`, it would be pageable."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, card: torch.device) -> Tensor:
@@ -43,7 +43,7 @@ class _Copy:
 
 
 class Copies:
-    """A copy lasts as long as its original, and at most for one forward pass."""
+    """The copies that routing has made. Each lasts as long as its original, and at most for one forward pass."""
 
     def __init__(self) -> None:
         self._copies: dict[tuple[int, torch.device], _Copy] = {}

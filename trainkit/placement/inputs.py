@@ -93,7 +93,10 @@ def _home(module: nn.Module) -> torch.device | None:
 
 @dataclass(eq=False)
 class _MoveInputs(Wrapper):
-    """Operators in a single-device module are checked on its first call. If none mixed devices, that is all."""
+    """Moves a single-device module's inputs to it.
+
+    Its operators are checked for mixed devices on the first call, and if none mixed, later calls skip the check.
+    """
 
     level = Level.ROUTING
     frame: Frame
@@ -101,7 +104,7 @@ class _MoveInputs(Wrapper):
     mixes_devices: dict[bool, bool] = field(default_factory=dict)  # by training mode
 
     def belongs_in_copies(self) -> bool:
-        """The router of a module above it can serve one that is on the host."""
+        """A module on the host needs no wrapper in a copy, since the router of a module above it serves it."""
         homes = {_home(module) for module, _ in self.placed.homes}
         return len(homes) > 1 or (homes != {CPU} and not self.placed.has_moved())
 

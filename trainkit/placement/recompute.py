@@ -50,7 +50,7 @@ class Recompute(Wrapper):
 
 
 class _Again:
-    """Unlike a generator's context, this can be entered for each backward pass."""
+    """The context of the second run. It is a class because each backward pass enters it anew."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._stack = snapshot, contextlib.ExitStack()

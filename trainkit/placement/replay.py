@@ -25,7 +25,7 @@ def see_checkpoints() -> None:
 
 
 def _replaying(function: Callable[..., Any], preserve_random_state: bool) -> Callable[..., Any]:
-    """The function, to be run later in the surroundings of this moment."""
+    """Wrap a function so that it runs later with the present routing, random state and autocast setting."""
     if not router().frames:
         return function
     frame, latest = router().frames[-1], router().latest

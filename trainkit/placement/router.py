@@ -56,7 +56,10 @@ class Frame:
 
 
 class Router(TorchFunctionMode):
-    """One for each thread. It is on torch's mode stack only while the innermost frame is checked."""
+    """Moves each operator's arguments to one device.
+
+    Each thread has one, which is on torch's mode stack only while the innermost frame is checked.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -102,7 +105,7 @@ class Router(TorchFunctionMode):
         return self.call(self.frames[-1], func, name, args, kwargs or {})
 
     def _differentiate(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        """Torch has taken the mode off for this call, in which checkpointed modules may run and need it."""
+        """Run a backward pass with the router back on, since checkpointed modules run again inside it."""
         self._active = False
         self.frames.append(Frame(self.latest, True, (), checked=False))
         try:
@@ -203,7 +206,7 @@ def router() -> Router:
 
 @functools.cache
 def see_torchscript() -> None:
-    """TorchScript runs out of any mode's sight, so treat each call into it as one operator."""
+    """Route each call into TorchScript as one operator, since no mode can see inside it."""
 
     def routed(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         frames = router().frames

@@ -47,7 +47,7 @@ def make_plan(choices: Mapping[str, Choice], costs: Costs, parallel: Mapping[str
 
 
 def with_caches(plan: Plan, asked: Literal["auto"] | int, tables: Mapping[str, int]) -> Plan:
-    """`tables` has the bytes that would cache all of each table."""
+    """Add the row caches to a plan. `tables` has the bytes that would cache all of each table."""
     whole: Counter[torch.device] = Counter()
     for path in (path for path in tables if plan.modules[path].offload == "weights"):
         whole[plan.modules[path].compute] += tables[path]

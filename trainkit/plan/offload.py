@@ -29,7 +29,7 @@ class Offload:
 
 
 def resolve(inventory: Inventory, patterns: Mapping[str, Offloaded]) -> dict[str, Offload]:
-    """For each module under a pattern. Modules that share a parameter follow each other."""
+    """What is offloaded of each module under a pattern. Modules that share a parameter follow each other."""
     offloads = {}
     for path, (_, (pattern, *rivals)) in inventory.tree.deciding(patterns, "offload").items():
         offloads[path] = Offload(patterns[pattern], pattern)
@@ -65,7 +65,7 @@ def check(
     offloads: Mapping[str, Offload],
     choices: Mapping[str, Choice],
 ) -> None:
-    """Each pattern must have parameters on a card to act on. Its other parts are in host memory anyway."""
+    """Refuse a pattern that has no parameters on a card to act on."""
     holders = [path for path in offloads if next(inventory.modules[path].parameters(recurse=False), None) is not None]
     for pattern, kind in patterns.items():
         offload, named = Offload(kind, pattern), inventory.tree.select(pattern, "offload")

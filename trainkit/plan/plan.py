@@ -23,7 +23,7 @@ class Parallelism:
 
     @property
     def mode(self) -> str:
-        """As the plan shows it."""
+        """The parallel mode, in the words that the plan shows."""
         return _PARALLEL_MODES.get(self.reduction, self.reduction)
 
 

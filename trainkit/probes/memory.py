@@ -40,7 +40,7 @@ def optimizer_cost(make: Callable[..., Any]) -> OptimizerCost:
 def trace_step(
     subject: Subject, source: Source | None, processes: int, offloaded: Collection[str]
 ) -> trace.Trace | None:
-    """The weights of `offloaded` modules are lent to them, as in training."""
+    """Record the allocations of one step. `offloaded` modules work on copies of their weights, as in training."""
     if source is None:
         log.warning("There is no data, so the plan leaves activations out. Set data.train to count them.")
         return None

@@ -34,7 +34,7 @@ class ProbeFailed(Exception):
 
 
 def apart(work: Callable[[T], U], prepare: Callable[[], T]) -> U:
-    """Returns `work(prepare())`, which must be picklable. Raises TrainkitError or ProbeFailed."""
+    """Run `work(prepare())` in a child process, and return its result. Raises TrainkitError or ProbeFailed."""
     try:
         return _forked(lambda: work(prepare()))
     except ProbeFailed as failure:
@@ -73,7 +73,7 @@ def _be_the_child(work: Callable[[], Any], answer: Any) -> None:
 
 
 def _cut_ties() -> None:
-    """The child must not print, log, use a card, or talk to the other ranks."""
+    """Keep the child from printing, logging, using a card, or talking to the other ranks."""
     gc.freeze()  # finalizers of the parent's garbage could remove its files
     _kept.extend([sys.stdout, sys.stderr, dist.group.WORLD])
     sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115 - for the rest of the process
@@ -106,7 +106,7 @@ def _unpacked(packed: bytes, status: int) -> Any:
 
 @contextlib.contextmanager
 def _read_positions_kept() -> Iterator[None]:
-    """A child shares the positions of open files, such as one that a Dataset reads."""
+    """Restore the positions of open files afterwards, since a forked child shares them."""
     positions = {}
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):  # the listing's own
@@ -123,7 +123,7 @@ def _read_positions_kept() -> Iterator[None]:
 
 
 def _in_new_interpreter(work: Callable[[T], U], given: T) -> U:
-    """Slower, and needs a model that can be pickled. It is mapped from a file, so it is not in memory twice."""
+    """Run a probe where a fork won't do. The model must be picklable, and is mapped from a file, not copied."""
     with tempfile.TemporaryDirectory(prefix="trainkit-") as folder:
         torch.save((work, given), f"{folder}/work", pickle_module=cloudpickle)
         paths = [

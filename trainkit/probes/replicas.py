@@ -37,7 +37,7 @@ class Verdict(NamedTuple):
 
 
 def choose(subject: Subject, source: Source | None, layout: Layout, offloaded: Collection[str]) -> dict[str, Verdict]:
-    """A verdict for each module that was considered. Replicas of `offloaded` weights would fill the cards."""
+    """Decide which modules DataParallel may replicate. Replicas of `offloaded` weights would fill the cards."""
     if source is None:
         raise TrainkitError("parallel.mode=dp tries a real batch to see what it may wrap. Set data.train.")
     rows = min(_PROBE_ROWS, source.reading.batch_size)
@@ -157,7 +157,7 @@ def _attributes(module: nn.Module) -> dict[tuple[nn.Module, str], Any]:
 
 
 def _run(module: nn.Module, call: Arguments, rows: slice) -> _Run:
-    """As a replica would: from the state that the module has now, and without its own hooks."""
+    """Run a module as a replica would: from the state that it has now, and without its own hooks."""
     args, kwargs = map_tensors(lambda each: each[rows].clone(), call)
     with Snapshot(module, (each for each in module.buffers() if each.layout == torch.strided)).rewound():
         before = _attributes(module)

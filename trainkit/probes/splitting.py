@@ -102,7 +102,7 @@ def warn_of_batch_norm(path: str, part: str, kept: str) -> None:
 
 
 def _buffers(subject: Subject) -> dict[str, Tensor]:
-    """Batch norms have a warning of their own."""
+    """The buffers to compare, without those of batch norms, which have a warning of their own."""
     modules = subject.inventory.modules.items()
     others = ((path, module) for path, module in modules if not isinstance(module, pytorch.BatchNorm))
     found = (each for path, module in others for each in module.named_buffers(path, recurse=False))
@@ -110,7 +110,7 @@ def _buffers(subject: Subject) -> dict[str, Tensor]:
 
 
 class _Comparison:
-    """Every run starts from the model's first state."""
+    """Runs a batch whole and in parts, each time from the model's first state."""
 
     def __init__(self, subject: Subject, whole: Batch, split: Batch) -> None:
         self.subject, self.whole, self.split = subject, whole, split

@@ -15,7 +15,7 @@ _RATE_SLOTS = {"scaled_dot_product_attention": 4, "multi_head_attention_forward"
 
 
 class _NoDropout(TorchFunctionMode):
-    """Catches the functional forms, which a module's rate does not reach."""
+    """Turns off functional dropout, which setting a module's rate does not reach."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -33,7 +33,7 @@ class _NoDropout(TorchFunctionMode):
 
 @contextlib.contextmanager
 def no_dropout(model: nn.Module) -> Iterator[None]:
-    """Also by each module's rate, since replicas run on threads that a mode does not reach."""
+    """Turn dropout off. Modules' rates are zeroed too, since replicas run on threads that a mode does not reach."""
     rates = [
         (module, name, rate)
         for module in model.modules()

@@ -43,7 +43,7 @@ class Subject:
         return self.inventory.tree.select_all(getattr(self.config.trainer, key), f"trainer.{key}")
 
     def batch_norms(self) -> list[str]:
-        """Those that will normalise by the batch."""
+        """The batch norms that will use the batch's own statistics."""
         kept = {path for each in self.selected("eval") for path in self.inventory.tree.subtree(each)}
         norms = {path: each for path, each in self.inventory.modules.items() if isinstance(each, pytorch.BatchNorm)}
         return [path for path, norm in norms.items() if path not in kept or norm.running_mean is None]

@@ -19,7 +19,7 @@ def _place(module: ModulePlan) -> str:
 
 
 def tree(plan: Plan) -> str:
-    """Opens only the modules whose parts differ, and folds runs of like neighbours."""
+    """The plan as a tree, which opens only modules whose parts differ, and folds runs of like neighbours."""
     children: dict[str, list[str]] = {path: [] for path in plan.modules}
     for path, module in plan.modules.items():
         if path and (module.bytes or module.named):

@@ -69,7 +69,7 @@ class Records:
             self.events = Events(self._files[1])
 
     def write(self, step: int, epoch: int, values: dict[str, float], gauges: Mapping[str, float]) -> None:
-        """`gauges` are times and memory. They differ from run to run, so they stay out of metrics.jsonl."""
+        """Log values. `gauges` are times and memory, which differ from run to run and so go only to TensorBoard."""
         with explaining(self.folder):
             self._files[0].write(json.dumps(strict_json({"step": step, "epoch": epoch, **values})).encode() + b"\n")
             self._files[0].flush()

@@ -12,7 +12,7 @@ class BestRecord(TypedDict):
 
 
 class Summary(TypedDict, total=False):
-    """Each command gives the entries that apply to it."""
+    """The contents of summary.json. Each command gives the entries that apply to it."""
 
     folder: str
     steps: int

@@ -35,7 +35,7 @@ class Claim:
         return cls(digest, [trainer.last_epoch, trainer.max_steps], sweep, number)
 
     def carries_on(self, other: "Claim") -> bool:
-        """A trial that was made longer goes on from where it was."""
+        """Whether this trial is the other one, perhaps made longer."""
         lengths = zip(self.length, other.length, strict=True)
         return self.settings == other.settings and all(_or_endless(a) >= _or_endless(b) for a, b in lengths)
 
@@ -68,7 +68,7 @@ def settled(job: Job, root: Path, claim: Claim) -> Job:
 
 
 def _has_our_overrides(job: Job) -> bool:
-    """For a trial of a release that made no claims."""
+    """Whether the folder holds this trial, judged by its overrides, for one that has no claim file."""
 
     def settings(text: str) -> set[str]:
         return {each for each in yaml.safe_load(text) if not each.lstrip("+").startswith(_NO_SETTINGS)}
@@ -79,7 +79,7 @@ def _has_our_overrides(job: Job) -> bool:
 
 
 def _free_folder(first: Path) -> Path:
-    """Trials may be looking for one at the same time, on several machines."""
+    """Claim an unused folder. Other trials may be doing the same at this moment, on other machines."""
     for count in itertools.count(1):
         folder = first.with_name(f"{first.name}-{count}") if count > 1 else first
         if not (folder / ".hydra").exists():

@@ -71,7 +71,7 @@ def sweep(hydra: Any, overrides: list[str], flags: list[str]) -> None:
 
 
 def _direction(config: DictConfig, overrides: list[str]) -> list[str]:
-    """Optuna minimises unless it is told otherwise."""
+    """The override that makes Optuna follow `trainer.monitor`. By itself it would always minimise."""
     if "direction" not in config.hydra.sweeper or any("hydra.sweeper.direction=" in each for each in overrides):
         return []
     from trainkit.config.compose import resolve

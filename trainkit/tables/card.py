@@ -27,7 +27,7 @@ _PATIENCE = 10  # batches without the cache, before a warning
 
 
 class Kernels(Protocol):
-    """In `keys`, -1 is no row, and the others are distinct."""
+    """What a card's store needs, from Triton or from torch. In `keys`, -1 is no row, and the others are distinct."""
 
     def pool(self, group: Group, table: Table, lookup: Lookup) -> Tensor:
         """The sum of each bag's rows. Bad ids and offsets add nothing, and are noted in the group's faults."""
@@ -44,7 +44,7 @@ class Kernels(Protocol):
 
 @functools.cache
 def kernels_for(device: torch.device) -> Kernels:
-    """Simulated cards can run Triton only under its interpreter, which is slow."""
+    """Triton's kernels where they can run, and otherwise torch's operators."""
     if device.type == "sim" and os.environ.get("TRITON_INTERPRET") != "1":
         return card_operators
     try:
@@ -79,7 +79,7 @@ class CardStore(RowStore):
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
-        """On the right card, and out of sight of the router and of our own watch."""
+        """Select the card for the block, and turn off the router and the watch on the weights."""
         device = self._group.device
         with pytorch.without_modes(), torch.get_device_module(device).device(device):
             yield
@@ -115,7 +115,7 @@ class CardStore(RowStore):
         self._report_faults()
 
     def _report_faults(self) -> None:
-        """This waits for the forward pass only, as reading the loss does."""
+        """Raise for ids that were outside their table. It waits for the forward pass only, as reading the loss does."""
         arriving, self._faults = self._faults, None
         for table, (kind, value) in zip(self.tables, arriving.read() if arriving else (), strict=False):
             if kind:
@@ -189,7 +189,7 @@ class CardStore(RowStore):
             self._cache.is_ahead = False
 
     def _empty_cache(self) -> None:
-        """Whoever is about to use a weight may also change it."""
+        """Write the cache back and empty it, since code that is about to use a weight may also change it."""
         if not self._cache.is_empty:
             self._write_back()
             with self._working():

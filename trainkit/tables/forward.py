@@ -105,7 +105,7 @@ class ByRows(Wrapper):
 
 
 def _own_copy(ids: Tensor, device: torch.device) -> Tensor:
-    """They are needed again for the update, and the model may change its tensor before that."""
+    """Copy the ids. They are needed again for the update, and the model may change its tensor before that."""
     return send(ids, device).to(torch.int64, copy=ids.device == device).contiguous()
 
 

@@ -20,7 +20,7 @@ _WORTH_A_THREAD = 1 << 15  # numbers
 
 @functools.cache
 def _kernels() -> ModuleType:
-    """Numba is slow to import, and a model without tables never needs it."""
+    """Import the kernels on first use. Numba is slow to import, and a model without tables never needs it."""
     from trainkit.tables import kernels
 
     return kernels
@@ -36,7 +36,7 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def pooled(table: Table, lookup: Lookup, card: torch.device | None) -> Tensor:
-    """Beside a card, the rows go straight into memory that it can copy from."""
+    """The sum of each bag's rows. Beside a card, they go straight into pinned memory."""
     shape = lookup.bags, table.width
     out = pinned_empty(shape, torch.float32, card) if card else torch.empty(shape, dtype=torch.float32, device="cpu")
     count = lookup.ids.shape[0]

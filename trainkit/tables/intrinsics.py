@@ -39,7 +39,7 @@ def prefetch(_: Any, address: Any) -> Any:
 
 
 def _stack_of(element: Any) -> Any:
-    """The compiler knows that nothing else points there, so a row's sum can stay in registers."""
+    """Scratch memory on the stack. The compiler knows that nothing aliases it, and can keep it in registers."""
 
     @intrinsic(prefer_literal=True)
     def allocate(_: Any, count: Any) -> Any:

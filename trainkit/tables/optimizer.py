@@ -116,7 +116,10 @@ class RowOptimizer:
             table.lookups = []
 
     def unchecked_gradients(self) -> list[tuple[str, Tensor]]:
-        """Merging drops what the padding got, which may be anything. On the host, a quick look can spare us that."""
+        """The gradients that may not be finite.
+
+        They are merged first, to drop the padding's, unless a quick look on the host finds all of them finite.
+        """
         grads = (lookup.grad for table in self.tables for lookup in table.lookups if lookup.grad is not None)
         if all(grad.is_cpu and math.isfinite(grad.sum()) for grad in grads):
             return []
@@ -164,7 +167,7 @@ def _make_stores(tables: Sequence[Table], world: World, overlap: bool, cards: Ca
 
 
 def _card_stores(tables: Sequence[Table], cache: Mapping[torch.device, int]) -> list[RowStore]:
-    """One for each card and width. Those of a card share its cache, in proportion to their offloaded rows."""
+    """A store for each card and width. Those of a card share its cache, in proportion to their offloaded rows."""
 
     def needed(some: Sequence[Table]) -> int:
         return sum(len(each.own) * slot_bytes(each.rule, each.width) for each in some if is_mapped(each.weight))

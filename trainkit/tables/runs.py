@@ -16,7 +16,7 @@ FAN_IN = 32  # a row's gradients are added in a tree, each node of which adds up
 
 @dataclass(frozen=True)
 class Runs:
-    """Each tensor has a place for every id. A row's places are side by side, and the first stands for the row."""
+    """A step's ids, sorted by row. Each tensor has a place for every id, and a row's first place stands for it."""
 
     lengths: dict[Table, int]  # each table's places, which are side by side too
     keys: Tensor  # at a row's first place its key, and elsewhere -1

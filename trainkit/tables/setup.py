@@ -25,7 +25,7 @@ _NO_CARDS = Cards()
 
 
 def find(model: nn.Module, patterns: list[str]) -> dict[str, Stock]:
-    """A pattern names tables, or modules that contain them."""
+    """The tables that patterns name. A pattern may also name a module that contains tables."""
     modules = dict(model.named_modules(remove_duplicate=False))
     stock = {path: module for path, module in modules.items() if isinstance(module, Stock)}
     tree = Tree(modules)
@@ -126,7 +126,7 @@ class _StandIn(Wrapper):
 
 
 def use_stand_ins(modules: Mapping[str, Stock]) -> None:
-    """For probes, which run before the rows exist: each id gives made-up values."""
+    """Make each id give made-up values. Probes need this, since they run before the rows exist."""
     for module in dict.fromkeys(modules.values()):
         wrap(module, _StandIn())
 

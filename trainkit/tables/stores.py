@@ -113,7 +113,7 @@ class TorchStore(RowStore):
 
 
 def merged(lookup: Lookup, dtype: torch.dtype) -> Lookup:
-    """Each row's gradients are added in input order. `index_add_` on a card has no fixed order."""
+    """Add up each row's gradients, in input order. `index_add_` on a card has no fixed order."""
     assert lookup.grad is not None
     if lookup.is_merged:
         return lookup

@@ -88,7 +88,7 @@ class Table:
             self.make_state()
 
     def make_state(self) -> None:
-        """A table that starts frozen gets its state when it is first trained."""
+        """Allocate the optimizer's state. For a table that starts frozen, this waits until it is first trained."""
         on_card: Any = mapped.zeros if self._offloads_state else torch.zeros
         zeros = lazy_zeros if self.weight.is_cpu else functools.partial(on_card, device=self.weight.device)
         shapes = rules.state_shapes(self.rule, len(self.own), self.width)

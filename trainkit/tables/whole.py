@@ -37,7 +37,7 @@ class _Whole(nn.Parameter):
 
 
 def name_of(func: Any) -> str:
-    """Of a torch function, or of the property that it reads or sets."""
+    """The name of a torch function, or of the property that it reads or sets."""
     name = getattr(func, "__name__", "")
     return func.__self__.__name__ if name in ("__get__", "__set__") else name
 
@@ -58,7 +58,7 @@ def refuse(table: Table) -> Any:
 
 @contextlib.contextmanager
 def seen_whole(tables: Sequence[Table], read: Callable[[Table], Tensor]) -> Iterator[None]:
-    """`read` is asked only when the model uses a weight's values."""
+    """Inside, a shard's weight looks like the whole table. `read` is called only if the model uses its values."""
     classes = [type(table.weight) for table in tables]
     try:
         for table in tables:

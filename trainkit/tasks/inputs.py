@@ -18,7 +18,7 @@ def _from_start(key: Key | None, count: int) -> Key | None:
 
 
 class Inputs:
-    """Settled by the first batch. By default, all fields but the target: by name if forward knows the names."""
+    """Passes a batch's fields to the model. The first batch settles which: by default all but the target."""
 
     def __init__(self, config: TaskConfig, model: nn.Module, passes_target: bool) -> None:
         self._listed, self._model, self._passes_target = config.inputs, model, passes_target

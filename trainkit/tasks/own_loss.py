@@ -56,7 +56,7 @@ class OwnLoss(Task):
         return pick_output(self._inputs.call_model(fields, has_target=False), self.config.output)
 
     def _with_derivatives(self, function: Callable[[Any], Any], fields: Any) -> Any:
-        """Scoring runs without gradients, until the code turns out to need them, as a physics loss does."""
+        """Call without gradients when scoring, until the code turns out to need them, as a physics loss does."""
         if torch.is_grad_enabled():
             return function(fields)
         if not self._differentiates:
@@ -81,7 +81,7 @@ class OwnLoss(Task):
 
 
 def _by_name(returned: Any) -> Mapping[str, Any]:
-    """The loss comes alone, first in a tuple, or under its name."""
+    """What a step or model returned, as a mapping. It is empty for a bare loss or a tuple."""
     if isinstance(returned, Mapping):
         return returned
     return getattr(returned, "__dict__", {}) if hasattr(returned, "loss") else {}
@@ -93,7 +93,7 @@ def _is_logged(name: str, value: Any) -> bool:
 
 
 def _asked_for(step: Callable[..., Any]) -> list[str]:
-    """An argument that the config sets, or that has a default of its own, is not ours to give."""
+    """Which of `step` and `whole` the function takes, and has no value for from the config or a default."""
     function = step.forward if isinstance(step, nn.Module) else step
     with contextlib.suppress(ValueError):
         further = list(inspect.signature(function).parameters.values())[2:]

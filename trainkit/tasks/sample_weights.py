@@ -18,7 +18,7 @@ def weights_of(fields: Any, key: Key) -> Tensor:
 
 
 def total(fields: Any, key: Key, counts: Any = 1.0) -> float:
-    """`counts` says how many terms the loss has in each row."""
+    """The sum of the weights, each times `counts`, the number of terms that the loss has in its row."""
     weights = weights_of(fields, key).double().numpy(force=True)
     if not (weights >= 0).all():
         raise TrainkitError(f"task.sample_weight: {key} holds {weights.min()}. Give weights of 0 or more.")
@@ -26,7 +26,7 @@ def total(fields: Any, key: Key, counts: Any = 1.0) -> float:
 
 
 def weighted(losses: Any, weights: Tensor, total: float | None, who: str) -> Tensor:
-    """Without a `total`, the sum."""
+    """The weighted sum of the rows' losses, divided by `total` if there is one."""
     if not isinstance(losses, Tensor) or losses.shape[:1] != weights.shape:
         found = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
         raise TrainkitError(

@@ -79,7 +79,7 @@ class Supervised(Task):
         return output
 
     def _fitted(self, target: Any, output: Any) -> Any:
-        """Torch would broadcast [n] against [n, 1], and quietly learn the mean."""
+        """Match the target's shape to the output's. Torch would broadcast [n] against [n, 1], and learn the mean."""
         if not isinstance(target, Tensor):
             if self._is_torchs and isinstance(target, list) and target and isinstance(target[0], str):
                 name = self.config.target

@@ -18,7 +18,7 @@ class Weighting:
     assumes_rows: bool = False  # nothing is known about the loss
 
     def of(self, micro_batch: MicroBatch) -> float:
-        """This reads the batch, which is still on the host, and so waits for no device."""
+        """The weight of a micro-batch. Its fields are still on the host, so this waits for no device."""
         return micro_batch.rows if self.count is None else float(self.count(micro_batch.fields))
 
     def shares(self, weights: list[float], total: float) -> list[float]:
@@ -27,7 +27,7 @@ class Weighting:
 
 
 def configured(config: TaskConfig, targets: Targets) -> Weighting | None:
-    """None for `auto`, which each kind of task settles."""
+    """The weighting that `task.weight` names, or None for `auto`, which each kind of task settles."""
     if config.weight == "auto":
         return None
     if config.weight in ("rows", "sum"):
@@ -36,7 +36,7 @@ def configured(config: TaskConfig, targets: Targets) -> Weighting | None:
 
 
 def of_own_loss(config: TaskConfig, model: nn.Module) -> Weighting:
-    """A Hugging Face model's loss is a mean over its labels."""
+    """The weighting for a model's own loss. A Hugging Face model's is a mean over its labels."""
     if not hasattr(type(model), "loss_function"):
         return Weighting(assumes_rows=True)
     name = config.inputs.get("labels") if isinstance(config.inputs, dict) else "labels"

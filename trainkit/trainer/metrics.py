@@ -73,7 +73,7 @@ class Metrics:
                 ) from error
 
     def _arguments(self, name: str, metric: Any, result: Result, fields: Any) -> dict[Any, Any]:
-        """By position or by keyword."""
+        """The arguments of a metric's `update`, by position or by keyword."""
         group = name if name in self._inputs else name.partition("/")[0]
         if group not in self._inputs and result.output is None:
             raise TrainkitError(
@@ -101,7 +101,7 @@ def computed(name: str, metric: Any, world: World) -> dict[str, float]:
 
 
 def _find(key: Key, result: Result, fields: Any, setting: str) -> Any:
-    """In the step's result, and then in the batch. A dot leads into a mapping or a tuple."""
+    """Look a name up in the step's result, and then in the batch. A dot leads into a mapping or a tuple."""
     known: dict[Any, Any] = dict(fields) if isinstance(fields, Mapping) else dict(enumerate(fields))
     own = {"loss": result.loss, "output": result.output, "target": result.target}
     known |= {name: each for name, each in own.items() if each is not None} | dict(result.named)
@@ -113,7 +113,7 @@ def _find(key: Key, result: Result, fields: Any, setting: str) -> Any:
 
 
 def _fitted(metric: Any, arguments: dict[Any, Any]) -> dict[Any, Any]:
-    """On one device, in full precision, and in the shapes and types that torchmetrics wants."""
+    """The arguments on one device, in full precision, and in the shapes and types that torchmetrics wants."""
     device = next((each.device for each in tensors(arguments)), metric.device)
     if metric.device != device:
         metric.to(device)

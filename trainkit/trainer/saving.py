@@ -118,7 +118,7 @@ class Saving:
         return conditions
 
     def restore(self, checkpoint: Checkpoint, best: Best) -> tuple[Position, Best, list[int] | None]:
-        """All but the weights. The marks of the records are given only if the checkpoint is this run's own."""
+        """Restore all but the weights. The records' marks are returned only if the checkpoint is this run's own."""
         saved, decode = self._with_schedule(checkpoint), checkpoint.decode
         self._check_conditions(checkpoint, self._conditions, "load")
         self._warn_of_changes(checkpoint.config())
@@ -187,7 +187,7 @@ class Saving:
             )
 
     def _with_schedule(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """The state. If it does not say how its schedule was made, that is worked out from its config."""
+        """The saved state. If it does not say how its schedule was made, that is worked out from its config."""
         saved, optimizer = checkpoint.state, checkpoint.state["optimizer"]
         if "schedule_steps" in optimizer:
             return saved
@@ -199,7 +199,7 @@ class Saving:
 
 
 def _infinities(parameter: Tensor) -> float:
-    """A NaN counts as more than any number of them."""
+    """Count a tensor's infinities. A NaN counts as more than any number of them."""
     values = stored_values(parameter.detach())
     if math.isfinite(abs(values.sum().item())):
         return 0
@@ -207,7 +207,7 @@ def _infinities(parameter: Tensor) -> float:
 
 
 def _fingerprint(source: Source) -> str:
-    """Reading runs the user's code if this is a Dataset, which may count its calls or have a generator of its own."""
+    """The data's checksum. A Dataset is read in a probe, since it may count its calls or have its own generator."""
     if isinstance(source, ArraySource):
         return source.fingerprint()
     try:

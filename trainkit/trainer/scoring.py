@@ -25,7 +25,7 @@ class Abandoned(Exception):
 
 
 def monitor_mode(config: Config, metrics: Mapping[str, Any], scalars: Collection[str] | None = ()) -> str:
-    """`scalars` are the task's own values, or None if they are not known yet."""
+    """Whether the monitored value should fall or rise. `scalars` are the task's own values, if known yet."""
     monitor, name = config.trainer.monitor, config.trainer.monitor.removeprefix("val/")
     metric = next((each for key, each in metrics.items() if f"{name}/".startswith(f"{key}/")), None)
     known = ["loss", *metrics, *(scalars or ())]
@@ -83,7 +83,7 @@ def score(
     stopping: Callable[[], bool] | None = None,
     is_last: bool = True,
 ) -> dict[str, float]:
-    """Raises Abandoned, in all processes, once any of them is `stopping`. `on_validate` follows the last split."""
+    """Score a split. Raises Abandoned, in all processes, once any of them is `stopping`."""
     world, is_sum, means = engine.world, engine.task.weighting.is_sum, Means()
     prefix: Stage = "test" if source.reading.key == "data.test" else "val"
     metrics.reset()

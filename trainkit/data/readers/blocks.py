@@ -67,7 +67,10 @@ class Header:
     def cells(
         self, wanted: Mapping[str, list[int]], rows: int, columns: Mapping[int, Any]
     ) -> dict[str, list[tuple[str, Any]]]:
-        """`columns` are the file's own. The others come from the names of its folders."""
+        """The cells of the wanted columns.
+
+        Those that are not among the file's `columns` come from its folders' names.
+        """
 
         def array(index: int) -> Any:
             if index < self.own:

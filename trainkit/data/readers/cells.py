@@ -92,7 +92,7 @@ def looks_numeric(text: Any) -> bool:
 
 
 def numbers(text: Any, decimal: DecimalMark | None, where: str, integers: bool) -> Numbers:
-    """With `integers`, a number that is not whole is junk."""
+    """Parse text as numbers. With `integers`, one that is not whole counts as a bad cell."""
     is_blank, no_junk = pc.equal(pc.binary_length(text), 0), np.zeros(len(text), bool)
     filled = pc.if_else(is_blank, "0", text) if is_blank.true_count else text
     with contextlib.suppress(pa.ArrowInvalid):

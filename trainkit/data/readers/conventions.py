@@ -75,7 +75,7 @@ def with_packing(column: Column, attributes: Mapping[str, Any], unpack: bool) ->
 
 @dataclass(frozen=True)
 class _Packing:
-    """Each list is empty where the file lacks that attribute."""
+    """netCDF's attributes for packed and missing values. A list is empty where the file lacks that attribute."""
 
     stored: np.dtype
     is_unsigned: bool
@@ -100,7 +100,7 @@ class _Packing:
         return np.where(absent, np.nan, values.astype(np.result_type(values, np.float32), copy=False))
 
     def _marks(self, given: list[Any]) -> np.ndarray:
-        """One that the stored type cannot hold is in other units, and netCDF passes over it too."""
+        """The values that mark missing data. Like netCDF4, it ignores one that the stored type cannot hold."""
         with np.errstate(all="ignore"):
             return self._typed(np.array([each for each in given if each.astype(self.stored) == each], self.stored))
 

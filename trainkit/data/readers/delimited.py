@@ -113,7 +113,7 @@ class Delimited:
         return blank, empty
 
     def _repeated_headers(self, records: Records) -> list[int]:
-        """As in files that were joined end to end."""
+        """Find further copies of the header, as in files that were joined end to end."""
         names, mark, quote = self._dialect.names, self._dialect.mark, self._request.csv.quote or " "
         if not self._dialect.has_header or len(names) < 2 or max(names[:2], key=len) not in records.text:
             return []

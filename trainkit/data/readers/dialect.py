@@ -47,7 +47,7 @@ def _mark(separator: str) -> str:
 
 
 def sniff(path: str, start: str, keys: Sequence[Key], config: CsvConfig) -> Dialect:
-    """`start` is the first block of the file."""
+    """Work out the separator and the header from `start`, the first block of the file."""
     if not start.strip():
         raise TrainkitError(f"{path} is empty. Give a file with rows in it.")
     lines = start.split("\n", 50 * _HEAD_ROWS)[:-1]
@@ -89,7 +89,7 @@ def sniff(path: str, start: str, keys: Sequence[Key], config: CsvConfig) -> Dial
 
 
 def _rows(lines: list[str], separator: str, quote: str | None) -> list[_Row]:
-    """The first that are not blank."""
+    """The first rows that are not blank."""
     mark, rows, cells, start = _mark(separator), [], 0, 0
     texts = (line.replace(separator, mark) + "\n" for line in lines)
     reader = csv.reader(texts, delimiter=mark, quotechar=quote, quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE)
@@ -112,7 +112,7 @@ def _usual_width(rows: list[_Row]) -> tuple[int, int]:
 
 
 def _is_title(cells: list[str], width: int, has_header: bool) -> bool:
-    """A spreadsheet pads a title with empty cells. Among rows of data, only one of several words counts as that."""
+    """Whether a row is a title, which a spreadsheet pads with empty cells. Among data, it must have several words."""
     if len(cells) != width:
         return not (has_header and 1 < len(cells) == width - 1)  # or else a separator ends each row
     return width > 1 and not any(cells[1:]) and (has_header or " " in cells[0])

@@ -22,7 +22,7 @@ Reopen = Callable[[Handles], h5py.Dataset]
 
 
 def where_possible(column: Column, dataset: h5py.Dataset, reopen: Reopen, path: str, single: bool) -> Column:
-    """`single` is for a dataset that is one row as a whole."""
+    """The column, reading its bytes directly if it can. `single` is for a dataset that is one row as a whole."""
     stored, dtype = dataset.id, dataset.dtype
     if dtype.kind not in "iuf" or not stored.get_storage_size() or stored.get_type() != h5py.h5t.py_create(dtype):
         return column

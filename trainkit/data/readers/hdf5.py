@@ -74,7 +74,7 @@ class _Opened:
         return names
 
     def columns(self, name: str, config: FieldConfig) -> list[tuple[str, int | None, Column]]:
-        """Each with its key and its length, which is None for a single value that all rows share."""
+        """A field's columns, each with its key and its length, which is None for one value that all rows share."""
         keys = config.keys(name)
         for stored in self._converted if is_internal(name) else [name]:
             if self._converted.get(stored) == keys:

@@ -27,7 +27,7 @@ def check_filters(dataset: h5py.Dataset, path: str, key: str) -> None:
 
 
 def refuse_pandas(file: h5py.File, path: str) -> None:
-    """For a key that leads nowhere. Its columns are packed into blocks, and their names may be pickled."""
+    """Raise if the file is a pandas HDFStore, whose columns are packed into blocks with pickled names."""
     if file.visititems(lambda _, node: "pandas_type" in node.attrs or None):
         raise TrainkitError(
             f"{path} is a pandas HDFStore, whose columns are not datasets. Save it again as Parquet, with "
@@ -61,7 +61,7 @@ def virtual_sources(dataset: h5py.Dataset, path: str, key: str, locking: bool, d
 
 
 def keys_present(file: h5py.File) -> list[str]:
-    """Datasets and their compound fields, then attributes."""
+    """The keys that a field could name: datasets and their compound fields, then attributes."""
     keys, attributes = [], [f"@{name}" for name in file.attrs]
 
     def visit(name: str, node: h5py.HLObject) -> bool | None:

@@ -32,7 +32,7 @@ _OURS = "[0-9a-f]" * 32
 
 
 def parts_of(files: Sequence[File], request: Request, cache: str | bool) -> list[Part]:
-    """What parsing had to say is said again each time."""
+    """Parse the files, or take them from the cache. Warnings from parsing are repeated either way."""
     if folder := _folder(cache):
         with explaining(folder, "Free some space there, or set data.cache to another folder."):
             parsed, index = _cached(files, request, folder)
@@ -59,7 +59,7 @@ def _folder(cache: str | bool) -> Path | None:
 
 
 def _cached(files: Sequence[File], request: Request, folder: Path) -> tuple[Parsed, Index]:
-    """An entry is named by its paths and settings, so a file that changes takes the place of its old self."""
+    """Open or make a cache entry. It is named by paths and settings, so a changed file replaces its old entry."""
     fields = {name: _as_parsed(each) for name, each in request.fields.items()}
     settings = fields, request.csv, request.skipped.allowed, request.every_row, request.optional
     name = _digest(files, [os.path.realpath(file.path) for file in files], settings)
@@ -86,7 +86,7 @@ def _cached(files: Sequence[File], request: Request, folder: Path) -> tuple[Pars
 
 
 def _as_parsed(config: FieldConfig) -> FieldConfig:
-    """Without the settings that apply only afterwards, so that a sweep over them shares one entry."""
+    """A field's settings, without those that apply after parsing, so that a sweep over them shares one entry."""
     category = config.category or config.is_category
     return dataclasses.replace(
         config, category=category, min_count=None, max_size=None, vocabulary=None, shape=None, steps=None
@@ -99,7 +99,7 @@ def _digest(*things: object) -> str:
 
 @functools.cache
 def _version() -> str:
-    """Another release may read a file differently."""
+    """A digest of the readers' code, since another release may read a file differently."""
     package = Path(__file__).parents[1]
     return _digest(pa.__version__, *(each.read_bytes() for each in sorted(package.rglob("*.py"))))
 
@@ -113,7 +113,7 @@ def _state(file: File) -> str:
 
 @contextlib.contextmanager
 def _locked(path: Path, wait: bool = True) -> Iterator[None]:
-    """Where there are no locks, each process parses for itself, which is only slower."""
+    """Hold a lock, if the file system has them. Without one, each process parses for itself, which is only slower."""
     with open(path, "a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))

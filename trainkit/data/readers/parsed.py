@@ -16,7 +16,7 @@ _SUMMED = 8 << 20  # bytes at once
 
 
 class Extent(TypedDict):
-    """One field of one part."""
+    """Where one field of one part lies in the parsed file."""
 
     kind: Kind
     dtype: str
@@ -46,7 +46,7 @@ class Index(TypedDict):
 
 
 class Parsed:
-    """The file ends with the index, the index's place and a checksum of all that comes before."""
+    """A file of parsed columns. It ends with their index, the index's place, and a checksum of all before it."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._end = file, os.fstat(file.fileno()).st_size
@@ -72,7 +72,7 @@ class Parsed:
         self.append(np.array([self._checksum(self._end)], np.uint64))
 
     def index(self, source: str) -> Index | None:
-        """None if the file is damaged, or was parsed from something else."""
+        """Read the index. Returns None if the file is damaged, or was parsed from something else."""
         try:
             start, checksum = self.read(self._end - 16, np.uint64, 2).tolist()
             index = json.loads(self.read(start, np.uint8, self._end - 16 - start).tobytes())

@@ -20,7 +20,7 @@ _NO_QUOTING = "If quotes in this file are plain characters, set data.csv.quote=n
 
 @dataclass
 class Records:
-    """Whole rows."""
+    """A piece of text that holds whole rows."""
 
     first: int  # line
     stop: int
@@ -75,7 +75,7 @@ def whole_records(
 
 @dataclass
 class _Quotes:
-    """All places are offsets in the text."""
+    """The quoted cells of some text. All places are offsets in that text."""
 
     spans: list[tuple[int, int]] = field(default_factory=list)  # of the cells with a line break in them
     unclosed: int | None = None

@@ -22,7 +22,7 @@ class TextFile:
         self.position = 0  # in the bytes on the disk
 
     def blocks(self) -> Iterator[str]:
-        """Each ends in a plain newline."""
+        """The text in blocks of whole lines, with plain newlines."""
         rest, is_first = "", True
         for text, is_last in self._decoded():
             text, is_first = rest + text.removeprefix("\ufeff" * is_first), False

@@ -35,7 +35,7 @@ class FieldReader:
             self._is_text = config.dtype == "str"
 
     def read(self, path: str, block: Block, good: np.ndarray) -> Values:
-        """Rows with a bad cell are taken out of `good`."""
+        """Turn a field's cells into values. Rows with a bad cell are cleared in `good`."""
         names = [name for name, _ in block.cells[self.name]]
         arrays, lengths = self._flattened(path, [array for _, array in block.cells[self.name]])
         if self.config.is_category:
