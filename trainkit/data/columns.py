@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # All but the first are read as arrays of objects. Ragged rows are lists, and varying ones have any number of axes.
 Kind = Literal["number", "text", "ragged", "varying"]
 Rows = dict[str, np.ndarray]
+Spans = list[tuple[int, int]]  # the start and stop of runs of consecutive rows
 Box = tuple[slice, ...]  # of the last axes of one row
 GOOD = "\0good"  # an entry of `Rows` that marks which rows to keep
 
@@ -57,14 +58,6 @@ class Handles(contextlib.ExitStack):
         super().close()
 
 
-class Read(NamedTuple):
-    """Consecutive rows of a file, and the place of the wanted ones among all that are wanted."""
-
-    start: int
-    stop: int
-    at: slice
-
-
 @dataclass(frozen=True, slots=True)
 class Column:
     read: Callable[[Handles, int, int], np.ndarray]  # rows start to stop, as stored
@@ -79,20 +72,19 @@ class Column:
     chunk_rows: int = 1
     missing: tuple[Any, ...] = ()  # values that the file uses for "none"
     is_packed: bool = False  # the file has a scale or an offset for it
-    read_into: Callable[[Handles, int, np.ndarray], object] | None = None  # from a row on, without a copy
+    read_into: Callable[[Handles, Spans, np.ndarray], object] | None = None  # without a copy
     read_box: Callable[[Handles, int, Box], np.ndarray] | None = None
 
-    def take(self, handles: Handles, rows: np.ndarray, reads: list[Read], out: np.ndarray | None = None) -> np.ndarray:
-        """Rows in rising order. Where it saves a copy, they are read into `out`, which is then returned."""
-        if self.read_into and sum(stop - start for start, stop, _ in reads) == len(rows):
+    def take(self, handles: Handles, rows: np.ndarray, spans: Spans, out: np.ndarray | None = None) -> np.ndarray:
+        """Rows in rising order, by reading `spans`. Where it saves a copy, `out` is filled and returned."""
+        if self.read_into and sum(stop - start for start, stop in spans) == len(rows):
             out = np.empty((len(rows), *self.shape), self.dtype) if out is None else out
-            for start, _, at in reads:
-                self.read_into(handles, start, out[at])
+            self.read_into(handles, spans, out)
             return out
         pieces = []
-        for start, stop, at in reads:
-            piece = self.read(handles, start, stop)
-            pieces.append(piece if len(piece) == len(rows[at]) else piece.take(rows[at] - start, axis=0))
+        for start, stop in spans:
+            piece, wanted = self.read(handles, start, stop), rows[places_of(rows, start, stop)]
+            pieces.append(piece if len(piece) == len(wanted) else piece.take(wanted - start, axis=0))
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
@@ -120,13 +112,23 @@ class Skipped:
         self.records[str(bad.record)] = bad.record
 
 
-def fill_from(descriptor: int, offset: int, out: np.ndarray) -> np.ndarray:
-    """Read a file's bytes into `out`. Mapping the file instead would kill the process if it were cut short."""
-    rest = out.reshape(-1).view(np.uint8).data
-    while len(rest):
-        if not (count := os.preadv(descriptor, [rest], offset)):
-            raise OSError("the file is truncated")
-        rest, offset = rest[count:], offset + count
+def places_of(rows: np.ndarray, start: int, stop: int) -> slice:
+    """Where the rows of a span are among rows in rising order."""
+    return slice(*rows.searchsorted((start, stop)).tolist())
+
+
+def fill_from(descriptor: int, offset: int, out: np.ndarray, spans: Spans | None = None) -> np.ndarray:
+    """Read a file's bytes into `out`: all from `offset` on, or some spans of the rows that start there.
+
+    Mapping the file instead would kill the process if it were cut short.
+    """
+    memory, row_bytes, done = out.reshape(-1).view(np.uint8).data, out[:1].nbytes, 0
+    for start, stop in spans or [(0, len(out))]:
+        shift, end = offset + start * row_bytes - done, done + (stop - start) * row_bytes
+        while done < end:
+            if not (count := os.preadv(descriptor, [memory[done:end]], shift + done)):
+                raise OSError("the file is truncated")
+            done += count
     return out
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from trainkit.base.world import share
 from trainkit.config.schema import DataConfig
-from trainkit.data.columns import GOOD, BadData, Handles, Part, Read, Rows, Skipped, is_internal, or_all
+from trainkit.data.columns import GOOD, BadData, Handles, Part, Rows, Skipped, Spans, is_internal, or_all, places_of
 from trainkit.data.encoding import Encoding
 from trainkit.data.fields import Field
 from trainkit.data.files import Stamp, unchanged
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from trainkit.data.words import Labels
 
 Held = Callable[[np.ndarray], Rows]  # from places among some samples to their values
-_SPAN = 16 << 20  # bytes in one read
+_LONGEST = 16 << 20  # bytes in one read
 _RUN = 1 << 20  # bytes; short reads are collected up to this, and converted together
 _GAP = 64 << 10  # bytes that are cheaper to read than to seek over
 _LARGE_ROW = 1 << 20  # bytes; from here on, seeking to each sample costs next to nothing
@@ -79,9 +79,9 @@ class PartStore(Store):
     @abc.abstractmethod
     def file_numbers(self, samples: np.ndarray) -> np.ndarray: ...
 
-    def _reads(self, rows: np.ndarray) -> list[Read]:
-        """How the rows of a run are fetched."""
-        return [Read(int(rows[0]), int(rows[-1]) + 1, slice(0, len(rows)))]
+    def _spans(self, rows: np.ndarray) -> Spans:
+        """The reads that fetch the rows of a run."""
+        return [(int(rows[0]), int(rows[-1]) + 1)]
 
     def read(self, samples: np.ndarray, names: Collection[str] | None = None, threads: int = 1) -> Rows:
         out = {name: self.fields[name].empty(len(samples)) for name in (self.fields if names is None else names)}
@@ -103,7 +103,7 @@ class PartStore(Store):
                 continue
             for column in part.columns[name]:
                 with unchanged(part.stamps), contextlib.suppress(OSError):  # `read` will explain
-                    raw = column.take(handles, rows, self._reads(rows))
+                    raw = column.take(handles, rows, self._spans(rows))
                     flat = np.concatenate(raw).astype(column.dtype) if column.kind == "ragged" else raw.reshape(-1)
                     yield here, flat, column.labels
 
@@ -132,15 +132,15 @@ class PartStore(Store):
                         if part is None:
                             good[here] = False
                             continue
-                        reads = self._reads(rows)
+                        spans = self._spans(rows)
                         for name, values in out.items():
-                            self._read_run(part, rows, reads, self.fields[name], handles, values[here], good[here])
+                            self._read_run(part, rows, spans, self.fields[name], handles, values[here], good[here])
 
     def _read_run(
         self,
         part: Part,
         rows: np.ndarray,
-        reads: list[Read],
+        spans: Spans,
         field: Field,
         handles: Handles,
         out: np.ndarray,
@@ -149,11 +149,11 @@ class PartStore(Store):
         columns = part.columns[field.name]
         into = out if field.is_stored_as_it_is(columns) else None
         try:
-            raws = [column.take(handles, rows, reads, into) for column in columns]
+            raws = [column.take(handles, rows, spans, into) for column in columns]
         except OSError as error:
-            if len(reads) > 1:  # find the ones that fail
-                for *_, at in reads:
-                    self._read_run(part, rows[at], self._reads(rows[at]), field, handles, out[at], good[at])
+            if len(spans) > 1:  # find the ones that fail
+                for at in (places_of(rows, *span) for span in spans):
+                    self._read_run(part, rows[at], self._spans(rows[at]), field, handles, out[at], good[at])
                 return
             where = f"rows {rows[0]} to {rows[-1]} of " if part.rows > 1 else ""
             self.skipped.add(unreadable(part, where + field.name, error))
@@ -195,7 +195,7 @@ class RowStore(PartStore):
         self.starts, self.samples = np.union1d(self._firsts, np.fromiter(seams, np.int64)), int(self._firsts[-1])
         widest = max(self.fields.values(), key=lambda field: field.row_bytes)
         self.chunk_rows = parts[0].columns[widest.name][0].chunk_rows
-        self._span = max(1, _SPAN // self.row_bytes // self.chunk_rows) * self.chunk_rows
+        self._longest = max(1, _LONGEST // self.row_bytes // self.chunk_rows) * self.chunk_rows
         self.can_seek = self.row_bytes >= _LARGE_ROW and self.chunk_rows == 1
         is_new = (after.file != before.file or not after.first_row for before, after in itertools.pairwise(self.parts))
         self._file_of_part = np.cumsum([0, *is_new])
@@ -215,19 +215,19 @@ class RowStore(PartStore):
             while len(run):
                 index = int(self._firsts.searchsorted(run[0], "right")) - 1
                 first, end = self._firsts[index : index + 2].tolist()
-                spans = (int(run[:least][-1]) - first) // self._span + 1
-                count = int(run.searchsorted(min(first + spans * self._span, end)))
+                reads = (int(run[:least][-1]) - first) // self._longest + 1
+                count = int(run.searchsorted(min(first + reads * self._longest, end)))
                 yield self.parts[index], run[:count] - first if first else run[:count]
                 run = run[count:]
 
-    def _reads(self, rows: np.ndarray) -> list[Read]:
-        """A read goes on over small gaps, but not into the next span."""
-        gap = max(_GAP // self.row_bytes, self.chunk_rows)
-        after_gaps = np.flatnonzero(np.diff(rows) > gap) + 1
-        spans = np.arange(rows[0] // self._span, rows[-1] // self._span + 2) * self._span
-        bounds = np.union1d(after_gaps, rows.searchsorted(spans))
-        places = itertools.starmap(slice, itertools.pairwise(bounds.tolist()))
-        return list(map(Read, rows[bounds[:-1]].tolist(), (rows[bounds[1:] - 1] + 1).tolist(), places))
+    def _spans(self, rows: np.ndarray) -> Spans:
+        """Where rows are scattered, a read goes on over small gaps. None crosses a multiple of the longest."""
+        steps, gap = np.diff(rows), max(_GAP // self.row_bytes, self.chunk_rows)
+        is_scattered = np.count_nonzero(steps > 1) * gap > 2 * len(rows)
+        after_gaps = np.flatnonzero(steps > (gap if is_scattered else 1)) + 1
+        limits = np.arange(rows[0] // self._longest, rows[-1] // self._longest + 2) * self._longest
+        bounds = np.union1d(after_gaps, rows.searchsorted(limits))
+        return list(zip(rows[bounds[:-1]].tolist(), (rows[bounds[1:] - 1] + 1).tolist(), strict=True))
 
 
 class FileStore(PartStore):

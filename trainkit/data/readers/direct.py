@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 from isal import isal_zlib
 
-from trainkit.data.columns import Box, Column, Handles, fill_from
+from trainkit.data.columns import Box, Column, Handles, Spans, fill_from
 
 _SMALLEST = 16 << 10  # bytes; HDF5 is quicker than Python at going through many small chunks
 _PIPELINES = (), (h5py.h5z.FILTER_DEFLATE,), (h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE)
@@ -32,15 +32,17 @@ def where_possible(column: Column, dataset: h5py.Dataset, reopen: Reopen, path: 
         return handles.get(("bytes", path), lambda: os.open(path, os.O_RDONLY), os.close)
 
     def read(handles: Handles, start: int, stop: int) -> np.ndarray:
-        read_into(handles, start, out := np.empty((stop - start, *column.shape), dtype))
+        read_into(handles, [(start, stop)], out := np.empty((stop - start, *column.shape), dtype))
         return out
 
-    def read_into(handles: Handles, start: int, out: np.ndarray) -> None:
+    def read_into(handles: Handles, spans: Spans, out: np.ndarray) -> None:
         if chunks is None:
-            fill_from(descriptor(handles), offset + start * (out.nbytes // len(out)), out)
-        else:
+            fill_from(descriptor(handles), offset, out, spans)
+            return
+        for start, stop in spans:
+            target, out = out[: stop - start], out[stop - start :]
             corner = [start] * (not single) + [0] * len(column.shape)
-            chunks.read(handles, descriptor(handles), corner, out.reshape(*[-1] * (not single), *column.shape))
+            chunks.read(handles, descriptor(handles), corner, target.reshape(*[-1] * (not single), *column.shape))
 
     def read_box(handles: Handles, row: int, box: Box) -> np.ndarray:
         assert chunks

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from trainkit.data import words
-from trainkit.data.columns import Column, Handles, Kind, Part, fill_from, objects
+from trainkit.data.columns import Column, Handles, Kind, Part, Spans, fill_from, objects
 
 _SUMMED = 8 << 20  # bytes at once
 
@@ -117,10 +117,11 @@ class Parsed:
         )
 
     def _numbers(self, extent: Extent, handles: Handles, start: int, stop: int) -> np.ndarray:
-        return self._numbers_into(extent, handles, start, np.empty((stop - start, *extent["shape"]), extent["dtype"]))
+        out = np.empty((stop - start, *extent["shape"]), extent["dtype"])
+        return self._numbers_into(extent, handles, [(start, stop)], out)
 
-    def _numbers_into(self, extent: Extent, _: Handles, start: int, out: np.ndarray) -> np.ndarray:
-        return fill_from(self._file.fileno(), extent["start"] + start * out[:1].nbytes, out)
+    def _numbers_into(self, extent: Extent, _: Handles, spans: Spans, out: np.ndarray) -> np.ndarray:
+        return fill_from(self._file.fileno(), extent["start"], out, spans)
 
     def _lists(self, extent: Extent, _: Handles, start: int, stop: int) -> np.ndarray:
         bounds, dtype = self.read(extent["bounds"] + 8 * start, np.int64, stop + 1 - start), np.dtype(extent["dtype"])
