@@ -4,10 +4,13 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: run test lint gpu
+.PHONY: run quick test lint gpu
 
 run: $(VENV)/.run
 	$(BIN)/python -m trainkit recipe=recsys
+
+quick: $(VENV)/.test
+	$(BIN)/python -m pytest -n 2 -m "not slow and not gpu"
 
 test: $(VENV)/.test
 	$(BIN)/python -m compileall -q trainkit recipes

@@ -29,6 +29,13 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "ranks" in item.fixturenames:
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each start of the simulator would search all of torch for garbage
 
@@ -69,14 +76,14 @@ def counters():
 
 
 @pytest.fixture(scope="session")
-def _pair():
-    from ranks import Pair
+def ranks():
+    """`ranks[n](function)` runs the function in each of n processes, which stay up between tests."""
+    from ranks import Ranks
 
-    with Pair() as pair:
-        yield pair
+    with Ranks(2) as two, Ranks(3) as three:
+        yield {2: two.run, 3: three.run}
 
 
 @pytest.fixture
-def two_ranks(_pair):
-    """Call it with a function, to run that in both of two processes that stay up between tests."""
-    return _pair.run
+def two_ranks(ranks):
+    return ranks[2]

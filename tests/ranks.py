@@ -1,4 +1,4 @@
-"""Two long-lived processes with torchrun's environment. Starting ranks takes far longer than most tests do."""
+"""Long-lived processes with torchrun's environment. Starting ranks takes far longer than most tests do."""
 
 import contextlib
 import multiprocessing
@@ -10,8 +10,8 @@ import traceback
 import cloudpickle
 
 
-def _serve(pipe, rank):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+def _serve(pipe, rank, size):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", TORCHELASTIC_USE_AGENT_STORE="True")
     while True:
         folder, os.environ["MASTER_PORT"], work = pipe.recv()
@@ -23,9 +23,9 @@ def _serve(pipe, rank):
             pipe.send_bytes(cloudpickle.dumps((None, error)))
 
 
-class Pair(contextlib.AbstractContextManager):
-    def __init__(self):
-        self._processes = []
+class Ranks(contextlib.AbstractContextManager):
+    def __init__(self, size):
+        self._size, self._processes = size, []
 
     def _start(self):
         import torch.distributed as dist
@@ -34,8 +34,10 @@ class Pair(contextlib.AbstractContextManager):
         self._port = listener.getsockname()[1]
         self._store = dist.TCPStore("127.0.0.1", self._port, is_master=True, master_listen_fd=listener.detach())
         spawn = multiprocessing.get_context("spawn")
-        self._pipes, theirs = zip(spawn.Pipe(), spawn.Pipe(), strict=True)
-        self._processes = [spawn.Process(target=_serve, args=(pipe, rank)) for rank, pipe in enumerate(theirs)]
+        self._pipes, theirs = zip(*(spawn.Pipe() for _ in range(self._size)), strict=True)
+        self._processes = [
+            spawn.Process(target=_serve, args=(pipe, rank, self._size)) for rank, pipe in enumerate(theirs)
+        ]
         for process in self._processes:
             process.start()
 
@@ -47,7 +49,7 @@ class Pair(contextlib.AbstractContextManager):
             pipe.send((os.getcwd(), str(self._port), cloudpickle.dumps(work)))
         results = {}
         try:
-            while len(results) < 2:
+            while len(results) < self._size:
                 ready = multiprocessing.connection.wait([each for each in self._pipes if each not in results], 200)
                 results[ready[0]], error = cloudpickle.loads(ready[0].recv_bytes())
                 if error:

@@ -26,6 +26,7 @@ from trainkit.tables.optimizer import Cards
 OFFLOADED = "offload.users=weights", "offload.tags=weights", "tables.cache=1kB"
 
 
+@pytest.mark.slow
 @settings(max_examples=10, phases=[Phase.generate])
 @given(rule=st.sampled_from(RULES), width=st.integers(1, 9), cache=st.integers(0, 5000), repeats=st.integers(1, 70))
 def test_any_cache_gives_the_resident_bits_and_the_stock_numbers(cards, rule, width, cache, repeats):
@@ -67,6 +68,7 @@ def test_a_small_cache_saves_traffic_and_follows_ids_that_drift(counters, trains
     assert max(cached[11], cached[23]) < 0.6 * without and cached[12] > 1.3 * cached[11]
 
 
+@pytest.mark.slow
 def test_a_table_ten_times_the_card_trains_as_a_resident_one_and_resumes_on_the_cpu():
     words = *CLICKS, *TABLES, "model.rows=100000", "tables.optimizer=adam", "data.shuffle=false", "data.val=null"
     limited = "placement=sim:0", "simulate.memory=320kB", "trainer.max_steps=4", "checkpoint.every=2"
@@ -84,6 +86,7 @@ def test_a_table_ten_times_the_card_trains_as_a_resident_one_and_resumes_on_the_
     close(weights(trainkit.run(*words, "placement=cpu", f"checkpoint.load={run['folder']}")), on_cpu(plain))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", [OFFLOADED, ("offload.users=optimizer",)])
 def test_a_run_from_the_cpu_resumes_offloaded_and_validates_on_current_rows(cards, offload):
     words = *CLICKS, *TABLES, "tables.optimizer=adagrad", "data.val=0.25", "trainer.epochs=2", "trainer.clip_norm=1"
@@ -109,6 +112,7 @@ class Meddles:
             rows.mul_(0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["anew", "view"])
 def test_callbacks_read_and_change_current_rows(cards, how):
     words = *CLICKS, *TABLES, "trainer.epochs=2", f"callbacks.meddle={{_target_:test_card_tables.Meddles,how:{how}}}"
@@ -134,6 +138,7 @@ def test_reads_that_ignore_the_weights_class_get_current_rows(cards, how):
         assert found[:, 0].tolist() == [0, 0, -1, 0]
 
 
+@pytest.mark.slow
 def test_a_model_that_reads_the_weight_and_a_table_that_thaws():
     offloaded = "placement=sim:0", "offload.**=weights", "tables.cache=200"
     like_plain(lambda: Catalogue(in_training=True), ids(), TABLE, *offloaded)
@@ -149,6 +154,7 @@ def test_each_rank_offloads_its_shard(two_ranks):
     assert run["metrics"]["val/loss"] == pytest.approx(alone["metrics"]["val/loss"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_check_and_16_bit_tables():
     assert trainkit.run(*CLICKS, *TABLES, "placement=sim:0", *OFFLOADED, "command=check")["steps"] == 3
     models = [seeded(Clicks), seeded(Clicks)]
@@ -171,6 +177,7 @@ def test_a_cache_that_does_not_fit():
     assert "tables.cache is 2 MB, which does not fit on sim:0" in message
 
 
+@pytest.mark.slow
 def test_rows_and_gradients_of_a_host_table_cross_in_pinned_memory(cards):
     model, pinned = seeded(lambda: nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 1))), []
 

@@ -5,8 +5,6 @@ import resource
 import shlex
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -16,7 +14,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from support import ENVIRONMENT, ROOT, cli, close, lines, on_cpu, plain_loop, refusal, start, wait_for, weights
+from support import ROOT, cli, close, lines, on_cpu, plain_loop, refusal, start, wait_for, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from zoo import CLICKS, TABLES, Clicks, click_loss, seeded, vectors
@@ -83,19 +81,9 @@ def resume_from_each(saved, target):
 
 @pytest.mark.xdist_group("layouts")
 @pytest.mark.parametrize("target", LAYOUTS)
-def test_any_layout_to_any_other(saved, target):
-    if target.startswith("ddp"):  # one set of ranks does all six
-        script = f"import test_checkpoints; test_checkpoints.resume_from_each('{saved}', '{target}')"
-        torchrun = (
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            "--no-python",
-        )
-        command = *torchrun, f"--nproc-per-node={target[3:]}", sys.executable, "-c", script
-        subprocess.run(command, env=ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=300)
+def test_any_layout_to_any_other(saved, target, ranks):
+    if target.startswith("ddp"):
+        ranks[int(target[3:])](lambda: resume_from_each(saved, target))
     else:
         resume_from_each(saved, target)
     for source in LAYOUTS:
@@ -122,24 +110,29 @@ EXACT = (
 EXACT += ("scheduler={_target_:torch.optim.lr_scheduler.MultiStepLR,milestones:[3,6]}",)
 
 
-@pytest.mark.parametrize(("stop", "layout"), [*((step, "cpu") for step in range(1, 11)), (5, "ddp3")])
-def test_resuming_is_exact(stop, layout):
-    words = *EXACT, *LAYOUTS[layout]
-    unbroken = trainkit.run(*words)
-    trainkit.run(*words, f"trainer.max_steps={stop}", HERE)
-    resumed = trainkit.run(*words, HERE, "checkpoint.load=auto")
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", range(1, 11))
+def test_resuming_is_exact(stop):
+    resumes_exactly(lambda *words: trainkit.run(*EXACT, *words), stop)
+
+
+@pytest.mark.xdist_group("layouts")
+def test_resuming_is_exact_on_three_processes(ranks):
+    resumes_exactly(lambda *words: ranks[3](lambda: trainkit.run(*EXACT, *LAYOUTS["ddp3"], *words)), 5)
+
+
+def resumes_exactly(run, stop):
+    unbroken = run()
+    run(f"trainer.max_steps={stop}", HERE)
+    resumed = run(HERE, "checkpoint.load=auto")
     close(contents("run/checkpoints/last"), contents(f"{unbroken['folder']}/checkpoints/last"), 0)
     assert lines(resumed) == lines(unbroken) and resumed["metrics"] == unbroken["metrics"]
-    assert [each.step for each in EventAccumulator("run/tensorboard").Reload().Scalars("train/loss")] == [
-        2,
-        4,
-        6,
-        8,
-        10,
-    ]
+    charted = EventAccumulator("run/tensorboard").Reload().Scalars("train/loss")
+    assert [each.step for each in charted] == [2, 4, 6, 8, 10]
     close(weights("run/checkpoints/best"), weights(f"{unbroken['folder']}/checkpoints/best"), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer", ["{_target_:torch.optim.Adam}", "{_target_:torch.optim.Adam,fused:true}", "torch.optim.ASGD"]
 )
@@ -168,6 +161,7 @@ def test_a_changed_learning_rate_applies_and_is_announced(capsys):
     assert "lr (0.05 to 0.01)" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_changes_only_retention_and_moving():
     words = *RUN, "model.rows=50000", "checkpoint.every=1", "checkpoint.keep=2"
     model = seeded(Clicks, 50000)
@@ -198,6 +192,7 @@ def flip(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [flip, lambda path: os.truncate(path, 50), os.remove])
 @pytest.mark.parametrize(
     "name", ["manifest.json", "model.safetensors", "state.json", "state.safetensors", "changes-0.safetensors"]
@@ -211,6 +206,7 @@ def test_damage_is_named_and_only_auto_falls_back(damage, name, capsys):
     assert "Falling back to" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_what_cannot_be_resumed():
     trainkit.run(*RUN, HERE)
     load = *RUN, "checkpoint.load=run"
@@ -239,6 +235,7 @@ def test_a_full_disk_costs_no_earlier_checkpoint():
     close(weights("run"), expected, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "layout"), [("SIGINT", "cpu"), ("SIGTERM", "ddp2")])
 def test_a_signal_saves_and_prints_the_command_that_resumes(name, layout):
     words = *EXACT, *LAYOUTS[layout], f"callbacks.fault={{_target_:zoo.Fault,how:{name},step:3}}"
@@ -248,6 +245,7 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(name, layout):
     close(weights(trainkit.run(*command[3:])), weights(trainkit.run(*words[:-1])), 0)
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_and_a_second_writer():
     words = *EXACT, "trainer.max_steps=150", "checkpoint.every=1"
     moments = random.Random(0)
@@ -299,6 +297,7 @@ class Trap:
         return os.mkdir, ("sprung",)
 
 
+@pytest.mark.slow
 def test_weights_from_elsewhere(capsys):
     source = on_cpu(Clicks())
     torch.save(
@@ -319,6 +318,7 @@ def test_weights_from_elsewhere(capsys):
     assert "could run code" in refusal(*words, "checkpoint.weights=trap.pt") and not Path("sprung").exists()
 
 
+@pytest.mark.slow
 def test_vocabularies_travel_with_exported_weights():
     Path("old.csv").write_text("household,label\na,0\nb,1\nc,1\n")
     Path("new.csv").write_text("household,label\nc,0\nz,1\n")
@@ -339,6 +339,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(VALUES)
 def test_plain_values_survive_json(value):
     tensors = {}

@@ -131,6 +131,7 @@ def test_bad_input_is_named(word, expected):
     assert expected in message and "\n" not in message
 
 
+@pytest.mark.slow
 def test_an_error_is_one_paragraph_and_a_failing_status():
     done = cli("recipe=recsys", "data.fields.label=bought_agian", fails=True)
     assert done.stderr.count("\n") == 1 and "Did you mean bought_again?" in done.stderr

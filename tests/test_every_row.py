@@ -54,6 +54,7 @@ def test_lines_that_give_no_sample_are_named(caplog):
     assert sorted(re.findall(r"table\.csv, line (\d)", caplog.text)) == ["1", "4", "5"]
 
 
+@pytest.mark.slow
 def test_a_wide_table():
     names, values = [f"g{index}" for index in range(30_000)], np.arange(90_000).reshape(3, -1)
     path = text("\n".join(",".join(map(str, row)) for row in [names, *values]))
@@ -131,6 +132,7 @@ def filled(rows):
     return [[cell.strip() for cell in row] for row in rows if any(cell.strip() for cell in row)]
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(lines=LINES, end=st.sampled_from(["\n", "\r\n"]), quote=st.sampled_from(['"', None]))
 def test_any_text_gives_the_rows_of_csv_and_arrow_or_a_refusal(lines, end, quote):
@@ -168,6 +170,7 @@ def test_any_bytes_give_rows_or_a_message(content):
         assert len({len(each) for each in found.values()}) == 1
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.lists(st.from_regex(r"\A[-+]?[0-9]{0,20}\.?[0-9]{0,4}([eE][-+]?[0-9]{1,2})?\Z"), min_size=1, max_size=4))
 def test_numbers_are_pythons_or_refused(cells):

@@ -164,6 +164,7 @@ file.close()
     assert listed("live.h5") == {"x": [1]}
 
 
+@pytest.mark.slow
 def test_a_files_control_characters_stay_off_the_terminal():
     text("x,\x1b]0;title\x07y\n1,\x1b[2J\n")
     printed = cli("command=convert", "data.train=table.csv", "data.fields={z:z}", "output=out.h5", fails=True).stderr

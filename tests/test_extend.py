@@ -111,6 +111,7 @@ def many_users():
     return text("user,y\n" + "".join(f"user-{row * 7 % 500},{row % 5 / 5}\n" for row in range(500)), "many.csv")
 
 
+@pytest.mark.slow
 def test_vocabularies_and_frozen_weights_are_stored_once():
     words = *WORDS, "trainer.freeze=[users]", "checkpoint.every=1", "hydra.run.dir=run", "checkpoint.load=auto"
     trainkit.run(*words, "trainer.max_steps=2", train=many_users())

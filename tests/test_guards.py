@@ -36,6 +36,7 @@ def saved_steps_if_finite():
     return [int(folder.name[5:]) for folder in folders]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [(), (TABLE,), ("trainer.clip_norm=1",), ("trainer.log_every=1", TABLE)])
 @pytest.mark.parametrize("on_card", [False, True])
 @pytest.mark.parametrize("every", [1, 3])
@@ -141,6 +142,7 @@ def test_weights_too_coarse_for_their_updates(key, name):
     assert name in told and "too coarse" in told and "trainer.precision=bf16" in told
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["sgd", "adagrad", "rowwise_adagrad", "adam"])
 @pytest.mark.parametrize("on_card", [False, True])
 def test_check_follows_the_update(cards, rule, on_card, monkeypatch):

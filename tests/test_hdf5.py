@@ -80,6 +80,7 @@ def test_other_peoples_files_that_cannot_be_read(name, key, cause):
 
 @pytest.mark.parametrize("name", ["Blosc", "Blosc2", "Bitshuffle", "BZip2", "LZ4", "Zstd"])
 def test_plugin_filters(name):
+    hdf5plugin.register(force=True)  # or netCDF4's plugins, which h5py cannot write with, may stand in
     values = np.arange(600.0).reshape(100, 6)
     close(read(write(x=values, options=getattr(hdf5plugin, name)()))["x"], torch.from_numpy(values).float(), 0)
 
@@ -182,6 +183,7 @@ def order(source, epoch=0, start=0, rank=0, world=1):
     return [batch[0].fields["i"].tolist() if batch else [] for batch in source.batches(epoch, start, rank, world)]
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     lengths=st.lists(st.integers(1, 700), min_size=1, max_size=3),
@@ -207,6 +209,7 @@ def test_the_order_is_one_whatever_the_processes_or_the_start(lengths, chunk, bu
     assert [sorted(row for share in batch for row in share) for batch in shares] == [sorted(batch) for batch in whole]
 
 
+@pytest.mark.slow
 def test_each_process_reads_its_share_and_sorted_labels_mix():
     rows = 200_000
     write(i=np.arange(rows), x=np.ones((rows, 30), "f4"), options={"chunks": None})
@@ -232,6 +235,7 @@ def test_descriptors_stay_flat():
     assert psutil.Process().num_fds() <= before
 
 
+@pytest.mark.slow
 def test_converted_data_trains_the_same():
     words = "recipe=recsys", "trainer.max_steps=3", "data.val=null"
     trainkit.run(*words, *CONVERT)

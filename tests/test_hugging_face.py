@@ -57,6 +57,7 @@ def plainly_trained(name, depth):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_layers_over_three_devices(cards, name):
     model = without_dropout(seeded(MODELS[name], 4))

@@ -13,6 +13,7 @@ from trainkit.cli import main
 SMALL = "recipe=weighted_mse", "data.fraction=0.1"
 
 
+@pytest.mark.slow
 def test_a_run_folder_is_enough():
     whole = trainkit.run(*SMALL, "trainer.epochs=2", "optimizer.lr=0.02")
     trainkit.run(*SMALL, "trainer.epochs=1", "optimizer.lr=0.02", "hydra.run.dir=first")
@@ -52,6 +53,7 @@ def test_a_primary_config_with_groups(words, width, steps):
     assert (len(weights(run)["0.bias"]), run["steps"]) == (width, steps)
 
 
+@pytest.mark.slow
 def test_a_primary_config_may_choose_a_recipe_and_be_swept():
     write({"mine.yaml": "defaults: [recipe: weighted_mse, _self_]\ntrainer: {max_steps: 2}"})
     assert main(["-m", "-cn", "conf/mine.yaml", "seed=1", "hydra.sweep.dir=sweep"]) == 0

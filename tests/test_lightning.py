@@ -26,6 +26,7 @@ def agrees(run, expected):
         assert logged(run, name) == pytest.approx(values, abs=1e-5), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODULES)
 @pytest.mark.parametrize("layout", [(), SPLIT], ids=["cpu", "split"])
 def test_weights_and_logged_values_are_lightnings(name, layout):
@@ -39,6 +40,7 @@ def test_two_processes_share_lightnings_batch(name, two_ranks):
     agrees(two_ranks(lambda: fit(name, *DDP)), by_lightning(getattr(lit, name), loaders()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
@@ -52,6 +54,7 @@ def test_other_ways_to_take_the_same_step(words):
     agrees(fit("Clicks", *words), by_lightning(Clicks, loaders()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODULES)
 @pytest.mark.parametrize("stop", [6, 8])
 def test_a_resume_under_another_layout_is_the_unbroken_run(name, stop):
@@ -88,6 +91,7 @@ def test_a_datamodule_trains_is_scored_and_predicts(two_ranks):
         close(torch.tensor(file["output"][:]), model(*lit.samples(11, 2)[:][:2]).softmax(1).detach())
 
 
+@pytest.mark.slow
 def test_a_table_leaves_the_modules_optimizer():
     class Plain(Clicks):
         def configure_optimizers(self):

@@ -13,6 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import trainkit
 
+pytestmark = pytest.mark.slow
+
 IDS = torch.arange(10, 20)[None]
 
 

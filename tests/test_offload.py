@@ -63,6 +63,7 @@ def test_a_strict_card_notices_a_copy_that_nobody_waited_for(counters):
     assert target.sum() == 4
 
 
+@pytest.mark.slow
 def test_a_model_three_times_the_card_trains_as_a_resident_one_and_resumes_on_the_cpu():
     make, words = functools.partial(Residual, 12, 128), (*ADAM, "trainer.clip_norm=0.5", "trainer.epochs=1")
     card = sum(each.nbytes for each in make().parameters()) // 3
@@ -113,6 +114,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind"), list(zip(OPTIMIZERS, ["weights", "optimizer"] * 3 + ["weights"], strict=True))
 )
@@ -144,6 +146,7 @@ class Mixed(nn.Module):
         return self.last(F.linear(h, self.first.weight.T).repeat(1, 4) * self.gain)
 
 
+@pytest.mark.slow
 @settings(max_examples=6, phases=[Phase.generate])  # shrinking would take minutes
 @given(
     offload=st.sampled_from(["**:weights", "blocks.0:weights,first:optimizer", "blocks.*:optimizer,frozen:weights"]),
@@ -217,6 +220,7 @@ def test_hooks_on_the_optimizer_see_each_step_once_and_whole():
     assert CountsSteps.seen == [6, 6, 6]
 
 
+@pytest.mark.slow
 def test_data_parallel_leaves_offloaded_weights_alone():
     words = "simulate.devices=2", "placement=gpu:0", "parallel.mode=dp", "offload={1:weights,2:optimizer}"
     model, run = trained(lambda: mlp(depth=2), *ADAM, *words)
@@ -234,6 +238,7 @@ def test_under_ddp(two_ranks):
     two_ranks(lambda: like_plain(Residual, vectors(), *words) and None)
 
 
+@pytest.mark.slow
 def test_the_other_commands():
     words = *CLICKS, "simulate.devices=1", "data.val=0.25"
     run = trainkit.run(*words, "offload.tower=optimizer", "trainer.compile=[tower]")

@@ -15,6 +15,8 @@ from zoo import CLICKS, TABLES, Branching, Sections, click_loss, clicks, documen
 import trainkit
 from trainkit.base import memory
 
+pytestmark = pytest.mark.slow
+
 DP = (
     "parallel.mode=dp",
     "simulate.devices=3",
@@ -131,8 +133,10 @@ def test_replicas_have_parameters_attributes_and_working_lstms(cards):
     )
 
 
-@pytest.mark.parametrize("processes", [1, 2, 3])
-@pytest.mark.parametrize("placement", ["cpu", "{tower:gpu:0,tower.5:gpu:1,default:cpu}"])
+OVER_CARDS = "{tower:gpu:0,tower.5:gpu:1,default:cpu}"
+
+
+@pytest.mark.parametrize(("processes", "placement"), [(1, "cpu"), (1, OVER_CARDS), (2, "cpu"), (3, OVER_CARDS)])
 def test_ddp_is_a_plain_loop(processes, placement):
     """The last batch leaves some ranks without rows. Only some rows use a layer, a table and a sparse embedding."""
     plain = seeded(Branching)

@@ -49,6 +49,7 @@ def box_of(sample, volumes, size):
     return int(sample["label"]), box
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(shapes=SHAPES, size=SIZES, storage=st.integers(0, 3), start=st.integers(0, 2))
 def test_patches_are_slices_whatever_the_processes_or_the_start(shapes, size, storage, start):
@@ -118,6 +119,7 @@ def check_stitching(shapes, size, run):
             np.testing.assert_allclose(found, stitched(volume["scan"], size), atol=1e-5)
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(shapes=SHAPES, size=SIZES)
 def test_stitching_is_numpys(shapes, size):

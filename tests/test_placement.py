@@ -64,6 +64,7 @@ def grow(tree):
     return LEAVES[tree]() if isinstance(tree, str) else Node(tree[0], map(grow, tree[1]))
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(tree=TREES, data=st.data())
 def test_any_tree_under_any_map(cards, tree, data):
@@ -267,6 +268,7 @@ def test_a_host_weight_never_travels(counters):
     assert counters.peak[0] < 1000
 
 
+@pytest.mark.slow
 def test_ids_stay_on_the_host_and_table_size_costs_the_card_nothing():
     words = (
         *CLICKS,
@@ -285,6 +287,7 @@ def test_ids_stay_on_the_host_and_table_size_costs_the_card_nothing():
     assert large["transfers"] == {"copies": 4 * 5 + 1, "bytes": 4 * 4 * (2 * 8 * 19 + 8 + 1 + 6) + 4, "syncs": 4}
 
 
+@pytest.mark.slow
 def test_training_is_that_of_a_plain_loop(cards):
     plain = seeded(Clicks)
     plain_loop(plain, clicks(), [torch.optim.SGD(plain.parameters(), 0.05, 0.9)], click_loss, 8, clip=0.5)
@@ -295,6 +298,7 @@ def test_training_is_that_of_a_plain_loop(cards):
         )
 
 
+@pytest.mark.slow
 def test_simulated_placement_changes_no_bit():
     words = *CLICKS, *TABLES, "model.dropout=0.3", "optimizer=torch.optim.AdamW", "trainer.clip_norm=0.5"
     words += ("simulate.strict=false",)

@@ -26,6 +26,7 @@ def test_auto_uses_one_device_when_that_fits():
     assert set(devices(trainkit.run(*DEEP, "simulate.devices=2", "simulate.memory=8MB")).values()) == {"sim:0"}
 
 
+@pytest.mark.slow
 def test_auto_splits_between_blocks_and_its_map_can_be_pasted(capsys):
     cards = "simulate.devices=2", "simulate.memory=2.6MB"
     assert "out of memory" in refusal(*DEEP, *cards, "placement=sim:0")
@@ -51,6 +52,7 @@ def test_auto_keeps_a_large_table_on_the_host_and_respects_entries():
     assert "more than a device holds" in plan_of(run)["modules"]["users"]["reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
@@ -69,6 +71,7 @@ def test_the_plan_is_within_a_tenth_of_the_measured_peak(words):
         assert planned[device] == pytest.approx(measured[device], rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_24_million_row_table_is_planned_without_being_made():
     Path("big.py").write_text(
         "from torch import nn\ndef make(): return nn.Sequential(nn.Embedding(24_000_000, 128), nn.Linear(128, 1))"

@@ -117,6 +117,7 @@ def test_a_probe_never_talks_to_other_ranks(two_ranks):
     assert run["steps"] == 2 and "was not checked" in warnings_of(run)
 
 
+@pytest.mark.slow
 def test_a_model_from_an_earlier_run_is_probed_again(cards):
     model = mlp()
     for card in cards:
@@ -124,6 +125,7 @@ def test_a_model_from_an_earlier_run_is_probed_again(cards):
         assert plan_of(run)["memory"][card]["activations"] and not warnings_of(run)
 
 
+@pytest.mark.slow
 def test_a_process_whose_children_cannot_run_a_backward_pass():
     """As in a notebook that has trained on CUDA. Here the simulator starts without its precaution against that."""
     script = """

@@ -35,6 +35,7 @@ def test_imports_point_one_way():
                 assert other == own or level[other] < level[own], f"{path} imports {other}"
 
 
+@pytest.mark.slow
 def test_a_run_imports_only_what_it_uses():
     script = """
 import sys, torch, trainkit
@@ -51,6 +52,7 @@ def test_the_public_surface():
     assert trainkit.__all__ == ["Callback", "TrainkitError", "place", "run"]
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_everything_and_runs_from_any_folder():
     sources = {"trainkit": "trainkit", "conf": "trainkit/conf", "recipes": "trainkit/recipes"}
     for name in sources:
@@ -91,6 +93,7 @@ def test_the_key_reference_is_the_schema():
     assert sorted(documented) == sorted([*keys(Config), *keys(FieldConfig, "data.fields.<name>.")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manuals_examples_run(page, monkeypatch):
     """Runs `sh` and Python blocks, and writes those that start with a file name. `console` ones are only composed."""
@@ -98,7 +101,7 @@ def test_the_manuals_examples_run(page, monkeypatch):
     text = page.read_text()
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
     for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
-        if named := re.match(r"# ([\w/]+\.(py|yaml))\n", code):
+        if named := re.match(r"(?:# @package.*\n)?# ([\w/]+\.(py|yaml))\n", code):
             Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
             Path(named[1]).write_text(code)
         elif language == "python":
@@ -107,4 +110,5 @@ def test_the_manuals_examples_run(page, monkeypatch):
             for words in (shlex.split(line, comments=True) for line in code.replace("\\\n", " ").splitlines()):
                 if words[:3] == ["python", "-m", "trainkit"]:
                     only_composed = ["--cfg", "job"] * (language == "console")
-                    assert (only_composed and "-m" in words[3:]) or main(words[3:] + only_composed) == 0, words
+                    needs_more = only_composed and any(re.match("-m$|from_run=", each) for each in words[3:])
+                    assert needs_more or main(words[3:] + only_composed) == 0, words

@@ -14,6 +14,8 @@ from zoo import seeded
 import trainkit
 from trainkit.recipes.retrieval.model import TwoTowers
 
+pytestmark = pytest.mark.slow
+
 
 def test_recsys_learns_through_its_tables():
     assert trainkit.run("recipe=recsys")["best"]["value"] >= 0.78

@@ -64,6 +64,7 @@ class Master(torch.optim.Optimizer):
             each.copy_(exact.sub_(each.grad, alpha=self.param_groups[0]["lr"] / self.state["steps"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [Lookahead, Nested, Master])
 @pytest.mark.parametrize("moved", [False, True])
 def test_optimizers_with_state_of_their_own(cards, optimizer, moved):

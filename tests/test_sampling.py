@@ -29,6 +29,7 @@ def series(lengths, kind):
     return files
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     lengths=st.lists(st.integers(1, 400), min_size=1, max_size=3),
@@ -145,6 +146,7 @@ def test_augmentation_is_for_training_only_and_repeats():
     assert listed("data.h5", split="val", **options)["x"] == [2, 10]
 
 
+@pytest.mark.slow
 def test_fields_beside_a_dataset_apply_or_are_refused():
     x, y = vectors().tensors
     named = torch.utils.data.StackDataset(pixels=x.double().reshape(-1, 2, 2), other=x, answer=y)

@@ -121,6 +121,7 @@ class OwnLoss(nn.Linear):
         return F.binary_cross_entropy(super().forward(x).sigmoid(), y)
 
 
+@pytest.mark.slow
 def test_binary_cross_entropy_runs_outside_autocast(cards):
     x, y = vectors().tensors[0], vectors().tensors[1].sigmoid()
     with pytest.raises(RuntimeError, match="unsafe to autocast"), torch.autocast(cards[0].split(":")[0]):
@@ -147,6 +148,7 @@ def test_the_callers_card_stays_current_and_is_what_a_bare_name_means(cards):
         assert plan_of(run)["modules"]["tower"]["device"] == cards[1] == f"{kind}:{module.current_device()}"
 
 
+@pytest.mark.slow
 def test_work_on_the_cpu_never_looks_for_cards():
     """Torch's own optimizers and its profiler ask, so only the calls that come from trainkit count."""
     script = """

@@ -73,9 +73,11 @@ class SignalsInValidation:
         run.model.register_forward_hook(lambda model, *_: None if model.training else signal.raise_signal(self.number))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1", "SIGUSR2"])
 @pytest.mark.parametrize("when", ["zoo.Fault,how", "test_surroundings.SignalsInValidation,name"])
 def test_a_hang_up_or_a_warning_saves_and_the_run_carries_on(name, when):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
     words = *CLICKS, "data.val=0.3", "trainer.epochs=2"
     with pytest.raises(Interrupted):
         trainkit.run(*words, HERE, f"callbacks.signal={{_target_:{when}:{name}}}")
@@ -85,12 +87,14 @@ def test_a_hang_up_or_a_warning_saves_and_the_run_carries_on(name, when):
     assert Path("run/metrics.jsonl").read_text() == Path(unbroken["folder"], "metrics.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_costs_nothing():
     process = start(*CLICKS, HERE, "trainer.max_steps=30")
     process.stdout.close()
     assert process.wait(120) == 0 and json.loads(Path("run/summary.json").read_text())["steps"] == 30
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_while_logging():
     def limit():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -148,6 +152,7 @@ def one_card_each(rank):
     return {"SUBMITIT_LOCAL_NTASKS": "2", "SUBMITIT_LOCAL_GLOBALRANK": str(rank), "CUDA_VISIBLE_DEVICES": str(rank)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("variables", "cards"), [(bare, 2), (srun, 2), (one_card_each, 1)])
 def test_other_launchers_deal_out_the_cards(variables, cards):
     results = launched(variables, f"simulate.devices={cards}", "placement=gpu:0")
@@ -157,6 +162,7 @@ def test_other_launchers_deal_out_the_cards(variables, cards):
     close(weights("run"), weights(trainkit.run(*CLICKS)))
 
 
+@pytest.mark.slow
 def test_one_ranks_wrong_interface_is_shown_by_both():
     results = launched(lambda rank: bare(rank) | {"GLOO_SOCKET_IFNAME": ["lo", "eth99"][rank]})
     assert all(code and "eth99" in said and "Traceback" not in said for said, code in results), results

@@ -11,6 +11,8 @@ from zoo import CLICKS
 
 import trainkit
 
+pytestmark = pytest.mark.slow
+
 SWEEP = "-m", *CLICKS, "data.val=0.2", "hydra.sweep.dir=sweep"
 
 

@@ -40,6 +40,7 @@ REFERENCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("on_card", [False, True])
 def test_one_step_with_clipping_micro_batches_and_a_schedule(cards, rule, on_card):
@@ -92,6 +93,7 @@ def lookups(draw):
     return (nn.EmbeddingBag if mode else nn.Embedding), options, calls
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(case=lookups(), on_card=st.booleans())
 def test_outputs_and_gradients_are_the_stock_modules(cards, case, on_card):
@@ -178,6 +180,7 @@ def test_what_cannot_train_by_rows_is_refused():
     assert "max_norm" in refusal(*CLICKS, *TABLES, model=model)
 
 
+@pytest.mark.slow
 def test_kernels_run_where_no_cache_can_be_written():
     code = "import torch; from trainkit.tables import fused; "
     code += "x = torch.zeros(9, 9); fused.fill(x, 0, 'a', 0, 1.0); assert x.all()"

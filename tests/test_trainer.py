@@ -178,6 +178,7 @@ def test_precision_is_torchs_autocast_and_scaler(precision):
     assert precision == "bf16" or scaler.get_scale() < 65536  # some steps overflowed, and were skipped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_everyday_features_under_each_layout_and_across_a_resume(layout):
     words = (
@@ -206,6 +207,7 @@ def test_everyday_features_under_each_layout_and_across_a_resume(layout):
     assert json.loads(Path("run/profile-0.trace.json").read_text())["traceEvents"]
 
 
+@pytest.mark.slow
 def test_recomputation_saves_memory_and_changes_nothing():
     def run(*extra):
         model = seeded(
@@ -233,6 +235,7 @@ def test_recomputation_saves_memory_and_changes_nothing():
     assert smaller < peak / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [("placement.tower=sim:0",), ("placement.users=sim:0",)])
 def test_compiling_a_module(layout):
     plain = seeded(Clicks)
@@ -252,6 +255,7 @@ def noisy(samples):
     return x + torch.randn_like(x), y
 
 
+@pytest.mark.slow
 def test_streams_workers_and_collate():
     def run(data, *words):
         return weights(
@@ -272,6 +276,7 @@ class Twofold(nn.Linear):
         return {"features": x, "score": super().forward(x)}
 
 
+@pytest.mark.slow
 def test_outputs_are_picked_and_never_broadcast():
     x, y = vectors().tensors
     assert "task.output" in refusal(*MSE, model=Twofold(4, 1), train=vectors())
@@ -281,6 +286,7 @@ def test_outputs_are_picked_and_never_broadcast():
     assert "shape [8, 2]" in refusal(*MSE, model=nn.Linear(4, 2), train=vectors())
 
 
+@pytest.mark.slow
 def test_the_run_folder():
     run = trainkit.run(*CLICKS, *TABLES, "data.val=0.2", "placement.tower=sim:0", "trainer.log_every=2")
     folder = Path(run["folder"])
@@ -301,12 +307,14 @@ def test_a_slow_models_speed_is_not_rounded_away(speed, text):
     assert rate(speed) == text
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar():
     reader, terminal = pty.openpty()
     process = subprocess.Popen([*COMMAND, *CLICKS], env=ENVIRONMENT | {"TERM": "xterm"}, stdout=terminal)
     assert process.wait() == 0 and "━".encode() in os.read(reader, 1 << 16)
 
 
+@pytest.mark.slow
 def test_predictions_follow_the_input_for_any_number_of_processes():
     Path("train.csv").write_text("size,kind\n" + "1,=SUM(A1)\n5,007\n9,plain\n" * 20)
     Path("new.csv").write_text("size\n9\n1\n5\n1\n9\n")

@@ -19,6 +19,8 @@ from trainkit.tables import setup
 from trainkit.tables.card import kernels_for
 from trainkit.tables.optimizer import Cards
 
+pytestmark = pytest.mark.slow
+
 
 def stock_tables(width):
     return nn.ModuleDict(

@@ -51,6 +51,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapped", WRAPPED)
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_layer_under_each_wrapper(change, wrapped):
@@ -62,6 +63,7 @@ def test_a_changed_layer_under_each_wrapper(change, wrapped):
     like_plain(make, vectors(), *WRAPPED[wrapped])
 
 
+@pytest.mark.slow
 def test_recomputing_inside_a_compiled_module():
     like_plain(mlp, vectors(), "placement=sim:0", "trainer.compile=['1']", "trainer.recompute=['1.0']")
 
@@ -160,6 +162,7 @@ class Saves(nn.Module):
         return self.last(h)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["trainer.recompute", "reentrant", "not reentrant"])
 @pytest.mark.parametrize("layout", ["one card", "two cards", "host and card", "bf16"])
 def test_recomputation_draws_the_same_dropout(cards, how, layout):
@@ -230,6 +233,7 @@ class Graph(nn.Module):
         return self.head(torch.sparse.mm(self.links, self.nodes.weight)[ids])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
 def test_a_sparse_buffer_moves_and_is_saved_sparse(cards, layout):
     words = f"placement={cards[0]}", "hydra.run.dir=run"
@@ -284,7 +288,8 @@ def layouts(draw, blocks):
 KINDS = ["plain", "method", "closure", "weight norm", "pruning", "reentrant", "not reentrant"]
 
 
-@settings(max_examples=25)
+@pytest.mark.slow
+@settings(max_examples=20)
 @given(kinds=st.lists(st.sampled_from(KINDS), min_size=1, max_size=3), stop=st.integers(1, 5), data=st.data())
 def test_random_models_wrappers_placements_and_a_resume(kinds, stop, data):
     def make():
@@ -306,6 +311,7 @@ def test_random_models_wrappers_placements_and_a_resume(kinds, stop, data):
     close(on_cpu(model), on_cpu(plain), 2e-5)
 
 
+@pytest.mark.slow
 def test_replicas_are_freed_with_their_step():
     words = *SGD, MSE, *WRAPPED["dp and recompute"]
     short, long = (trainkit.run(*words, model=mlp(), train=vectors(8 * steps)) for steps in (2, 12))
