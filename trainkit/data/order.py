@@ -88,10 +88,12 @@ class Streams:
         samples, in_streams = spanned(starts[by_start], lengths[by_start]), spanned(held_at, lengths)
 
         shuffled, done = np.empty((self.streams, len(windows[0])), np.int64), 0
+        seeds = _as_words(self.seed, at.epoch, turn, 0)
         for stream, window in enumerate(windows):
             own = shuffled[stream, : len(window)]
             own[:], done = in_streams[done : done + len(window)], done + len(window)
-            np.random.default_rng([self.seed, at.epoch, turn, stream]).shuffle(own)
+            seeds[-1] = stream
+            np.random.default_rng(seeds).shuffle(own)
         first = turn * self.streams * self.window
         passed = max(0, at.start * at.batch_size - first)
         places = shuffled.T.reshape(-1)[passed : len(samples)]
@@ -114,6 +116,11 @@ class Streams:
         shifts = self.bounds[blocks[touched] + 1] - ends[touched]
         starts = np.maximum(self.bounds[blocks[touched]], firsts[window] + shifts)
         return starts, np.minimum(ends[touched], stops[window]) + shifts - starts
+
+
+def _as_words(*seeds: int) -> np.ndarray:
+    """The 32-bit words that NumPy would cut these seeds into. A generator starts three times as fast from them."""
+    return np.array([each >> bit & 0xFFFFFFFF for each in seeds for bit in range(0, each.bit_length() or 1, 32)], "u4")
 
 
 def spanned(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
