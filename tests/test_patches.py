@@ -78,6 +78,21 @@ def test_images_in_rows_of_one_dataset():
         assert np.array_equal(patch, images[label, :, row : row + 4, column : column + 6])
 
 
+@pytest.mark.parametrize("shape, chunk", [((150, 170), (48, 50)), ((2, 45, 50, 41), (1, 13, 14, 15))])
+@pytest.mark.parametrize("is_in_order", [True, False])
+def test_patches_that_span_many_chunks(shape, chunk, is_in_order):
+    image = np.arange(np.prod(shape)).reshape(shape)
+    with h5py.File("image.h5", "w") as file:
+        dataset = file.create_dataset("image", shape, image.dtype, chunks=chunk)
+        for box in list(dataset.iter_chunks())[:: 1 if is_in_order else -1]:
+            dataset[box] = image[box]
+            file.flush()
+    size = [2 * side for side in chunk[-3:]]
+    for patch in read("image.h5", layout="files", patch={"size": size, "per_sample": 20})["image"]:
+        corner = np.unravel_index(int(patch.flatten()[0]), shape)
+        assert np.array_equal(patch, image[tuple(map(slice, corner, np.add(corner, patch.shape)))])
+
+
 def test_a_patch_reads_only_what_it_needs():
     def bytes_read():
         return int(Path("/proc/self/io").read_text().split()[1])

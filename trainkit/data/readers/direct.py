@@ -17,6 +17,7 @@ from isal import isal_zlib
 from trainkit.data.columns import Box, Column, Handles, Spans, fill_from
 
 _SMALLEST = 16 << 10  # bytes; HDF5 is quicker than Python at going through many small chunks
+_STAGED = 16 << 20  # bytes of chunks that are read at once
 _PIPELINES = (), (h5py.h5z.FILTER_DEFLATE,), (h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE)
 Reopen = Callable[[Handles], h5py.Dataset]
 
@@ -75,6 +76,28 @@ class _Chunks:
     def read(self, handles: Handles, descriptor: int, corner: Sequence[int], out: np.ndarray) -> None:
         if self._places is None:
             self._places = self._located(self._reopen(handles))
+        offsets = self._places[tuple(map(_touched, corner, out.shape, self._shape))][..., 0]
+        is_tiled = offsets.size > len(offsets) and offsets.size * self._bytes <= min(4 * out.nbytes, _STAGED)
+        if is_tiled and not self._filters and offsets.all():
+            self._at_once(descriptor, offsets, corner, out)
+        else:
+            self._one_by_one(handles, descriptor, corner, out)
+
+    def _at_once(self, descriptor: int, offsets: np.ndarray, corner: Sequence[int], out: np.ndarray) -> None:
+        """Read whole chunks, and take the box's lines from them. With so few calls, threads seldom wait for the GIL."""
+        runs = np.split(offsets.ravel(), np.flatnonzero(np.diff(offsets.ravel()) != self._bytes) + 1)
+        spans = [(int(run[0]), int(run[-1]) + self._bytes) for run in runs]
+        staged = fill_from(descriptor, 0, np.empty(offsets.size * self._bytes, np.uint8), spans)
+        lines = staged.view(self._dtype).reshape(-1, self._shape[-1])
+        *firsts, first = np.mod(corner, self._shape)
+        axes = zip(firsts, out.shape, self._shape, strict=False)  # all but the last
+        chunks, insides = zip(*(np.divmod(np.arange(at, at + count), side) for at, count, side in axes), strict=True)
+        numbers = np.arange(len(lines)).reshape(*offsets.shape, *self._shape[:-1])
+        wanted = lines.take(numbers[(*np.ix_(*chunks), slice(None), *np.ix_(*insides))], axis=0)
+        out[...] = wanted.reshape(*out.shape[:-1], -1)[..., first : first + out.shape[-1]]
+
+    def _one_by_one(self, handles: Handles, descriptor: int, corner: Sequence[int], out: np.ndarray) -> None:
+        assert self._places is not None
         for overlap in itertools.product(*map(_overlaps, corner, out.shape, self._shape)):
             number, inside, outside = zip(*overlap, strict=True)
             offset, length = self._places[number].tolist()
@@ -115,6 +138,10 @@ class _Chunks:
             for index, plane in enumerate(planes):
                 raw[index :: len(planes)] = plane
         return raw.view(self._dtype).reshape(self._shape)
+
+
+def _touched(start: int, length: int, chunk: int) -> slice:
+    return slice(start // chunk, (start + length - 1) // chunk + 1)
 
 
 def _overlaps(start: int, length: int, chunk: int) -> list[tuple[int, slice, slice]]:
