@@ -18,6 +18,7 @@ from trainkit.base.world import World
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.checkpoint.writer import Writer
 from trainkit.config.schema import TablesConfig
+from trainkit.data.encoding import Encoding
 from trainkit.recipes.recsys.zipf import zipf_ids
 from trainkit.tables import setup
 from trainkit.tables.optimizer import RowOptimizer
@@ -35,7 +36,7 @@ def table_of(rows: int) -> Iterator[tuple[nn.Module, RowOptimizer]]:
 
 
 def save(writer: Writer, model: nn.Module) -> Path:
-    return writer.save(next(STEPS), model.state_dict(keep_vars=True), {}, {})
+    return writer.save(next(STEPS), model.state_dict(keep_vars=True), {}, Encoding())
 
 
 def synced(write: Callable[..., object]) -> float:

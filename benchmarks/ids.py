@@ -2,7 +2,6 @@
 
 import functools
 import multiprocessing
-import resource
 import shutil
 import statistics
 import sys
@@ -71,7 +70,8 @@ def by_trainkit(path: str) -> tuple[int, int]:
 def _measured(work: Callable[[str], tuple[int, int]], path: str) -> tuple[float, int, int, int]:
     start = time.process_time()
     ids, size = work(path)
-    return time.process_time() - start, ids, size, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]  # getrusage counts the parent's
+    return time.process_time() - start, ids, size, int(peak) * 1024
 
 
 def measured(work: Callable[[str], tuple[int, int]], path: str, cached: bool = False) -> tuple[float, int, int, int]:

@@ -1,5 +1,6 @@
 """What the trainer itself costs, beside bare PyTorch: in each step, and before the first."""
 
+import gc
 import itertools
 import statistics
 import subprocess
@@ -25,6 +26,7 @@ class Turns:
     times: ClassVar[list[tuple[float, float]]] = []
 
     def on_start(self, run: Any) -> None:
+        gc.freeze()  # or a full collection, as long as a turn, falls on one side by chance
         self.start = time.perf_counter()
 
     def on_log(self, run: Any, values: dict[str, float]) -> None:

@@ -28,7 +28,7 @@ _RUN = 1 << 20  # bytes; short reads are collected up to this, and converted tog
 _GAP = 64 << 10  # bytes that are cheaper to read than to seek over
 _LARGE_ROW = 1 << 20  # bytes; from here on, seeking to each sample costs next to nothing
 _DESCRIBED = 32  # files that show what all look like
-_REMEMBERED = 4096  # files whose layout is kept; none of them stays open
+_REMEMBERED = 2048  # files whose layout is kept, at about 5 kB each; none of them stays open
 
 
 class Store(abc.ABC):
