@@ -1,31 +1,29 @@
 """Draw docs/speed.png from the figures that the other benchmarks left in outputs/benchmarks.json."""
 
 import json
-import statistics
 
 import matplotlib.pyplot as plt
 from common import HERE
 
 BARS = {
-    "row-wise Adagrad, beside FBGEMM": "tables/rowwise_adagrad/bags",
-    "Adagrad, beside FBGEMM": "tables/adagrad/bags",
-    "SGD, beside FBGEMM": "tables/sgd/bags",
-    "Adam, beside SparseAdam": "tables/adam/bags",
-    "recsys step, beside FBGEMM": "recsys step/speed",
-    "recsys epoch, beside Lightning": "recsys epoch/speed",
-    "HDF5 volumes, beside a DataLoader": "hdf5/volumes, warm",
-    "HDF5 rows, beside a DataLoader": "hdf5/contiguous, warm",
+    "recsys step, beside FBGEMM, 1 thread": "recsys step/speed beside FBGEMM, 1 threads",
+    "the same, 2 threads": "recsys step/speed beside FBGEMM, 2 threads",
+    "recsys epoch, beside Lightning": "recsys epoch/speed beside careful Lightning",
+    "HDF5 rows beyond memory, contiguous": "hdf5/contiguous rows beyond the buffer, warm, beside careful code",
+    "in chunks": "hdf5/chunked rows beyond the buffer, warm, beside careful code",
+    "with gzip": "hdf5/gzip rows beyond the buffer, warm, beside careful code",
+    "HDF5 volumes": "hdf5/volumes, warm, beside careful code",
+    "HDF5 patches": "hdf5/chunked patches, warm, beside careful code",
 }
 
 if __name__ == "__main__":
     figures = json.loads((HERE.parent / "outputs/benchmarks.json").read_text())
     _, axes = plt.subplots(figsize=(8, 3.4), layout="constrained")
-    for label, prefix in reversed(BARS.items()):
-        cases = [each["median"] for name, each in figures.items() if name.startswith(prefix)]
-        middle = statistics.median(cases)
-        axes.barh(label, middle - 1, left=1, xerr=[[middle - min(cases)], [max(cases) - middle]], color="#5b8fc7")
-        axes.annotate(f" {middle:.{int(middle < 10)}f}x", (max(cases), label), va="center")
-    axes.set(xscale="log", xlim=(1, 300), xlabel="times as fast as the peer (median and range over the cases)")
-    axes.xaxis.set_major_formatter("{x:g}")
+    for label, name in reversed(BARS.items()):
+        low, middle, high = (figures[name][each] for each in ("low", "median", "high"))
+        axes.barh(label, middle, xerr=[[middle - low], [high - middle]], color="#5b8fc7")
+        axes.annotate(f" {middle:.1f}x", (high, label), va="center")
+    axes.axvline(1, color="gray", linestyle=":")
+    axes.set(xlim=(0, 3), xlabel="times as fast as the careful peer (median and range)")
     axes.spines[["top", "right"]].set_visible(False)
     plt.savefig(HERE.parent / "docs/speed.png", dpi=110)
