@@ -15,6 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reading import listed, parquet, read, splits, text, write
+from support import refusal
 
 import trainkit
 from trainkit import TrainkitError
@@ -65,6 +66,14 @@ def test_a_wide_table():
 def test_odd_paths(name):
     trainkit.run("command=convert", "output=out.h5", train=text("x\n5\n", name))
     assert h5py.File("out.h5")["x"][:].tolist() == [5]
+
+
+@pytest.mark.parametrize("field", ["{category:true}", "{dtype:str}"])
+def test_a_nul_character_is_named(field):
+    words = "command=convert", "output=out.h5", f"data.fields.a={field}"
+    assert "NUL" in refusal(*words, train=text('{"a": "x\\u0000y"}\n', "table.jsonl"))
+    assert "byte 4 is zero" in refusal(*words, train=text("a\nx\0yz\n"))
+    assert not os.path.exists("out.h5")
 
 
 def test_a_folder_as_pandas_reads_it(caplog):

@@ -15,6 +15,7 @@ from trainkit.base.console import Progress
 from trainkit.base.files import replacing
 from trainkit.commands import protection
 from trainkit.commands.accounts import skipped
+from trainkit.commands.outputs import storable
 from trainkit.config.schema import FieldConfig, PatchConfig, WindowConfig
 from trainkit.data.arrays import ArraySource
 from trainkit.data.columns import Rows, count_of, objects
@@ -56,7 +57,9 @@ def run(context: Context) -> Summary:
         for name, vocabulary in splits.encoding.vocabularies.items():
             words = file.create_dataset(f"{VOCABULARIES}/{name}", len(vocabulary.words), h5py.string_dtype())
             for start in range(0, len(words), 2**16):
-                words[start : start + 2**16] = objects(vocabulary.words[start : start + 2**16].to_pylist())
+                words[start : start + 2**16] = storable(
+                    name, objects(vocabulary.words[start : start + 2**16].to_pylist())
+                )
     log.info(f"Wrote {output}: {done:,} samples. Train on it with data.train={output} data.layout=rows.")
     return {"samples": done, "output": str(output)} | skipped(splits, context.world)
 
@@ -95,4 +98,4 @@ def _write(file: h5py.File, name: str, values: np.ndarray, start: int, total: in
     if is_ragged:  # assignment would take rows of equal length for a matrix
         dataset.write_direct(values.view(dataset.dtype), dest_sel=np.s_[start : start + len(values)])
     else:
-        dataset[start : start + len(values)] = values
+        dataset[start : start + len(values)] = storable(name, values)

@@ -116,7 +116,9 @@ def _add_hdf5(file: h5py.File, kept: Kept, rows: Rows, names: list[str] | None) 
         group = file[name] if name in file else file.create_group(name, track_order=True)
         for each in values:
             group.create_dataset(
-                names[len(group)], data=each, dtype=h5py.string_dtype() if each.dtype == object else None
+                names[len(group)],
+                data=storable(name, each),
+                dtype=h5py.string_dtype() if each.dtype == object else None,
             )
 
 
@@ -126,4 +128,15 @@ def _extend(file: h5py.File, name: str, values: np.ndarray) -> None:
         chunk = max(1, (1 << 18) // max(1, values[:1].nbytes))
         file.create_dataset(name, (0, *shape), dtype, maxshape=(None, *shape), chunks=(chunk, *shape))
     file[name].resize(len(file[name]) + len(values), axis=0)
-    file[name][-len(values) :] = values
+    file[name][-len(values) :] = storable(name, values)
+
+
+def storable(name: str, values: np.ndarray) -> np.ndarray:
+    """The values, unless they hold text that HDF5 cannot."""
+    for text in values.flat if values.dtype == object else ():
+        if isinstance(text, str) and "\0" in text:
+            raise TrainkitError(
+                f"output: {name} holds {text[:80]!r}, with a NUL character, which text in HDF5 cannot have. "
+                "Remove it from the data."
+            )
+    return values

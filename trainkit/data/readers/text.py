@@ -67,9 +67,10 @@ class TextFile:
         end = raw.rfind(b"\n")
         encoding = encoding_of(raw if is_whole or end < 0 else raw[: end + end % 2])  # cut between two characters
         if not encoding:
+            zero = f": byte {raw.find(0) + 1} is zero (NUL)" if 0 in raw else ""
             raise TrainkitError(
-                f"{self.path} is not HDF5, Parquet, or text in UTF-8, UTF-16 or Windows-1252. Set data.csv.encoding, "
-                "save it as CSV, or read it through data.reader."
+                f"{self.path} is not HDF5, Parquet, or text in UTF-8, UTF-16 or Windows-1252{zero}. Set "
+                "data.csv.encoding, save it as CSV, or read it through data.reader."
             )
         if encoding == GUESSED:
             self._warn(
