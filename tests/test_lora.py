@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from peft import PeftModel
-from support import DDP, close, logged, refusal, weights
+from support import DDP, close, logged, refusal, warnings_of, weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import trainkit
@@ -77,6 +77,9 @@ def test_layouts_exports_and_starting_from_an_adapter(tiny, two_ranks):
     assert "lora_alpha is 16 there and 4 here" in refusal(
         *tiny, "checkpoint.weights=adapter", "transforms.0.lora_alpha=4"
     )
+    other = *tiny, "transforms.0.lora_alpha=4", "checkpoint.load=run"
+    assert "lora_alpha (16 then, 4 now)" in refusal(*other, "command=export", "export.format=adapter", "output=other")
+    assert "lora_alpha (16 then, 4 now)" in warnings_of(trainkit.run(*other, "command=evaluate"))
     assert "no place for" in refusal(*tiny, "checkpoint.weights=adapter", "transforms.0.target_modules=[q_proj]")
     assert "would be overwritten" in refusal(
         "from_run=run", "command=export", "export.format=adapter", "output=adapter"

@@ -43,7 +43,10 @@ def load_adapter(model: nn.Module, path: Path, tensors: dict[str, Any]) -> None:
         for key in _MEANING
         if theirs.get(key, ours.get(key)) != ours.get(key)
     ]:
-        raise TrainkitError(f"{where} is another kind of adapter ({listing(changed)}). Give the model's those values.")
+        raise TrainkitError(
+            f"{where} is another kind of adapter ({listing(changed)}). Build the model with its values; in the lora "
+            "recipe, they go under transforms.0."
+        )
     expected = peft.get_peft_model_state_dict(holders[0], save_embedding_layers=False)
     misfits = [name for name in tensors.keys() & expected.keys() if tensors[name].shape != expected[name].shape]
     if misfits := misfits or peft.set_peft_model_state_dict(holders[0], dict(tensors)).unexpected_keys:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from trainkit.assemble.context import Context
-from trainkit.assemble.model import build_model
+from trainkit.assemble.model import build_model, changed_settings
 from trainkit.base.files import explaining
 from trainkit.checkpoint import weights
 from trainkit.checkpoint.adapters import outermost
@@ -31,6 +31,11 @@ def write(context: Context, checkpoint: Checkpoint) -> Path:
     if config.model is None and "model" not in context.given:
         raise TrainkitError(
             f"export.format={config.export.format} needs the model's config. Use from_run=<run folder>."
+        )
+    if changes := changed_settings(context, "transforms"):
+        raise TrainkitError(
+            f"The folder would describe another model than was trained: {listing(changes, 4)}. "
+            "Use from_run=<run folder>, which takes the run's own settings."
         )
     built = build_model(context, context.given.get("model"))
     part = _part(built.model, config.export.format)
