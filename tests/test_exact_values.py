@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import torch
 from reading import listed, parquet, read, text, write
-from support import cli, refusal
+from support import cli, refusal, warnings_of
 
+import trainkit
 from trainkit import TrainkitError
 
 LARGE = [2**63 - 1, None, -(2**62) - 3, 2**53 + 1]
@@ -55,6 +57,23 @@ def test_ids_that_lost_digits_or_have_two_spellings(caplog):
     assert "may have lost digits" in caplog.text and "with and without a point" in caplog.text
     with pytest.raises(TrainkitError, match="not an exact int64"):
         read(parquet(id=[2.0**60]), {"id": {"dtype": "int64"}})
+
+
+@pytest.mark.parametrize(
+    ("cell", "warns"), [(["a", "b"], True), ([1, 2], True), (np.arange(2), True), ("[PAD]", False)]
+)
+def test_lists_that_pandas_wrote_to_a_csv(cell, warns, caplog):
+    pd.DataFrame({"id": [cell, "c"], "y": 1}).to_csv("lists.csv", index=False)
+    read("lists.csv", {"id": {"category": True}})
+    assert ("each is read as one id" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("seven", ["7", "7.0"])
+def test_an_export_says_when_its_ids_were_saved_as_floats(seven):
+    words = "data.fields={id:{category:true},y:y}", "task.target=y", "task.loss=torch.nn.MSELoss"
+    run = trainkit.run(*words, model=torch.nn.Embedding(3, 1), train=text(f"id,y\n{seven},1.5\nv1.0,2.5\n"))
+    export = trainkit.run("command=export", f"checkpoint.load={run['folder']}", "output=model.safetensors")
+    assert ("other spelling" in warnings_of(export)) == (seven == "7.0")
 
 
 def test_unseen_ids_are_counted_and_a_cause_is_offered(caplog):

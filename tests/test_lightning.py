@@ -151,6 +151,28 @@ def test_the_monitor_may_name_a_logged_value_and_the_module_may_stop():
     assert {line["epoch"] for line in lines(run)} == {0, 1}
 
 
+def test_a_modules_own_metric_says_which_way_is_better():
+    run = trainkit.run(*EPOCHS, "trainer.monitor=accuracy", model=Named(), **loaders())
+    assert run["best"]["value"] == max(logged(run, "accuracy")) > min(logged(run, "accuracy"))
+
+
+def test_predict_step_may_return_a_tuple():
+    model = Named()
+    trainkit.run("command=predict", "data.test={_target_:lit.samples,count:5,seed:0}", "output=out.h5", model=model)
+    ids, x, y = lit.samples(5, 0)[:]
+    with h5py.File("out.h5") as file:
+        assert file["output_0"][:].tolist() == y.tolist()
+        close(torch.tensor(file["output_1"][:]), model(ids, x).detach())
+
+
+class Named(Clicks):
+    def on_validation_epoch_end(self):
+        self.log("accuracy", self.accuracy.compute() + self.current_epoch)
+
+    def predict_step(self, batch):
+        return batch[2], self(*batch[:2])
+
+
 def test_what_is_not_called_is_named():
     class Old(Clicks):
         def training_epoch_end(self, outputs): ...

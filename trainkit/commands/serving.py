@@ -10,6 +10,7 @@ from trainkit.base.files import replacing, write_json
 from trainkit.checkpoint.manifest import ENCODING
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.data.encoding import Encoding
+from trainkit.errors import listing
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,11 @@ def write(checkpoint: Checkpoint, vocabularies: Path, inputs: Path) -> None:
         with replacing(vocabularies) as aside, open(aside, "w") as file:
             _write_encoding(encoding, file)
         log.info(f"Wrote {vocabularies}: the vocabularies and statistics of its fields.")
+    if pointed := [name for name, each in encoding.vocabularies.items() if each.has_floats()]:
+        log.warning(
+            f"The vocabulary of {listing(pointed)} has integers that were saved as floats, such as 7.0 for 7. In "
+            "serving, look up an id that is missing in its other spelling too, as trainkit does."
+        )
     if any(saved.values()) or inputs.exists():
         write_json(inputs, _inputs(checkpoint, encoding))
         log.info(f"Wrote {inputs}: how each field is made from a row.")

@@ -82,7 +82,9 @@ def _rehearsed_mode(context: Context, built: Subject, metrics: Metrics) -> str:
     if metrics.named or may_be_own:
         scalars = context.world.first(lambda: metrics.rehearse(built, context.splits.get("val")))
     classes = {name: context.targets.partial(spec, f"callbacks.{name}").func for name, spec in config.callbacks.items()}
-    if isinstance(built.task, LightningTask) or with_hook(classes, "on_validate"):  # these log under any name
+    if isinstance(built.task, LightningTask):  # this and the next log under any name
+        return monitor_mode(config, built.task.directed_metrics() | metrics.named, None)
+    if with_hook(classes, "on_validate"):
         return monitor_mode(config, metrics.named, None)
     return monitor_mode(config, metrics.named, scalars if may_be_own else ())
 

@@ -61,7 +61,8 @@ def for_hydra(override: str) -> str:
                 break
     raise TrainkitError(
         f"Cannot read the override {override}. Write key=value, key=[a,b] or key={{a:1,b:2}}, "
-        "with quotes around a value that holds brackets or commas."
+        "with quotes around a value that holds brackets or commas. A key with brackets needs an override of its "
+        "own, as in placement.layers.[0-3]=cpu."
     )
 
 

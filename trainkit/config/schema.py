@@ -273,7 +273,7 @@ class Config:
         if self.parallel.processes > 1 and self.parallel.mode != "ddp":
             raise TrainkitError(
                 f"parallel.processes={self.parallel.processes} has no use under "
-                f"parallel.mode={self.parallel.mode}. Add parallel.mode=ddp, or use one process."
+                f"parallel.mode={self.parallel.mode}. Add parallel.mode=ddp, or set parallel.processes=1."
             )
         starts = self.checkpoint.weights, self.checkpoint.extend, self.checkpoint.load not in (None, "auto")
         if sum(map(bool, starts)) > 1:

@@ -33,7 +33,9 @@ class BadData(TrainkitError):
     ) -> None:
         self.record = {"file": file, **({} if row is None else {unit: row}), "reason": reason}
         where = file if row is None else f"{file}, {unit} {row}"
-        super().__init__(f"{where}: {reason}. {fix}, or set data.on_error=skip to leave it out.")
+        super().__init__(
+            f"{where}: {reason}. {fix}, or set data.on_error=skip to leave it out of training and scoring."
+        )
 
     def __reduce__(self) -> Any:
         return TrainkitError, self.args

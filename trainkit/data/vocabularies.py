@@ -69,6 +69,9 @@ class Vocabulary(Coder):
             rows[missing[mask(differs)]] = self._exact_rows_of(others.filter(differs))
         return rows
 
+    def has_floats(self) -> bool:
+        return not text.as_integers(self.words).equals(self.words)
+
     def _exact_rows_of(self, words: Words) -> np.ndarray:
         if not self.unseen or not len(words):
             return np.full(len(words), self.unseen)

@@ -14,6 +14,7 @@ from trainkit.base.world import World
 from trainkit.config.schema import Config
 from trainkit.config.targets import Targets
 from trainkit.errors import TrainkitError
+from trainkit.internals import torchmetrics
 from trainkit.internals.lightning import trainer_of
 from trainkit.lightning import hooks
 from trainkit.lightning.journal import Journal
@@ -114,7 +115,13 @@ class LightningTask(Task):
 
     def predict(self, fields: Any) -> Any:
         self.model.trainer, self.trainer.stage = self.trainer, "predict"
-        return pick_output(self._step("predict", fields), self.config.task.output)
+        output = pick_output(self._step("predict", fields), self.config.task.output)
+        return {f"output_{index}": each for index, each in enumerate(output)} if isinstance(output, tuple) else output
+
+    def directed_metrics(self) -> dict[str, Any]:
+        """The module's metrics that say which way is better, by their paths, which are usually their logged names."""
+        metrics = torchmetrics.metrics_in(self.model)
+        return {path: each for path, each in metrics.items() if each.higher_is_better is not None}
 
     def _rehearse(self) -> None:
         """Make a probe look to the module's steps like a run that has begun."""

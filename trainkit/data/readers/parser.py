@@ -129,7 +129,13 @@ def _mangled_ids(ids: words.Words, where: str) -> list[str]:
     floats = pointed.filter(pc.not_equal(words.as_integers(pointed), pointed))
     if len(floats) and len(both := floats.filter(pc.is_in(words.as_integers(floats), ids))):
         found.append(
-            f"{where} has ids both with and without a point, such as {both[0].as_py()}, which get rows of their own. "
-            "pandas writes integers as floats once a column has a gap; give it the type Int64 before saving."
+            f"{where} has ids both with and without a point, such as {both[0].as_py()}, which training gives a row "
+            "each. pandas writes integers as floats once a column has a gap; give it the type Int64 before saving."
+        )
+    bracketed = ids.filter(pc.starts_with(ids, "["))
+    if len(lists := bracketed.filter(pc.match_substring_regex(bracketed, r"""(?s)^\[.*[\s,'"].*\]$"""))):
+        found.append(
+            f"{where} has cells such as {lists[0].as_py()[:80]}, and each is read as one id. If they are lists, save "
+            "the table as Parquet or JSON Lines, which can hold those."
         )
     return found
