@@ -127,7 +127,10 @@ def test_callbacks_read_and_change_current_rows(cards, how):
 @pytest.mark.parametrize("how", ["script", "factory"])
 def test_reads_that_ignore_the_weights_class_get_current_rows(cards, how):
     card, table = torch.device(cards[0]), nn.Embedding.from_pretrained(torch.zeros(4, 2), freeze=False)
-    table.weight.data, script = mapped.of(table.weight, card), torch.jit.trace(lambda x: x * 1, torch.ones(1))
+    if how == "script" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no torch.jit.trace")
+    table.weight.data = mapped.of(table.weight, card)
+    script = how == "script" and torch.jit.trace(lambda x: x * 1, torch.ones(1))
     config = TablesConfig(optimizer="sgd", lr=1.0)
     with setup.attached({"table": table}, config, World(), False, Cards(card, ["table"], {card: 999})) as rows:
         rows.backward(table(torch.tensor([2])).sum())

@@ -162,7 +162,10 @@ def on_checkpoint(prepare: Callable[[Function, bool], Function]) -> None:
     What it returns is run in that function's place in the backward pass.
     """
     module: Any = torch.utils.checkpoint
-    forward, generator = module.CheckpointFunction.forward, module._checkpoint_without_reentrant_generator
+    name = "_checkpoint_without_reentrant_generator"
+    by_keyword = hasattr(module, f"{name}_impl")  # torch 2.16 has moved its code there
+    name += "_impl" * by_keyword
+    forward, generator = module.CheckpointFunction.forward, getattr(module, name)
 
     def reentrant(ctx: Any, function: Function, preserve: bool, *args: Any) -> Any:
         again = prepare(function, preserve)
@@ -170,11 +173,12 @@ def on_checkpoint(prepare: Callable[[Function, bool], Function]) -> None:
         ctx.run_function = again
         return outputs
 
-    def not_reentrant(function: Function, preserve: bool = True, /, *args: Any, **kwargs: Any) -> Any:
-        return generator(prepare(function, preserve), preserve, *args, **kwargs)
+    def not_reentrant(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        preserve = kwargs.get("preserve_rng_state", True) if by_keyword else not args or args[0]
+        return generator(prepare(function, preserve), *args, **kwargs)
 
     module.CheckpointFunction.forward = staticmethod(reentrant)
-    module._checkpoint_without_reentrant_generator = not_reentrant
+    setattr(module, name, not_reentrant)
 
 
 def on_script_call(around: Callable[..., Any]) -> None:
