@@ -137,7 +137,7 @@ def from_arrays(offsets: np.ndarray, text: np.ndarray) -> Words:
 class Dictionary:
     """Numbers words in the order in which they first come, in memory that grows only with the distinct ones.
 
-    Arrow cannot add to a hash table, so words wait until they far outweigh the known ones, and all are hashed again.
+    Arrow cannot add to a hash table, so words wait until they outweigh the known ones, and all are hashed again.
     """
 
     def __init__(self, patience: int = 1 << 20) -> None:
@@ -149,7 +149,7 @@ class Dictionary:
     def add(self, words: Words, take_codes: Callable[[np.ndarray], None]) -> None:
         self._waiting.append((words, take_codes))
         self._waiting_bytes += words.nbytes
-        if self._waiting_bytes > max(self._patience, 4 * self.words.nbytes):
+        if self._waiting_bytes > max(self._patience, 2 * self.words.nbytes):
             self.flush()
 
     def flush(self) -> None:
