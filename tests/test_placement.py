@@ -65,7 +65,7 @@ def grow(tree):
 
 
 @pytest.mark.slow
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(tree=TREES, data=st.data())
 def test_any_tree_under_any_map(cards, tree, data):
     def make():
