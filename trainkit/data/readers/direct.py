@@ -141,13 +141,14 @@ class _Chunks:
 
 
 def _touched(start: int, length: int, chunk: int) -> slice:
+    """Along one axis: the numbers of the chunks that a span touches."""
     return slice(start // chunk, (start + length - 1) // chunk + 1)
 
 
 def _overlaps(start: int, length: int, chunk: int) -> list[tuple[int, slice, slice]]:
     """Along one axis: the number of each chunk that a span touches, and their common part in the chunk and the span."""
-    found = []
-    for number in range(start // chunk, (start + length - 1) // chunk + 1):
+    found, touched = [], _touched(start, length, chunk)
+    for number in range(touched.start, touched.stop):
         low, high = max(start, number * chunk), min(start + length, (number + 1) * chunk)
         found.append((number, slice(low - number * chunk, high - number * chunk), slice(low - start, high - start)))
     return found
