@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: run quick test lint gpu
+.PHONY: run quick test lint soak zoo gpu
 
 run: $(VENV)/.run
 	$(BIN)/python -m trainkit recipe=recsys
@@ -16,6 +16,12 @@ test: $(VENV)/.test
 	$(BIN)/python -m compileall -q trainkit recipes
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
 	if $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then $(BIN)/python -m pytest -m gpu; fi
+
+soak: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
+
+zoo: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -m zoo $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

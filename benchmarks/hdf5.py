@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from trainkit.base.memory import PeakWatch
 from trainkit.config.parse import parse
-from trainkit.data.source import Source
+from trainkit.data.sources.source import Source
 from trainkit.data.splits import Splits
 
 ROWS, BATCH = 2_000_000, 1024

@@ -100,7 +100,7 @@ if __name__ == "__main__":
             "torch._dynamo",
             "trainkit.cli",
             "trainkit.commands.train",
-            "trainkit.data.readers.parse_cache",
+            "trainkit.data.readers.tabular.parse_cache",
             "trainkit.tables.kernels",
         ]
     )

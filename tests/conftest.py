@@ -4,17 +4,25 @@ import os
 import shutil
 import sys
 import tempfile
+from pathlib import Path
 
 if "gpu" not in sys.argv:  # simulated devices and CUDA cannot share a process
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and spinning threads would fight
 
+import interpreters
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import trainkit
+
+# Configs name models by their test's module, here and in the processes that tests start.
+TESTS = Path(__file__).parent
+FOLDERS = [str(each) for each in (TESTS.parent, TESTS, *sorted({path.parent for path in TESTS.glob("*/test_*.py")}))]
+sys.path[:0] = FOLDERS
+os.environ["PYTHONPATH"] = os.pathsep.join(FOLDERS)
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -43,6 +51,23 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA card, and `pytest -m gpu`")
+
+
+@pytest.fixture(scope="session")
+def forking_python():
+    with interpreters.served() as python:
+        yield python
+
+
+@pytest.fixture(autouse=True)
+def quick_interpreters(request, monkeypatch):
+    if "new_interpreters" not in request.fixturenames and not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(sys, "executable", request.getfixturevalue("forking_python"))
+
+
+@pytest.fixture
+def new_interpreters():
+    """The processes that this test starts are new interpreters, as a user's are, and not forks of a warm one."""
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
 """Running trainkit as users do, and the plain PyTorch that it is compared with."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -15,8 +14,6 @@ from safetensors.torch import load_file
 import trainkit
 
 ROOT = Path(__file__).parents[1]
-ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
-COMMAND = [sys.executable, "-m", "trainkit"]
 
 
 def shared(name):
@@ -26,16 +23,18 @@ def shared(name):
     return path
 
 
+def trainkit_command(*words):
+    return [sys.executable, "-m", "trainkit", *map(str, words)]
+
+
 def cli(*words, fails=False):
-    done = subprocess.run([*COMMAND, *map(str, words)], env=ENVIRONMENT, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(trainkit_command(*words), capture_output=True, text=True, timeout=400)
     assert (done.returncode != 0) == fails, done.stdout + done.stderr
     return done
 
 
 def start(*words):
-    return subprocess.Popen(
-        [*COMMAND, *words], env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
+    return subprocess.Popen(trainkit_command(*words), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
 def wait_for(condition, seconds=120):

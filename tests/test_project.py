@@ -16,12 +16,13 @@ from support import ROOT
 
 import trainkit
 from trainkit.cli import main
-from trainkit.config.schema import Config, FieldConfig
+from trainkit.config.data_schema import FieldConfig
+from trainkit.config.schema import Config
 
 # Each may import only from those before it, and packages in one group not from each other.
-LAYERS = """errors,charset,callback,imports,internals config sim base plan placement,tables,data,checkpoint,report
-offload tasks,parallel engine lightning probes trainer
-assemble checking commands job sweeps cli api __init__,__main__"""
+LAYERS = """errors limits,charset,callback,imports,internals config sim base plan
+placement,tables,data,checkpoint,report offload tasks,parallel engine lightning probes trainer
+assemble checking,outputs commands job sweeps cli api __init__,__main__"""
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -36,7 +37,7 @@ def test_imports_point_one_way():
 
 
 @pytest.mark.slow
-def test_a_run_imports_only_what_it_uses():
+def test_a_run_imports_only_what_it_uses(new_interpreters):
     script = """
 import sys, torch, trainkit
 data = torch.utils.data.TensorDataset(torch.ones(4, 2), torch.ones(4, 1))
@@ -53,7 +54,7 @@ def test_the_public_surface():
 
 
 @pytest.mark.slow
-def test_the_wheel_holds_everything_and_runs_from_any_folder():
+def test_the_wheel_holds_everything_and_runs_from_any_folder(new_interpreters):
     sources = {"trainkit": "trainkit", "conf": "trainkit/conf", "recipes": "trainkit/recipes"}
     for name in sources:
         shutil.copytree(ROOT / name, f"source/{name}", ignore=shutil.ignore_patterns("__pycache__"))

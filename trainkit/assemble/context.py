@@ -17,7 +17,7 @@ from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.schema import Config
 from trainkit.config.targets import Targets
 from trainkit.data.encoding import Encoding
-from trainkit.data.holdouts import Draw
+from trainkit.data.sampling.holdouts import Draw
 from trainkit.data.splits import Splits, Start
 from trainkit.errors import TrainkitError
 from trainkit.lightning.data import make_datamodule, open_datamodule

@@ -18,7 +18,7 @@ from trainkit.lightning.stand_in import StandIn
 from trainkit.lightning.task import LightningTask
 from trainkit.plan.inventory import Inventory, take_inventory
 from trainkit.plan.shape_only import ShapeOnly
-from trainkit.probes.subject import Subject
+from trainkit.probes.built import BuiltModel
 from trainkit.tables import setup
 from trainkit.tables.construct import Construction
 from trainkit.tasks.make import make_task, make_turns
@@ -27,7 +27,7 @@ from trainkit.tasks.method import Method
 log = logging.getLogger(__name__)
 
 
-def build_model(context: Context, given: nn.Module | None) -> Subject:
+def build_model(context: Context, given: nn.Module | None) -> BuiltModel:
     config, targets = context.config, context.targets
     if given is None and config.model is None:
         raise TrainkitError(
@@ -61,7 +61,7 @@ def build_model(context: Context, given: nn.Module | None) -> Subject:
     method = config.predict.method if config.command == "predict" else None
     task = Method(method, config.task, model) if method else lightning or make_task(config.task, targets, model)
     turns = make_turns(config, targets, model) if config.command in ("train", "plan", "check") else {}
-    return Subject(config, audited(model), tables, task, turns)
+    return BuiltModel(config, audited(model), tables, task, turns)
 
 
 def changed_settings(context: Context, key: str) -> list[str]:

@@ -14,7 +14,7 @@ from trainkit.base import memory, wrappers
 from trainkit.base.devices import CPU, Machine
 from trainkit.base.files import write_json
 from trainkit.config.paths import label, lineage
-from trainkit.data.source import Source
+from trainkit.data.sources.source import Source
 from trainkit.errors import TrainkitError
 from trainkit.parallel import ddp
 from trainkit.placement.inputs import unroute
@@ -26,9 +26,9 @@ from trainkit.plan.inventory import Inventory
 from trainkit.plan.make import layout_of, make_plan, with_caches
 from trainkit.plan.plan import Offloaded, Parallelism, Plan
 from trainkit.probes import replicas
+from trainkit.probes.built import BuiltModel
 from trainkit.probes.memory import optimizer_cost, trace_step
 from trainkit.probes.splitting import check_splitting
-from trainkit.probes.subject import Subject
 from trainkit.report import plan_text
 from trainkit.tables import rules, setup
 from trainkit.tables.cache import slot_bytes
@@ -38,14 +38,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Planned:
-    built: Subject
+    built: BuiltModel
     plan: Plan
     text: str
     choices: Mapping[str, Choice]  # these two explain a device that runs out of memory
     costs: Costs
 
 
-def plan_model(context: Context, built: Subject, source: Source | None) -> Planned:
+def plan_model(context: Context, built: BuiltModel, source: Source | None) -> Planned:
     """Decide where each module lives. The first process runs the probes, so that all decide from the same facts."""
     config, world = context.config, context.world
     only_planning = config.command == "plan"
@@ -100,7 +100,7 @@ def _bring_to_host(inventory: Inventory) -> None:
 
 def _costs(
     context: Context,
-    built: Subject,
+    built: BuiltModel,
     source: Source | None,
     processes: int,
     kinds: Mapping[str, Offloaded],
@@ -128,12 +128,12 @@ def _costs(
     return Costs(inventory, capacity, trace, optimizer, ratios, processes, overhead, kinds, passes)
 
 
-def table_rule(built: Subject) -> Any:
+def table_rule(built: BuiltModel) -> Any:
     """The tables' optimizer. A command that does not train gets SGD, which has no state to allocate."""
     return built.config.tables.optimizer if built.trains else "sgd"
 
 
-def _cacheable(built: Subject, processes: int) -> dict[str, int]:
+def _cacheable(built: BuiltModel, processes: int) -> dict[str, int]:
     """For each table that could have a cache, the size of one that holds all of this process's rows."""
     return {
         path: -(-table.num_embeddings // processes) * slot_bytes(table_rule(built), table.embedding_dim)
@@ -156,7 +156,7 @@ def _least_of(context: Context, accelerators: tuple[torch.device, ...]) -> tuple
     return min(counts), min(rooms)
 
 
-def _check_wrappers(built: Subject, layout: Layout, lent: Collection[str]) -> None:
+def _check_wrappers(built: BuiltModel, layout: Layout, lent: Collection[str]) -> None:
     built.selected("eval")
     for path in built.selected("compile"):
         if related := [each for each in (*built.inventory.tree.subtree(path), *lineage(path)) if each in lent]:
@@ -180,7 +180,7 @@ def _check_wrappers(built: Subject, layout: Layout, lent: Collection[str]) -> No
 
 
 def _data_parallel(
-    built: Subject, source: Source | None, layout: Layout, lent: Collection[str], machine: Machine
+    built: BuiltModel, source: Source | None, layout: Layout, lent: Collection[str], machine: Machine
 ) -> dict[str, Parallelism]:
     if len(machine.own) < 2:
         raise TrainkitError(
@@ -196,7 +196,7 @@ def _data_parallel(
     return decided
 
 
-def _distributed(built: Subject, layout: Layout, lent: Collection[str]) -> dict[str, Parallelism]:
+def _distributed(built: BuiltModel, layout: Layout, lent: Collection[str]) -> dict[str, Parallelism]:
     inventory, wanted = built.inventory, built.config.parallel.modules
     named = inventory.tree.select_all(wanted, "parallel.modules") if isinstance(wanted, list) else [""]
     allowed = {path for each in named for path in inventory.tree.subtree(each)}

@@ -12,8 +12,8 @@ from trainkit.assemble.planning import Planned
 from trainkit.base import randomness
 from trainkit.config.paths import Tree
 from trainkit.config.targets import call
-from trainkit.engine.average import Average
 from trainkit.engine.dense import DenseOptimizer
+from trainkit.engine.ema import EMA
 from trainkit.engine.engine import Engine, Phase, Training
 from trainkit.engine.groups import Groups, Parameters, deal_out, make_groups
 from trainkit.engine.optimizers import Optimizer, Optimizers
@@ -23,7 +23,7 @@ from trainkit.errors import TrainkitError, suggest
 from trainkit.lightning.engine import LightningEngine
 from trainkit.lightning.optimizers import own_optimizers
 from trainkit.offload.state import being_made
-from trainkit.parallel.ddp import Replication
+from trainkit.parallel.ddp import GradReducer
 from trainkit.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def prepare_training(context: Context, planned: Planned, engine: Engine, mode: s
         optimizers: dict[str, Optimizer] = {each.key: each for each in own}
         if rows and task is engine.task:
             optimizers["tables"], tables.factor = tables, dense[""].factor
-        return Phase(task, Optimizers(optimizers), _replication(context, planned, own), prefix)
+        return Phase(task, Optimizers(optimizers), _reducer(context, planned, own), prefix)
 
     phases = [phase(task, [dense[name]], f"{name}/") for name, task in built.turns.items()]
     phases.append(phase(engine.task, [each for name, each in dense.items() if name not in built.turns]))
@@ -111,19 +111,19 @@ def _check_closures(context: Context, dense: list[DenseOptimizer], has_tables: b
             )
 
 
-def _replication(context: Context, planned: Planned, dense: list[DenseOptimizer]) -> Replication | None:
+def _reducer(context: Context, planned: Planned, dense: list[DenseOptimizer]) -> GradReducer | None:
     if context.world.size == 1:
         return None
     modules, held, built = planned.plan.modules, planned.built.inventory.tensors, planned.built
     parameters = list(dict.fromkeys(parameter for each in dense for parameter in each.parameters.values()))
     during = {each for path in held if modules[path].parallel.reduction == "overlapped" for each in held[path]}
     overlapped = [each for each in parameters if each in during and each.requires_grad and not built.task.is_manual]
-    replication = Replication(parameters, overlapped, built.model, context.world)
-    context.cleanup.callback(replication.close)
-    return replication
+    reducer = GradReducer(parameters, overlapped, built.model, context.world)
+    context.cleanup.callback(reducer.close)
+    return reducer
 
 
-def _average(context: Context, engine: Engine, parameters: Parameters) -> Average | None:
+def _average(context: Context, engine: Engine, parameters: Parameters) -> EMA | None:
     if not (config := context.config.trainer.ema):
         return None
     if trained := [table.path for table in engine.tables.tables if table.weight.requires_grad]:
@@ -134,4 +134,4 @@ def _average(context: Context, engine: Engine, parameters: Parameters) -> Averag
     wanted, saved = set(parameters.values()), reversed(engine.model.state_dict(keep_vars=True).items())
     names = {each: name for name, each in saved if isinstance(each, nn.Parameter) and each in wanted}
     device = context.machine.resolve(config.device, "trainer.ema.device")
-    return Average({name: each for each, name in reversed(names.items())}, config.decay, device)
+    return EMA({name: each for each, name in reversed(names.items())}, config.decay, device)

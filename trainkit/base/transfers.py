@@ -64,7 +64,7 @@ class Copying:
     __del__ = join
 
 
-class Arriving:
+class PendingScalar:
     """A tensor on its way to the host. Reading it waits only for the work that was queued before it."""
 
     def __init__(self, tensor: Tensor) -> None:

@@ -10,7 +10,7 @@ from trainkit.base import randomness
 from trainkit.checking.outputs import first_different, output_sums
 from trainkit.checking.reference import Reference
 from trainkit.config.paths import label, parent
-from trainkit.data.source import Batch
+from trainkit.data.sources.source import Batch
 from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError, one_line
 from trainkit.probes.steady import no_dropout

@@ -13,17 +13,17 @@ from torch import Tensor
 from trainkit.assemble.context import Context
 from trainkit.base.console import Progress
 from trainkit.base.files import replacing
-from trainkit.commands import protection
-from trainkit.commands.accounts import skipped
-from trainkit.commands.outputs import storable
-from trainkit.config.schema import FieldConfig, PatchConfig, WindowConfig
-from trainkit.data.arrays import ArraySource
-from trainkit.data.columns import Rows, count_of, objects
-from trainkit.data.readers.hdf5 import SOURCE_KEYS, VOCABULARIES
-from trainkit.data.source import Source
+from trainkit.config.data_schema import FieldConfig, PatchConfig, WindowConfig
+from trainkit.data.readers.hdf5.parts import SOURCE_KEYS, VOCABULARIES
+from trainkit.data.sources.arrays import ArraySource
+from trainkit.data.sources.source import Source
 from trainkit.data.splits import Splits
+from trainkit.data.stores.columns import Rows, count_of, objects
 from trainkit.errors import TrainkitError
+from trainkit.outputs import protection
+from trainkit.outputs.predictions import storable
 from trainkit.report.summary import Summary
+from trainkit.trainer.skipped import skipped
 
 log = logging.getLogger(__name__)
 

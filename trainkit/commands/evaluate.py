@@ -8,7 +8,6 @@ from trainkit.assemble.placing import place_model
 from trainkit.assemble.planning import plan_model
 from trainkit.assemble.training import dense_optimizers
 from trainkit.base.console import shown, values_text
-from trainkit.commands.accounts import skipped
 from trainkit.engine.dense import DenseOptimizer
 from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError
@@ -17,6 +16,7 @@ from trainkit.report.summary import Summary
 from trainkit.trainer.metrics import Metrics
 from trainkit.trainer.run import Position, Run, make_callbacks
 from trainkit.trainer.scoring import score
+from trainkit.trainer.skipped import skipped
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from trainkit.assemble.context import Context
 from trainkit.base.files import replacing
 from trainkit.checkpoint import tensorfile, weights
 from trainkit.checkpoint.reader import Checkpoint
-from trainkit.commands import protection, serving
 from trainkit.errors import TrainkitError, listing
+from trainkit.outputs import protection, serving
 from trainkit.report.summary import Summary
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def run(context: Context) -> Summary:
 
 
 def _write_folder(context: Context, checkpoint: Checkpoint) -> Path:
-    from trainkit.commands import pretrained  # which imports all that building a model takes
+    from trainkit.outputs import pretrained  # which imports all that building a model takes
 
     return pretrained.write(context, checkpoint)
 

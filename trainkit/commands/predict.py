@@ -15,20 +15,20 @@ from trainkit.assemble.model import build_model
 from trainkit.assemble.placing import place_model
 from trainkit.assemble.planning import plan_model
 from trainkit.base.console import Progress
-from trainkit.commands import protection
-from trainkit.commands.outputs import appending, is_table
-from trainkit.config.schema import FieldConfig
-from trainkit.data.arrays import ArraySource
-from trainkit.data.columns import Rows, count_of, objects
-from trainkit.data.patches import GridPatches
-from trainkit.data.source import Source
+from trainkit.config.data_schema import FieldConfig
+from trainkit.data.sampling.patches import GridPatches
+from trainkit.data.sampling.stitching import Stitcher, names_of
+from trainkit.data.sources.arrays import ArraySource
+from trainkit.data.sources.source import Source
 from trainkit.data.splits import Splits
-from trainkit.data.stitching import Stitcher, names_of
-from trainkit.data.stores import PartStore
+from trainkit.data.stores.columns import Rows, count_of, objects
+from trainkit.data.stores.parts import PartStore
 from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError, listing
 from trainkit.lightning.task import LightningTask
-from trainkit.probes.subject import Subject
+from trainkit.outputs import protection
+from trainkit.outputs.predictions import appending, is_table
+from trainkit.probes.built import BuiltModel
 from trainkit.report.gauges import Gauges
 from trainkit.report.summary import Summary
 from trainkit.tasks.method import Method
@@ -70,7 +70,7 @@ def run(context: Context) -> Summary:
     return {"samples": gauges.samples, "output": str(output)} | gauges.summary(world)
 
 
-def _inputs(context: Context, built: Subject) -> Splits:
+def _inputs(context: Context, built: BuiltModel) -> Splits:
     fields, task = context.config.data.fields, context.config.task
     inputs = list(task.inputs.values()) if isinstance(task.inputs, dict) else task.inputs or []
     unread = [name for name in (task.target, task.sample_weight) if name not in inputs]
@@ -81,7 +81,7 @@ def _inputs(context: Context, built: Subject) -> Splits:
     return context.splits.for_predicting(unread, list(fields) if is_by_step else [])
 
 
-def _with_placeholders(context: Context, built: Subject, splits: Splits) -> Subject:
+def _with_placeholders(context: Context, built: BuiltModel, splits: Splits) -> BuiltModel:
     config, source = context.config, splits.get("test")
     if not splits.of_test.optional or not isinstance(source, ArraySource) or isinstance(built.task, LightningTask):
         return built

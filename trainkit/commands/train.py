@@ -15,12 +15,11 @@ from trainkit.assemble.training import prepare_training
 from trainkit.base.console import shown
 from trainkit.callback import Callback
 from trainkit.checkpoint.grown import Grown
-from trainkit.commands.accounts import skipped
 from trainkit.config.schema import TaskConfig
 from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError
 from trainkit.lightning.task import LightningTask
-from trainkit.probes.subject import Subject
+from trainkit.probes.built import BuiltModel
 from trainkit.report.gauges import Gauges
 from trainkit.report.summary import Summary
 from trainkit.report.text import rate
@@ -28,6 +27,7 @@ from trainkit.trainer.loop import Trainer
 from trainkit.trainer.metrics import Metrics
 from trainkit.trainer.run import Run, make_callbacks, with_hook
 from trainkit.trainer.scoring import Best, monitor_mode
+from trainkit.trainer.skipped import skipped
 
 log = logging.getLogger(__name__)
 _PROFILED_STEPS = 5
@@ -74,7 +74,7 @@ def _do_without_validation(context: Context, engine: Engine, callbacks: dict[str
         log.warning(f"callbacks.{name} has on_validate, which is never called without data.val.")
 
 
-def _rehearsed_mode(context: Context, built: Subject, metrics: Metrics) -> str:
+def _rehearsed_mode(context: Context, built: BuiltModel, metrics: Metrics) -> str:
     """Whether the monitored value should fall or rise. Mistakes in the metrics show now, not after an epoch."""
     config = context.config
     may_be_own = built.task.has_scalars and config.trainer.monitor != "val/loss"

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainkit.config.schema import DataConfig, FieldConfig, Key, PatchConfig, WindowConfig
+from trainkit.config.data_schema import DataConfig, FieldConfig, PatchConfig, WindowConfig
+from trainkit.config.kinds import Key
 from trainkit.errors import TrainkitError, suggest
 
 RANGE = r"\{(\d+)\.\.(\d+)\}"

@@ -5,7 +5,8 @@ import types
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from trainkit.config.data import completed
-from trainkit.config.schema import Config, FieldConfig, PatchConfig, WindowConfig
+from trainkit.config.data_schema import FieldConfig, PatchConfig, WindowConfig
+from trainkit.config.schema import Config
 from trainkit.errors import TrainkitError, suggest
 
 _NAMES = {int: "a whole number", float: "a number", str: "text", bool: "true or false", type(None): "null"}

@@ -1,145 +1,11 @@
-"""Every config key, with its type and default. docs/config.md describes them."""
+"""The config keys outside `data`, with their types and defaults. docs/config.md describes them."""
 
-import re
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
+from trainkit.config.data_schema import DataConfig
+from trainkit.config.kinds import BelowOne, Bytes, Count, Key, Natural, NotNegative, Positive, Spec, Target
 from trainkit.errors import TrainkitError
-
-
-def _positive(value: float) -> float:
-    if not value > 0:
-        raise ValueError("a number above 0")
-    return value
-
-
-def _not_negative(value: float) -> float:
-    if not value >= 0:
-        raise ValueError("a number of 0 or more")
-    return value
-
-
-def _fraction(value: float) -> float:
-    if not 0 < value <= 1:
-        raise ValueError("a fraction above 0 and at most 1")
-    return value
-
-
-def _below_one(value: float) -> float:
-    if not 0 <= value < 1:
-        raise ValueError("a number of 0 or more, and below 1")
-    return value
-
-
-def _encoding(name: str) -> str:
-    try:
-        b"a".decode(name, "ignore")
-    except LookupError:
-        raise ValueError("the name of an encoding, such as utf-8, cp1252 or shift_jis") from None
-    return name
-
-
-def _one_character(text: str) -> str:
-    if len(text) != 1 or not text.isascii() or text.isspace():
-        raise ValueError("one character")
-    return text
-
-
-def _bytes(value: object) -> int:
-    match = re.fullmatch(r"([\d.]+(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
-    count = match and int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
-    if not count:
-        raise ValueError("a size in bytes, such as 500MB or 8GiB")
-    return count
-
-
-Count = Annotated[int, _positive]
-Natural = Annotated[int, _not_negative]
-Positive = Annotated[float, _positive]
-Fraction = Annotated[float, _fraction]
-Bytes = Annotated[int, Any, _bytes]  # Any: the check also converts
-Spec = dict[str, Any]  # a _target_ and its arguments
-Target = Spec | str  # a dotted name is short for {_target_: name}
-Key = str | int
-Split = Spec | str | list[str] | Fraction | None
-DType = Literal["float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool", "str"]
-
-
-@dataclass(frozen=True)
-class FieldConfig:
-    key: Key | list[Key] | None = None
-    category: bool | str = False  # a name is that of the field whose vocabulary it shares
-    min_count: Count | None = None
-    max_size: Count | None = None
-    vocabulary: str | None = None
-    hash: Count | None = None
-    dtype: DType | None = None
-    shape: list[int] | None = None
-    fill: int | float | None = None
-    standardize: bool = False
-    unpack: bool = False
-    pad: bool = False
-    steps: list[int] | None = None
-
-    @property
-    def is_category(self) -> bool:
-        return bool(self.category or self.hash or self.vocabulary)
-
-    def keys(self, name: str) -> list[Key]:
-        return self.key if isinstance(self.key, list) else [name if self.key is None else self.key]
-
-    def owner(self, name: str) -> str:
-        """The field whose vocabulary this one uses."""
-        return self.category if isinstance(self.category, str) else name
-
-
-@dataclass(frozen=True)
-class CsvConfig:
-    separator: str | None = None
-    decimal: Literal[".", ","] | None = None
-    header: bool | None = None
-    encoding: Annotated[str, _encoding] | None = None
-    quote: Annotated[str, _one_character] | None = '"'
-
-
-@dataclass(frozen=True)
-class WindowConfig:
-    length: Count | None = None
-    stride: Count = 1
-
-
-@dataclass(frozen=True)
-class PatchConfig:
-    size: list[Count] | None = None
-    per_sample: Count = 1
-    fields: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class DataConfig:
-    train: Split = None
-    val: Split = None
-    test: Split = None
-    fields: dict[str, FieldConfig] = field(default_factory=dict)
-    layout: Literal["rows", "files"] = "rows"
-    on_error: Literal["fail", "skip"] = "fail"
-    batch_size: Count = 256
-    shuffle: bool = True
-    shuffle_buffer: Bytes = 512 * 2**20
-    fraction: Fraction = 1.0
-    reader: Target | None = None
-    transform: Target | None = None
-    collate: Target | None = None
-    workers: Natural = 0
-    locking: bool = True
-    csv: CsvConfig = CsvConfig()
-    cache: Literal[False] | str = "auto"
-    file_order: Literal["name", "natural"] = "name"
-    augment: Target | None = None
-    balance: Key | None = None
-    window: WindowConfig = WindowConfig()
-    patch: PatchConfig = PatchConfig()
-    module: Target | None = None
 
 
 @dataclass(frozen=True)
@@ -167,8 +33,8 @@ class OptimizerConfig:
 class TablesConfig:
     modules: list[str] = field(default_factory=list)
     optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] = "rowwise_adagrad"
-    lr: Annotated[float, _not_negative] = 0.02
-    init_scale: Annotated[float, _not_negative] | None = None
+    lr: NotNegative = 0.02
+    init_scale: NotNegative | None = None
     cache: Literal["auto", 0] | Bytes = "auto"
 
 
@@ -191,7 +57,7 @@ class SimulateConfig:
 
 @dataclass(frozen=True)
 class EmaConfig:
-    decay: Annotated[float, _below_one] = 0.999
+    decay: BelowOne = 0.999
     device: str = "cpu"
 
 
@@ -251,7 +117,7 @@ class Config:
     seed: Natural = 0
     model: Target | None = None
     transforms: list[Target] = field(default_factory=list)
-    data: DataConfig = DataConfig()
+    data: DataConfig = field(default_factory=DataConfig)
     task: TaskConfig = TaskConfig()
     optimizer: Target = field(default_factory=lambda: {"_target_": "torch.optim.AdamW", "lr": 1e-3})
     optimizers: dict[str, OptimizerConfig] = field(default_factory=dict)

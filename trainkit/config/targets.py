@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainkit.config.schema import Target
+from trainkit.config.kinds import Target
 from trainkit.errors import TrainkitError, one_line, suggest
 
 LATE = ("vocab", "width", "values", "ids", "total_steps")  # interpolations that only the data can answer

@@ -11,7 +11,7 @@ import numpy as np
 from trainkit.errors import TrainkitError, suggest
 
 if TYPE_CHECKING:  # Arrow is imported only where there are categories or tables
-    from trainkit.data.vocabularies import Coder, Vocabulary
+    from trainkit.data.ids.vocabularies import Coder, Vocabulary
 
 Arrays = dict[str, np.ndarray]
 _INLINE = 4096  # bytes; a larger vocabulary gets a file of its own
@@ -55,7 +55,7 @@ class Encoding:
         """`store` is given each large vocabulary, and a function for its arrays. What it returns stands in for it."""
 
         def entry(vocabulary: Vocabulary) -> Any:
-            from trainkit.data.words import to_arrays
+            from trainkit.data.ids.words import to_arrays
 
             if vocabulary.words.nbytes < _INLINE:
                 return vocabulary.words.to_pylist()
@@ -72,8 +72,8 @@ class Encoding:
         coders: dict[str, Coder] = {}
         stored: dict[str, Coder] = {}
         for name in saved.get("order", saved["vocabularies"]):
-            from trainkit.data.vocabularies import Hash, Vocabulary
-            from trainkit.data.words import from_arrays
+            from trainkit.data.ids.vocabularies import Hash, Vocabulary
+            from trainkit.data.ids.words import from_arrays
 
             entry = saved["vocabularies"].get(name)
             if isinstance(entry, dict):

@@ -8,11 +8,11 @@ from collections import defaultdict
 import numpy as np
 
 from trainkit.config.data import Fields
-from trainkit.config.schema import FieldConfig
-from trainkit.data.arrays import ArraySource
+from trainkit.config.data_schema import FieldConfig
 from trainkit.data.encoding import Encoding
-from trainkit.data.fields import Field
-from trainkit.data.stores import PartStore, Store
+from trainkit.data.sources.arrays import ArraySource
+from trainkit.data.stores.fields import Field
+from trainkit.data.stores.parts import PartStore, Store
 from trainkit.errors import TrainkitError
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def take_from_config(fields: Fields, encoding: Encoding, extending: bool) -> Non
                 f"{had or 'null'}, so ids would get other rows. Restore it."
             )
         if config.hash:
-            from trainkit.data.vocabularies import Hash
+            from trainkit.data.ids.vocabularies import Hash
 
             encoding.coders[name] = Hash(config.hash)
         elif config.vocabulary and config.owner(name) == name:
@@ -38,7 +38,7 @@ def take_from_config(fields: Fields, encoding: Encoding, extending: bool) -> Non
 
 
 def _take_file(name: str, path: str, encoding: Encoding, extending: bool) -> None:
-    from trainkit.data.vocabularies import from_file
+    from trainkit.data.ids.vocabularies import from_file
 
     key, old = f"data.fields.{name}.vocabulary", encoding.vocabularies.get(name)
     if old and not extending and not os.path.exists(os.path.expanduser(path)):
@@ -87,7 +87,7 @@ def _numeric(store: Store) -> dict[str, Field]:
 
 
 def _count_ids(source: ArraySource, names: list[str], owner: str, config: FieldConfig, encoding: Encoding) -> None:
-    from trainkit.data.vocabularies import Tally
+    from trainkit.data.ids.vocabularies import Tally
 
     assert isinstance(source.store, PartStore)
     tally, old = Tally(), encoding.vocabularies.get(owner)

@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainkit.config.schema import FieldConfig, Key
-from trainkit.data import words
-from trainkit.data.arrays import ArraySource
-from trainkit.data.columns import Skipped
-from trainkit.data.datasets import DatasetSource, is_indexed, item_of
+from trainkit.config.data_schema import FieldConfig
+from trainkit.config.kinds import Key
 from trainkit.data.files import File, data_files
-from trainkit.data.opening import Purpose, open_store
-from trainkit.data.readers.blocks import Request
-from trainkit.data.readers.formats import blocks
+from trainkit.data.ids import words
+from trainkit.data.readers.tabular.blocks import Request
+from trainkit.data.readers.tabular.formats import blocks
+from trainkit.data.sampling.windows import WindowStore
+from trainkit.data.sources.arrays import ArraySource
+from trainkit.data.sources.datasets import DatasetSource, is_indexed, item_of
 from trainkit.data.splits import Splits
-from trainkit.data.stores import PartStore
-from trainkit.data.windows import WindowStore
+from trainkit.data.stores.columns import Skipped
+from trainkit.data.stores.opening import Purpose, open_store
+from trainkit.data.stores.parts import PartStore
 from trainkit.errors import TrainkitError
 
 _AT_ONCE = 4096

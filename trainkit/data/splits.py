@@ -11,19 +11,22 @@ from torch.utils.data import DataLoader
 
 from trainkit.base import randomness
 from trainkit.config.data import Holdout
-from trainkit.config.schema import DataConfig, FieldConfig, Key
+from trainkit.config.data_schema import DataConfig, FieldConfig
+from trainkit.config.kinds import Key
 from trainkit.config.targets import Targets, call
-from trainkit.data import fitting, loaders, sampling
-from trainkit.data.arrays import ArraySource
-from trainkit.data.columns import Skipped
-from trainkit.data.datasets import DatasetSource, is_indexed
+from trainkit.data import fitting
 from trainkit.data.encoding import Encoding
 from trainkit.data.files import File, list_files, warn_of_order
-from trainkit.data.holdouts import Draw, held_out
-from trainkit.data.opening import Purpose, open_store
-from trainkit.data.order import choose
-from trainkit.data.selected import with_fields
-from trainkit.data.source import Reading, Source
+from trainkit.data.sampling import cutting
+from trainkit.data.sampling.holdouts import Draw, held_out
+from trainkit.data.sampling.order import choose
+from trainkit.data.sources import loaders
+from trainkit.data.sources.arrays import ArraySource
+from trainkit.data.sources.datasets import DatasetSource, is_indexed
+from trainkit.data.sources.selected import with_fields
+from trainkit.data.sources.source import Reading, Source
+from trainkit.data.stores.columns import Skipped
+from trainkit.data.stores.opening import Purpose, open_store
 from trainkit.errors import TrainkitError, listing, suggest
 
 log = logging.getLogger(__name__)
@@ -216,7 +219,7 @@ class Splits:
         if isinstance(source, ArraySource):
             is_own = name == "train" or self._holdout(name)
             grouped_by = [key for key in self._columns_of_settings() if key.endswith(".by") and is_own]
-            source = sampling.cut(source, grouped_by, overlapping=self._purpose(name).every_row)
+            source = cutting.cut(source, grouped_by, overlapping=self._purpose(name).every_row)
         if name != "train":
             return source
         if isinstance(source, ArraySource):
@@ -225,7 +228,7 @@ class Splits:
             source = self._fraction_of(source)
         if self.config.balance is not None:
             _require_length(source, "data.balance")
-            sampling.balance(source, self.config.balance)
+            cutting.balance(source, self.config.balance)
         return source
 
     def _announce(self, source: Source, rows: Source) -> None:
@@ -244,7 +247,7 @@ class Splits:
             kinds.append(f"{name} {field.dtype}{list(field.shape) or ''}" if is_number else f"{name} {field.kind}")
         log.info(f"{key}: {count} samples of {listing(kinds, 40)}")
         if self.encoding.vocabularies:
-            from trainkit.data import unseen
+            from trainkit.data.ids import unseen
 
             unseen.report(rows, from_weights=key == "data.train" and self._start == "weights")
 

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.base.devices import CPU
-from trainkit.base.transfers import Arriving
+from trainkit.base.transfers import PendingScalar
 from trainkit.base.world import World
 from trainkit.callback import Run
-from trainkit.data.source import Batch, MicroBatch
-from trainkit.engine.average import Average
+from trainkit.data.sources.source import Batch, MicroBatch
 from trainkit.engine.dense import DenseOptimizer
+from trainkit.engine.ema import EMA
 from trainkit.engine.finite import FiniteCheck
 from trainkit.engine.means import Means
 from trainkit.engine.optimizers import Optimizers
 from trainkit.engine.precision import LossScale
-from trainkit.parallel.ddp import Replication
+from trainkit.parallel.ddp import GradReducer
 from trainkit.placement.router import Frame, router
 from trainkit.tables.optimizer import RowOptimizer
 from trainkit.tasks.task import Moment, Result, Task, joined
@@ -50,7 +50,7 @@ class Phase:
 
     task: Task
     optimizers: Optimizers
-    replication: Replication | None
+    reducer: GradReducer | None
     prefix: str = ""  # of its logged values
 
 
@@ -63,7 +63,7 @@ class Training:
     phases: list[Phase]
     clip_norm: float | None
     loss_scale: LossScale | None
-    average: Average | None
+    average: EMA | None
 
     def __post_init__(self) -> None:
         self.optimizers = Optimizers(
@@ -130,7 +130,7 @@ class Engine:
 
     def compute_gradients(self, phase: Phase, batch: Weighed, step: int) -> float:
         """Leave the whole batch's gradient in every process, and return its loss."""
-        task, tables, replication, loss_scale = phase.task, self.tables, phase.replication, self.training.loss_scale
+        task, tables, reducer, loss_scale = phase.task, self.tables, phase.reducer, self.training.loss_scale
         self.keep_in_eval()
         phase.optimizers.zero_grad()
         losses = []
@@ -138,14 +138,14 @@ class Engine:
         for index, (micro_batch, share) in enumerate(batch.parts, 1):
             result = self._forward(task, micro_batch, training=True)
             loss = result.loss
-            losses.append((Arriving(loss), share))
+            losses.append((PendingScalar(loss), share))
             if result.scalars:
                 named = {phase.prefix + name: each for name, each in result.scalars.items()}
                 self._scalars.add(named, share, micro_batch.rows / batch.rows if task.weighting.is_sum else share)
             if index == len(batch.parts):
                 tables.end_forward()
-                if replication:
-                    replication.expect_last_backward()
+                if reducer:
+                    reducer.expect_last_backward()
             factor = share * loss_scale.value if loss_scale else share
             if loss.requires_grad:
                 tables.backward(loss if factor == 1 else loss.float() * factor)
@@ -154,8 +154,8 @@ class Engine:
             tables.end_forward()
         tables.end_backward()
         total = sum([each.read() * share for each, share in losses])
-        if replication:
-            total = replication.reduce(total)
+        if reducer:
+            total = reducer.reduce(total)
         self.finite.loss(total, step)
         return total
 
@@ -167,10 +167,10 @@ class Engine:
             if loss_scale and loss_scale.skips(norm):
                 return norm
         if unchecked := phase.optimizers.unchecked_gradients():
-            self.finite.gradients(unchecked, step, wait=measure or bool(loss_scale or phase.replication))
+            self.finite.gradients(unchecked, step, wait=measure or bool(loss_scale or phase.reducer))
         phase.optimizers.step(scale)
-        if phase.replication:
-            phase.replication.share_buffers()
+        if phase.reducer:
+            phase.reducer.share_buffers()
         return norm
 
     def _norm_and_scale(self, norm: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -196,8 +196,8 @@ class Engine:
 
         self.training.dense[0].optimizer.step(closure)
         phase.optimizers.advance()
-        if phase.replication:
-            phase.replication.share_buffers()
+        if phase.reducer:
+            phase.reducer.share_buffers()
         return losses[0]
 
     @contextlib.contextmanager
@@ -252,7 +252,7 @@ class Engine:
         return router().running(Frame.across(CPU, tuple(self.devices)))
 
     @contextlib.contextmanager
-    def lent_to_hooks(self) -> Iterator[None]:
+    def callback_context(self) -> Iterator[None]:
         """Between batches, code inside may use the model as if it were on one device. Every process must enter."""
         with self.tables.for_callbacks(), self.tables.forward_pass(training=False), self.routed():
             yield

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trainkit.base.transfers import Arriving
+from trainkit.base.transfers import PendingScalar
 from trainkit.errors import TrainkitError, listing
 from trainkit.internals import pytorch
 
@@ -17,7 +17,7 @@ class FiniteCheck:
     """Gradients on the host are checked at once. A card's verdict is read a step later, to save waiting."""
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[int, list[str], Arriving]] = []
+        self._waiting: list[tuple[int, list[str], PendingScalar]] = []
 
     def loss(self, loss: float, step: int) -> None:
         if self._waiting:
@@ -39,7 +39,7 @@ class FiniteCheck:
                 faulty.append(name)
         for named in on_cards.values():
             largest = torch.stack([each.float() for each in pytorch.norms(list(named.values()), math.inf)])
-            self._waiting.append((step, list(named), Arriving(largest)))
+            self._waiting.append((step, list(named), PendingScalar(largest)))
         if faulty or (wait and self._waiting):
             self._stop(faulty + self._arrived(), step, "before that step's update")
 

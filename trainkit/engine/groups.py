@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from trainkit.config.kinds import Spec
 from trainkit.config.paths import Tree, parent
-from trainkit.config.schema import OptimizerConfig, Spec
+from trainkit.config.schema import OptimizerConfig
 from trainkit.config.targets import Targets
 from trainkit.errors import TrainkitError
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
-from trainkit.config.schema import Target
+from trainkit.config.kinds import Target
 from trainkit.config.targets import Targets, call
 from trainkit.errors import TrainkitError
 from trainkit.internals import pytorch

@@ -9,7 +9,7 @@ from trainkit.base import randomness
 from trainkit.base.world import World
 from trainkit.config.schema import Config
 from trainkit.config.targets import Targets
-from trainkit.data.loaders import SampledSource
+from trainkit.data.sources.loaders import SampledSource
 from trainkit.data.splits import Splits
 from trainkit.errors import TrainkitError
 from trainkit.lightning import hooks

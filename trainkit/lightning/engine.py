@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trainkit.callback import Run
 from trainkit.checkpoint.reader import Checkpoint
-from trainkit.data.source import Batch, MicroBatch
+from trainkit.data.sources.source import Batch, MicroBatch
 from trainkit.engine.engine import Engine, Outcome, Phase, Stage, T, Training, Weighed
 from trainkit.errors import TrainkitError, suggest
 from trainkit.lightning import hooks
@@ -37,7 +37,7 @@ class LightningEngine(Engine):
         self._run: Run | None = None
         self._has_zeroed, self._place_in_epoch = False, 0
         if checkpoint:
-            with self.lent_to_hooks():
+            with self.callback_context():
                 self._state.load_own(checkpoint, resumes)
 
     def start_training(self, training: Training, kept_in_eval: list[nn.Module]) -> None:
@@ -222,7 +222,7 @@ class LightningEngine(Engine):
     def _hook(self, name: str, *arguments: Any) -> Any:
         returned = None
         if name in self.task.own:
-            with self.lent_to_hooks():
+            with self.callback_context():
                 returned = hooks.call(getattr(self.model, name), *arguments)
         if self._trainer.should_stop and self._run:
             self._run.stop()
@@ -238,7 +238,7 @@ class LightningEngine(Engine):
 
     def state_dict(self) -> dict[str, Any]:
         self._enter("train", self.task.batch_index)
-        with self.lent_to_hooks():
+        with self.callback_context():
             return super().state_dict() | {"lightning": self._state.state_dict()}
 
     def load_state_dict(self, saved: dict[str, Any], decode: Callable[[Any], Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkit.data.source import MicroBatch
+from trainkit.data.sources.source import MicroBatch
 from trainkit.engine.engine import Engine, Weighed
 from trainkit.errors import TrainkitError
 from trainkit.lightning.optimizers import Lent
@@ -22,9 +22,9 @@ class Manual(contextlib.ExitStack):
         super().__init__()
         _refuse_what_needs_our_step(task)
         self._engine, self._task, self._hook = engine, task, hook
-        self._replication = engine.training.phases[-1].replication
+        self._reducer = engine.training.phases[-1].reducer
         self._share, self._step, self._is_ours = 1.0, 0, False
-        for parameter in self._replication.parameters if self._replication else ():
+        for parameter in self._reducer.parameters if self._reducer else ():
             if parameter.requires_grad:
                 self.callback(parameter.register_post_accumulate_grad_hook(self._require_ours).remove)
 
@@ -34,14 +34,14 @@ class Manual(contextlib.ExitStack):
         self._engine.keep_in_eval()
         with contextlib.nullcontext() if batch.parts else metrics_rewound(self._task.model):
             loss = forward(batch.own[0]).loss.item()
-        if self._replication:
-            self._replication.share_buffers()
+        if self._reducer:
+            self._reducer.share_buffers()
         return self._engine.world.sum(loss * self._share)[0]
 
     def backward(self, loss: Tensor, *arguments: Any, **keywords: Any) -> None:
         """Gradients are summed over the processes at once, since the module may read or clip them next."""
         self._hook("on_before_backward", loss)
-        earlier = {each: each.grad for each in self._replication.parameters} if self._replication else {}
+        earlier = {each: each.grad for each in self._reducer.parameters} if self._reducer else {}
         for parameter in earlier:
             parameter.grad = None
         self._is_ours = True
@@ -49,7 +49,7 @@ class Manual(contextlib.ExitStack):
         self._is_ours = False
         with router().paused():
             value = loss.detach().sum().item() * self._share
-            self._engine.finite.loss(self._replication.reduce(value) if self._replication else value, self._step)
+            self._engine.finite.loss(self._reducer.reduce(value) if self._reducer else value, self._step)
             for parameter, grad in earlier.items():
                 if grad is not None:
                     parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)

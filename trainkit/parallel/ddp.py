@@ -69,7 +69,7 @@ def _into_buckets(parameters: Sequence[Tensor]) -> list[_Bucket]:
     return [_Bucket(each) for each in full]
 
 
-class Replication:
+class GradReducer:
     def __init__(
         self, parameters: Sequence[nn.Parameter], overlapped: Sequence[nn.Parameter], model: nn.Module, world: World
     ) -> None:

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from trainkit.base.nested import nbytes, tensors
 from trainkit.base.wrappers import wrap
-from trainkit.data.source import Batch, Source
+from trainkit.data.sources.source import Batch, Source
 from trainkit.engine.dense_state import sample_state
 from trainkit.engine.precision import PRECISIONS
 from trainkit.offload import slices, weights
 from trainkit.placement.recompute import Recompute
 from trainkit.plan import trace
 from trainkit.plan.costs import OptimizerCost
+from trainkit.probes.built import BuiltModel
 from trainkit.probes.process import ProbeFailed, apart
-from trainkit.probes.subject import Subject
 
 log = logging.getLogger(__name__)
 _LOOKED_AT = 32 << 20  # bytes of batches searched for the largest
@@ -38,14 +38,14 @@ def optimizer_cost(make: Callable[..., Any]) -> OptimizerCost:
 
 
 def trace_step(
-    subject: Subject, source: Source | None, processes: int, offloaded: Collection[str]
+    built: BuiltModel, source: Source | None, processes: int, offloaded: Collection[str]
 ) -> trace.Trace | None:
     """Record the allocations of one step. `offloaded` modules work on copies of their weights, as in training."""
     if source is None:
         log.warning("There is no data, so the plan leaves activations out. Set data.train to count them.")
         return None
     try:
-        return subject.probe(functools.partial(_record, offloaded), lambda: _largest_batch(subject, source, processes))
+        return built.probe(functools.partial(_record, offloaded), lambda: _largest_batch(built, source, processes))
     except ProbeFailed as failure:
         log.warning(f"The plan leaves activations out, because a test step on the CPU failed: {failure}.")
         return None
@@ -55,27 +55,27 @@ def _size(batches: Any) -> int:
     return sum(map(nbytes, tensors(batches)))
 
 
-def _largest_batch(subject: Subject, source: Source, processes: int) -> list[Batch]:
-    rows, parts = -(-source.reading.batch_size // processes), subject.config.trainer.micro_batches
+def _largest_batch(built: BuiltModel, source: Source, processes: int) -> list[Batch]:
+    rows, parts = -(-source.reading.batch_size // processes), built.config.trainer.micro_batches
     batches = source.peek(rows, parts)
     if source.varies and (count := min(64, _LOOKED_AT // max(1, _size(batches)))) > 1:
         batches = source.peek(rows, parts, count)
     return [max(batches, key=_size, default=[])]
 
 
-def _record(offloaded: Collection[str], subject: Subject, batches: list[Batch]) -> trace.Trace:
-    precision, micro_batches = PRECISIONS[subject.config.trainer.precision], batches[0][:2]
+def _record(offloaded: Collection[str], built: BuiltModel, batches: list[Batch]) -> trace.Trace:
+    precision, micro_batches = PRECISIONS[built.config.trainer.precision], batches[0][:2]
 
     def loss(fields: Any) -> Tensor:
-        with torch.autocast("cpu", precision, enabled=bool(precision)), torch.set_grad_enabled(subject.trains):
-            return subject.run(fields).loss
+        with torch.autocast("cpu", precision, enabled=bool(precision)), torch.set_grad_enabled(built.trains):
+            return built.run(fields).loss
 
-    for path in subject.selected("recompute"):
-        wrap(subject.inventory.modules[path], Recompute(changing=set()))
+    for path in built.selected("recompute"):
+        wrap(built.inventory.modules[path], Recompute(changing=set()))
     losses = [functools.partial(loss, each.fields) for each in micro_batches]
-    dense = [path for path in offloaded if path not in subject.tables]
-    for parameter in {each for path in dense for each in subject.inventory.modules[path].parameters(recurse=False)}:
+    dense = [path for path in offloaded if path not in built.tables]
+    for parameter in {each for path in dense for each in built.inventory.modules[path].parameters(recurse=False)}:
         if parameter.requires_grad:  # its gradient leaves the card at once
             parameter.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
-    with weights.lent(subject.inventory, dense, subject.selected("recompute")):
-        return trace.record(subject.inventory, losses, micro_batches)
+    with weights.lent(built.inventory, dense, built.selected("recompute")):
+        return trace.record(built.inventory, losses, micro_batches)

@@ -14,14 +14,14 @@ from trainkit.base.devices import CPU
 from trainkit.base.nested import is_record, leaves, map_tensors, tensors
 from trainkit.base.snapshot import Snapshot
 from trainkit.config.paths import label, parent, within
-from trainkit.data.source import Batch, Source
+from trainkit.data.sources.source import Batch, Source
 from trainkit.errors import TrainkitError, one_line
 from trainkit.parallel.dp import Arguments, containers, rows_of
 from trainkit.plan.shape_only import ShapeOnly
+from trainkit.probes.built import BuiltModel
 from trainkit.probes.process import ProbeFailed
 from trainkit.probes.splitting import warn_of_batch_norm, warn_of_buffers
 from trainkit.probes.steady import agree, steadily
-from trainkit.probes.subject import Subject
 
 log = logging.getLogger(__name__)
 _PROBE_ROWS = 6
@@ -36,22 +36,20 @@ class Verdict(NamedTuple):
     buffers: tuple[str, ...] = ()  # that depend on the rows, so that the first replica's differ from the batch's
 
 
-def choose(subject: Subject, source: Source | None, layout: Layout, offloaded: Collection[str]) -> dict[str, Verdict]:
+def choose(built: BuiltModel, source: Source | None, layout: Layout, offloaded: Collection[str]) -> dict[str, Verdict]:
     """Decide which modules DataParallel may replicate. Replicas of `offloaded` weights would fill the cards."""
     if source is None:
         raise TrainkitError("parallel.mode=dp tries a real batch to see what it may wrap. Set data.train.")
     rows = min(_PROBE_ROWS, source.reading.batch_size)
     try:
-        verdicts = subject.probe(functools.partial(_choose, layout, offloaded), lambda: source.peek(rows))
+        verdicts = built.probe(functools.partial(_choose, layout, offloaded), lambda: source.peek(rows))
     except ProbeFailed as failure:
         raise TrainkitError(
             f"parallel.mode=dp runs {rows} samples on the CPU to see what it may wrap, and that failed with {failure}. "
             "Run without parallel.mode=dp to see the traceback, or use parallel.mode=ddp."
         ) from failure
     wrapped = [path for path, verdict in verdicts.items() if verdict.is_wrapped]
-    if subject.trains and (
-        norms := [each for each in subject.batch_norms() if any(within(each, up) for up in wrapped)]
-    ):
+    if built.trains and (norms := [each for each in built.batch_norms() if any(within(each, up) for up in wrapped)]):
         warn_of_batch_norm(norms[0], "replica", "the first replica's running statistics are kept")
     if buffers := [name for verdict in verdicts.values() for name in verdict.buffers]:
         warn_of_buffers(buffers, "parallel.mode=dp")
@@ -60,29 +58,29 @@ def choose(subject: Subject, source: Source | None, layout: Layout, offloaded: C
     return verdicts
 
 
-def _choose(layout: Layout, offloaded: Collection[str], subject: Subject, batches: list[Batch]) -> dict[str, Verdict]:
+def _choose(layout: Layout, offloaded: Collection[str], built: BuiltModel, batches: list[Batch]) -> dict[str, Verdict]:
     def decide() -> dict[str, Verdict]:
-        judge, wanted = _Judge(subject, layout, offloaded, batches[0][0].fields), subject.config.parallel.modules
+        judge, wanted = _Judge(built, layout, offloaded, batches[0][0].fields), built.config.parallel.modules
         return judge.named(wanted) if isinstance(wanted, list) else judge.largest()
 
-    with ShapeOnly() if subject.config.command == "plan" else contextlib.nullcontext():
-        return steadily(subject.model, decide)
+    with ShapeOnly() if built.config.command == "plan" else contextlib.nullcontext():
+        return steadily(built.model, decide)
 
 
 class _Judge:
-    def __init__(self, subject: Subject, layout: Layout, offloaded: Collection[str], fields: Any) -> None:
-        self.inventory, self.layout = subject.inventory, layout
-        compiled = subject.selected("compile")
-        self.excluded = dict.fromkeys(subject.tables, "is a table") | {
+    def __init__(self, built: BuiltModel, layout: Layout, offloaded: Collection[str], fields: Any) -> None:
+        self.inventory, self.layout = built.inventory, layout
+        compiled = built.selected("compile")
+        self.excluded = dict.fromkeys(built.tables, "is a table") | {
             path: "is under trainer.compile" for each in compiled for path in self.inventory.tree.subtree(each)
         }
         self.excluded |= {path: "has its weights offloaded" for path in offloaded if path in self.inventory.holders}
         self.calls: dict[int, list[Arguments]] = defaultdict(list)
         self.load: Counter[int] = Counter()
         with contextlib.ExitStack() as stack:
-            for module in subject.model.modules():  # unbound, because scripted modules refuse the method
+            for module in built.model.modules():  # unbound, because scripted modules refuse the method
                 stack.enter_context(nn.Module.register_forward_pre_hook(module, self._called, with_kwargs=True))
-            subject.run(fields)
+            built.run(fields)
 
     def _called(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if len(self.calls[id(module)]) < 3:

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from trainkit.base.nested import tensors
 from trainkit.base.snapshot import Snapshot
-from trainkit.data.source import Batch, Source
+from trainkit.data.sources.source import Batch, Source
 from trainkit.errors import TrainkitError, listing
 from trainkit.internals import pytorch
+from trainkit.probes.built import BuiltModel
 from trainkit.probes.process import ProbeFailed
 from trainkit.probes.steady import agree, steadily
-from trainkit.probes.subject import Subject
 from trainkit.tasks.task import Moment
 from trainkit.tasks.weighting import Weighting
 
@@ -38,8 +38,8 @@ class _Outcome(NamedTuple):
         return agree(self.loss, other.loss) and all(map(agree, self.outputs[0], other.outputs[0]))
 
 
-def check_splitting(subject: Subject, source: Source, processes: int) -> None:
-    config = subject.config
+def check_splitting(built: BuiltModel, source: Source, processes: int) -> None:
+    config = built.config
     micro_batches, batch_size = config.trainer.micro_batches, source.reading.batch_size
     if batch_size < processes:
         raise TrainkitError(
@@ -48,11 +48,11 @@ def check_splitting(subject: Subject, source: Source, processes: int) -> None:
         )
     if processes == 1 and micro_batches == 1:
         return
-    if subject.task.weighting.assumes_rows:
+    if built.task.weighting.assumes_rows:
         log.info("task.weight=auto does not know this loss, and assumes that it is a mean over rows.")
-    if subject.trains and (norms := subject.batch_norms()):
+    if built.trains and (norms := built.batch_norms()):
         warn_of_batch_norm(norms[0], "part of a batch", "the first process's running statistics are kept")
-    has_state = subject.trains and bool(_buffers(subject))
+    has_state = built.trains and bool(_buffers(built))
     if config.command == "check" or batch_size == 1 or (config.parallel.allow_coupled and not has_state):
         return
     cause = (
@@ -63,8 +63,8 @@ def check_splitting(subject: Subject, source: Source, processes: int) -> None:
         return [each for parts in (1, 2) for each in source.peek(min(_PROBE_ROWS, batch_size), parts)]
 
     try:
-        tasks = *subject.turns.values(), subject.task
-        findings = [dataclasses.replace(subject, task=task).probe(_compare, read) for task in tasks]
+        tasks = *built.turns.values(), built.task
+        findings = [dataclasses.replace(built, task=task).probe(_compare, read) for task in tasks]
     except ProbeFailed as failure:
         log.warning(f"The model was not checked for rows that affect each other: a test on the CPU failed ({failure}).")
         return
@@ -101,9 +101,9 @@ def warn_of_batch_norm(path: str, part: str, kept: str) -> None:
     )
 
 
-def _buffers(subject: Subject) -> dict[str, Tensor]:
+def _buffers(built: BuiltModel) -> dict[str, Tensor]:
     """The buffers to compare, without those of batch norms, which have a warning of their own."""
-    modules = subject.inventory.modules.items()
+    modules = built.inventory.modules.items()
     others = ((path, module) for path, module in modules if not isinstance(module, pytorch.BatchNorm))
     found = (each for path, module in others for each in module.named_buffers(path, recurse=False))
     return {name: buffer for name, buffer in found if buffer.layout == torch.strided}
@@ -112,20 +112,20 @@ def _buffers(subject: Subject) -> dict[str, Tensor]:
 class _Comparison:
     """Runs a batch whole and in parts, each time from the model's first state."""
 
-    def __init__(self, subject: Subject, whole: Batch, split: Batch) -> None:
-        self.subject, self.whole, self.split = subject, whole, split
-        subject.task.moment = Moment(whole=whole[0].fields)
+    def __init__(self, built: BuiltModel, whole: Batch, split: Batch) -> None:
+        self.built, self.whole, self.split = built, whole, split
+        built.task.moment = Moment(whole=whole[0].fields)
 
     def _start(self) -> contextlib.AbstractContextManager[None]:
-        return Snapshot(self.subject.model, _buffers(self.subject).values()).rewound()
+        return Snapshot(self.built.model, _buffers(self.built).values()).rewound()
 
     def run(self, batch: Batch) -> _Outcome:
-        weighting = Weighting() if self.subject.config.command == "predict" else self.subject.task.weighting
+        weighting = Weighting() if self.built.config.command == "predict" else self.built.task.weighting
         weights = [weighting.of(each) for each in batch]
         outputs, loss = [], torch.zeros(())
         for micro_batch, share in zip(batch, weighting.shares(weights, sum(weights)), strict=True):
             with self._start():
-                result = self.subject.run(micro_batch.fields)
+                result = self.built.run(micro_batch.fields)
             outputs.append([each.detach() for each in tensors(result.output)])
             loss = loss + result.loss.detach() * share if share else loss
         return _Outcome(outputs, loss)
@@ -150,21 +150,21 @@ class _Comparison:
     def changed_buffers(self) -> list[str]:
         """The first part's buffers are the ones that DDP keeps, and that a second micro-batch starts from."""
         whole = self._buffers_after(self.whole)
-        splits = [self.split[:1], self.split] if self.subject.config.trainer.micro_batches > 1 else [self.split[:1]]
+        splits = [self.split[:1], self.split] if self.built.config.trainer.micro_batches > 1 else [self.split[:1]]
         others = [self._buffers_after(each) for each in splits]
         return [name for name in whole if not all(_alike(whole[name], each.get(name, whole[name])) for each in others)]
 
     def _buffers_after(self, batch: Batch) -> dict[str, Tensor]:
         with self._start():
             for micro_batch in batch:
-                self.subject.run(micro_batch.fields)
-            return {name: buffer.detach().clone() for name, buffer in _buffers(self.subject).items()}
+                self.built.run(micro_batch.fields)
+            return {name: buffer.detach().clone() for name, buffer in _buffers(self.built).items()}
 
     def reads(self, name: str) -> bool:
         """Whether garbage in this buffer changes the result."""
         before = self.run(self.whole)
         with self._start():
-            if (buffer := _buffers(self.subject).get(name)) is None:  # forward makes it
+            if (buffer := _buffers(self.built).get(name)) is None:  # forward makes it
                 return True
             buffer.data = buffer + (torch.nan if buffer.is_floating_point() else torch.ones_like(buffer) * (2**20 + 1))
             try:
@@ -179,12 +179,12 @@ def _alike(one: Tensor, other: Tensor) -> bool:
     return torch.allclose(one, other, rtol=max(1e-6, torch.finfo(one.dtype).eps), atol=1e-9, equal_nan=True)
 
 
-def _compare(subject: Subject, batches: list[Batch]) -> _Finding:
+def _compare(built: BuiltModel, batches: list[Batch]) -> _Finding:
     if not batches:
         return _Finding()
-    model, comparison = subject.model, _Comparison(subject, *batches)
+    model, comparison = built.model, _Comparison(built, *batches)
     finding = steadily(model, comparison.coupling)
-    changed = steadily(model, comparison.changed_buffers) if subject.trains and not finding.coupling else []
+    changed = steadily(model, comparison.changed_buffers) if built.trains and not finding.coupling else []
     read = steadily(model, lambda: set(filter(comparison.reads, changed)))
     model.eval()
     read |= steadily(model, lambda: set(filter(comparison.reads, set(changed) - read)))

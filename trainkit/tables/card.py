@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from trainkit.base.devices import simulator
-from trainkit.base.transfers import CARDS, Arriving, send
+from trainkit.base.transfers import CARDS, PendingScalar, send
 from trainkit.errors import TrainkitError, one_line
 from trainkit.internals import pytorch
 from trainkit.tables import card_operators, rules, watch
@@ -69,7 +69,7 @@ class CardStore(RowStore):
         self._watches = [watch.before_use(table.weight, self._empty_cache) for table in self._cached]
         self._only_read: dict[Table, list[Lookup]] = defaultdict(list)
         self._merged: tuple[list[Lookup], Runs, Tensor] | None = None  # the tables' lookups, their runs and sums
-        self._faults: Arriving | None = None
+        self._faults: PendingScalar | None = None
         self._has_updated, self._batches_without_cache = False, 0
 
     @staticmethod
@@ -104,7 +104,7 @@ class CardStore(RowStore):
 
     def end_forward(self) -> None:
         with self._working():
-            self._faults = Arriving(self._group.faults)
+            self._faults = PendingScalar(self._group.faults)
             if self._only_read:  # rows that are trained enter the cache when they are updated
                 self._admit(sort(self._group, self._only_read))
                 self._only_read.clear()
@@ -200,7 +200,7 @@ class CardStore(RowStore):
         if self._has_updated:
             self._group.hand_over_touched()
             self._has_updated = False
-        self._faults = Arriving(self._group.faults)
+        self._faults = PendingScalar(self._group.faults)
         self._report_faults()
 
     def close(self) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainkit.config.schema import Key, TaskConfig
+from trainkit.config.kinds import Key
+from trainkit.config.schema import TaskConfig
 from trainkit.errors import TrainkitError, listing
 from trainkit.tasks.task import pick
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkit.config.schema import Key
+from trainkit.config.kinds import Key
 from trainkit.errors import TrainkitError
 from trainkit.tasks.task import pick
 

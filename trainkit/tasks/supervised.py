@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainkit.config.schema import Key, TaskConfig
+from trainkit.config.kinds import Key
+from trainkit.config.schema import TaskConfig
 from trainkit.errors import TrainkitError
 from trainkit.tasks import sample_weights
 from trainkit.tasks.inputs import Inputs

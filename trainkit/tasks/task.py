@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainkit.config.schema import Key
+from trainkit.config.kinds import Key
 from trainkit.errors import TrainkitError, suggest
 from trainkit.tasks.weighting import Weighting
 

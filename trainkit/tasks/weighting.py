@@ -8,7 +8,7 @@ from torch import nn
 
 from trainkit.config.schema import TaskConfig
 from trainkit.config.targets import Targets
-from trainkit.data.source import MicroBatch
+from trainkit.data.sources.source import MicroBatch
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from trainkit.base.console import Progress, values_text
 from trainkit.base.signals import on_stop_signals
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.schema import Config
-from trainkit.data.source import Batch
+from trainkit.data.sources.source import Batch
 from trainkit.data.splits import Splits
 from trainkit.engine.engine import Engine, Outcome, Weighed
 from trainkit.errors import Interrupted, TrainkitError, listing

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from trainkit.base.nested import map_tensors, tensors
 from trainkit.base.world import World
-from trainkit.config.schema import Key, TaskConfig
+from trainkit.config.kinds import Key
+from trainkit.config.schema import TaskConfig
 from trainkit.config.targets import Targets
-from trainkit.data.source import Batch, Source
+from trainkit.data.sources.source import Batch, Source
 from trainkit.errors import TrainkitError, one_line, suggest
 from trainkit.internals import torchmetrics
+from trainkit.probes.built import BuiltModel
 from trainkit.probes.process import ProbeFailed
-from trainkit.probes.subject import Subject
 from trainkit.tasks.task import Result, pick
 
 _PROBE_ROWS = 2
@@ -39,19 +40,19 @@ class Metrics:
                 raise TrainkitError(f"task.metrics.{name} is a {type(metric).__name__}. Give a torchmetrics.Metric.")
             torchmetrics.keep_local(metric)
 
-    def rehearse(self, subject: Subject, source: Source) -> list[str] | None:
+    def rehearse(self, built: BuiltModel, source: Source) -> list[str] | None:
         """Refuse a metric that cannot take its inputs, in a probe. Returns the task's own scalars, if it ran."""
 
-        def work(subject: Subject, batches: list[Batch]) -> list[str] | None:
-            subject.set_mode(training=False)
+        def work(built: BuiltModel, batches: list[Batch]) -> list[str] | None:
+            built.set_mode(training=False)
             for micro_batch in batches[0] if batches else ():
                 with torch.no_grad():
-                    self.update(result := subject.run(micro_batch.fields), micro_batch.fields)
+                    self.update(result := built.run(micro_batch.fields), micro_batch.fields)
                 return list(result.scalars)
             return None
 
         with contextlib.suppress(ProbeFailed):  # validation will show what is wrong, if anything is
-            return subject.probe(work, lambda: source.peek(min(_PROBE_ROWS, source.reading.batch_size)))
+            return built.probe(work, lambda: source.peek(min(_PROBE_ROWS, source.reading.batch_size)))
         return None
 
     def reset(self) -> None:

@@ -137,7 +137,7 @@ class Run:
         """Call `on_validate`, and return what the first process logged there."""
         if not with_hook(self.callbacks, "on_validate"):
             return {}
-        with self._engine.lent_to_hooks():
+        with self._engine.callback_context():
             self._call("on_validate")
         return self._engine.world.gather(self._take_logged())[0]
 

@@ -17,8 +17,8 @@ from trainkit.checkpoint.reader import Checkpoint
 from trainkit.checkpoint.retention import Retention
 from trainkit.checkpoint.writer import NotFinite, Writer
 from trainkit.config.schema import Config, TaskConfig, TrainerConfig
-from trainkit.data.arrays import ArraySource
-from trainkit.data.source import Source
+from trainkit.data.sources.arrays import ArraySource
+from trainkit.data.sources.source import Source
 from trainkit.data.splits import Splits
 from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError, listing

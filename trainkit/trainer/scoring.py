@@ -9,7 +9,7 @@ from typing import Any
 
 from trainkit.base import randomness
 from trainkit.config.schema import Config
-from trainkit.data.source import Source
+from trainkit.data.sources.source import Source
 from trainkit.engine.engine import Engine, Stage
 from trainkit.engine.means import Means
 from trainkit.errors import TrainkitError, listing, suggest

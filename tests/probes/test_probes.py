@@ -1,0 +1,175 @@
+"""What runs before training cannot be seen from the training process."""
+
+import functools
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from models import mlp, seeded, vectors
+from support import DDP, SGD, like_plain, plan_of, warnings_of
+from torch import nn
+
+import trainkit
+
+MSE = "task.loss=torch.nn.MSELoss"
+PROBED = {
+    "plan": ("placement=sim:0",),
+    "splitting": ("trainer.micro_batches=2",),
+    "replicas": ("parallel.mode=dp", "simulate.devices=2"),
+}
+SEEN = []
+
+
+@functools.cache
+def large_constant():
+    return torch.cos(torch.arange(1 << 20) / 1000.0)
+
+
+class Marks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = mlp()
+        self.share_memory()
+
+    def forward(self, x):
+        SEEN.append(random.random())
+        self.inner[0].bias.data += 0.01 * len(x)
+        return self.inner(x) * 0.1 + large_constant()[:1].to(x.device)
+
+
+class Counted(torch.utils.data.Dataset):
+    def __init__(self):
+        self.calls, self.file = 0, open("numbers", "rb", buffering=0)  # noqa: SIM115
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return torch.full((4,), self.file.read(1)[0] / 100), torch.ones(1)
+
+
+class CountedSGD(torch.optim.SGD):
+    steps = 0
+
+    def step(self, closure=None):
+        CountedSGD.steps += 1
+        super().step()
+
+
+@pytest.mark.parametrize("probe", PROBED)
+def test_nothing_can_be_seen(probe):
+    large_constant.cache_clear()
+    SEEN.clear()
+    CountedSGD.steps = 0
+    Path("numbers").write_bytes(bytes(range(200)))
+    model, data = seeded(Marks), Counted()
+    words = "optimizer={_target_:test_probes.CountedSGD,lr:0}", "parallel.allow_coupled=true"
+    trainkit.run(*SGD, MSE, *words, *PROBED[probe], model=model, train=data)
+    calls, draws = 2 if probe == "splitting" else 1, random.Random(0)
+    assert [draws.random() for _ in range(calls)] == SEEN
+    assert (data.calls, data.file.tell(), CountedSGD.steps, large_constant()[0]) == (8, 8, 1, 1)
+    torch.testing.assert_close(model.inner[0].bias.cpu(), seeded(Marks).inner[0].bias + 0.08)
+
+
+class Signs(nn.Linear):
+    def forward(self, x):
+        with open("calls", "a") as file:
+            file.write("x")
+        return super().forward(x)
+
+
+def test_the_model_is_not_probed_where_nothing_depends_on_it():
+    trainkit.run(*SGD, MSE, "simulate.devices=1", "placement=cpu", model=Signs(4, 1), train=vectors(24))
+    trainkit.run(
+        *SGD, MSE, "trainer.micro_batches=2", "parallel.allow_coupled=true", model=Signs(4, 1), train=vectors(8)
+    )
+    assert Path("calls").read_text() == "x" * 5
+
+
+class Force(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.energy = nn.Sequential(nn.Linear(4, 6), nn.Softplus(), nn.Linear(6, 1, bias=False))
+
+    def forward(self, x):
+        x = x.detach().requires_grad_()
+        return -torch.autograd.grad(self.energy(x).sum(), x, create_graph=True)[0].sum(1, keepdim=True)
+
+
+@pytest.mark.parametrize("probe", PROBED)
+def test_a_model_that_differentiates_itself(probe, capsys):
+    like_plain(Force, vectors(), *PROBED[probe])
+    assert "Warning" not in capsys.readouterr().err
+
+
+class Talks(nn.Linear):
+    def forward(self, x):
+        torch.distributed.all_reduce(torch.ones(1))
+        return super().forward(x)
+
+
+def test_a_probe_never_talks_to_other_ranks(two_ranks):
+    run = two_ranks(lambda: trainkit.run(*SGD, MSE, *DDP, model=Talks(4, 1), train=vectors(16)))
+    assert run["steps"] == 2 and "was not checked" in warnings_of(run)
+
+
+@pytest.mark.slow
+def test_a_model_from_an_earlier_run_is_probed_again(cards):
+    model = mlp()
+    for card in cards:
+        run = trainkit.run(*SGD, MSE, f"placement={card}", model=model, train=vectors())
+        assert plan_of(run)["memory"][card]["activations"] and not warnings_of(run)
+
+
+@pytest.mark.slow
+def test_a_process_whose_children_cannot_run_a_backward_pass():
+    """As in a notebook that has trained on CUDA. Here the simulator starts without its precaution against that."""
+    script = """
+import os, torch, trainkit, trainkit.sim, models, support
+backward, torch.Tensor.backward = torch.Tensor.backward, lambda _: None
+trainkit.sim.start(1)
+torch.Tensor.backward = backward
+leaf = torch.ones((), requires_grad=True)
+leaf.backward()
+if not os.fork():
+    try:
+        leaf.backward()
+    except RuntimeError:
+        os._exit(7)
+    os._exit(0)
+assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+run = trainkit.run(*models.CLICKS, *models.TABLES, "placement.tower=sim:0")
+assert support.plan_of(run)["memory"]["sim:0"]["gradients"] and not support.warnings_of(run)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=200)
+
+
+class Centre(nn.Linear):
+    def __init__(self, reads):
+        super().__init__(4, 1)
+        self.reads = reads
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        centred = x - self.mean if self.reads == ("training" if self.training else "evaluation") else x
+        if self.training:
+            self.mean.lerp_(x.mean(0), 0.1)
+        return super().forward(centred)
+
+
+@pytest.mark.parametrize("reads", ["training", "evaluation", "never"])
+def test_a_buffer_that_notices_micro_batches(reads):
+    run = trainkit.run(*SGD, MSE, "trainer.micro_batches=2", model=Centre(reads), train=vectors())
+    assert ("changes the buffers mean" in warnings_of(run)) == (reads != "never")
+
+
+def test_a_buffer_that_notices_replicas_or_ranks(two_ranks):
+    replicas = trainkit.run(*SGD, MSE, *PROBED["replicas"], model=Centre("training"), train=vectors())
+    ranks = two_ranks(lambda: trainkit.run(*SGD, MSE, *DDP, model=Centre("training"), train=vectors()))
+    assert all("changes the buffers mean" in warnings_of(run) for run in (replicas, ranks))
+    normed = nn.utils.spectral_norm(nn.Linear(4, 1))  # every rank updates its buffers alike
+    assert not warnings_of(two_ranks(lambda: trainkit.run(*SGD, MSE, *DDP, model=normed, train=vectors())))

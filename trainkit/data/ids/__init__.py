@@ -1,0 +1,1 @@
+"""Raw ids, and the table rows that they stand for."""

@@ -1,0 +1,1 @@
+"""HDF5, with netCDF-4 and AnnData."""

@@ -1,0 +1,231 @@
+"""HDF5 files as columns. They are opened read-only, and nothing in them is unpickled."""
+
+import functools
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import h5py
+import numpy as np
+
+from trainkit.config.data_schema import DataConfig, FieldConfig
+from trainkit.config.kinds import Key
+from trainkit.data.files import Stamp, unchanged
+from trainkit.data.readers.hdf5 import conventions, direct
+from trainkit.data.readers.hdf5.checks import check_filters, keys_present, refuse_pandas, virtual_sources
+from trainkit.data.readers.hdf5.conventions import decoded
+from trainkit.data.stores.columns import BadData, Box, Column, Handles, Kind, Part, is_internal, key_of, objects, or_all
+from trainkit.errors import TrainkitError, listing, one_line, size, suggest
+
+LARGEST_SAMPLE = 4 << 30  # bytes
+SOURCE_KEYS, VOCABULARIES = "trainkit_keys", "trainkit_vocabularies"  # what `convert` adds to a file
+
+
+def open_file(path: str, locking: bool) -> h5py.File:
+    try:
+        return h5py.File(path, "r", locking=None if locking else False)
+    except OSError as error:
+        if "already open for write" in str(error):
+            raise TrainkitError(
+                f"{path} is marked as open for writing, as a live SWMR writer keeps it, so its rows may still change. "
+                f"Wait for the writer to close it. If the writer has crashed, run h5clear -s {path}."
+            ) from None
+        if "to lock" in str(error):
+            raise TrainkitError(
+                f"{path} is locked by a writer, or its file system has no locks ({one_line(error)}). "
+                "Close the writer, or set data.locking=false."
+            ) from None
+        state = "is truncated" if "truncated" in str(error) else "cannot be read as HDF5"
+        raise BadData(path, f"the file {state} ({one_line(error)})", "Replace it") from None
+
+
+def open_part(path: str, fields: Mapping[str, FieldConfig], data: DataConfig) -> Part:
+    stamp = Stamp.of(path)
+    with open_file(path, data.locking) as file, unchanged([stamp]):
+        try:
+            opened = _Opened(file, path, data)
+            found = {name: opened.columns(name, each) for name, each in or_all(fields, opened.default_fields).items()}
+        except (OSError, KeyError, RuntimeError) as error:
+            raise BadData(path, f"the file is damaged ({one_line(error)})", "Replace it") from None
+    lengths = {key: rows for group in found.values() for key, rows, _ in group if rows is not None}
+    if len(set(lengths.values())) > 1:
+        counts = listing(f"{key} has {rows}" for key, rows in lengths.items())
+        raise BadData(
+            path, f"the fields differ in length: {counts}", "If each file is one sample, set data.layout=files"
+        )
+    columns = {name: [column for *_, column in group] for name, group in found.items()}
+    stamps = stamp, *map(Stamp.of, sorted(opened.other_files - {path}))
+    return Part(path, next(iter(lengths.values()), 1), columns, stamps=stamps)
+
+
+class _Opened:
+    def __init__(self, file: h5py.File, path: str, data: DataConfig) -> None:
+        self._file, self._path, self._data = file, path, data
+        self._whole = data.layout == "files"  # otherwise the first axis counts samples
+        self._converted: dict[str, list[Key]] = json.loads(file.attrs[SOURCE_KEYS]) if SOURCE_KEYS in file.attrs else {}
+        self.other_files: set[str] = set()  # behind links and virtual datasets
+
+    def default_fields(self) -> list[str]:
+        if not (names := [name for name in self._file if isinstance(self._file.get(name), h5py.Dataset)]):
+            refuse_pandas(self._file, self._path)
+            keys = listing(keys_present(self._file))
+            raise TrainkitError(f"{self._path}: name what to read in data.fields. The keys are: {keys}.")
+        return names
+
+    def columns(self, name: str, config: FieldConfig) -> list[tuple[str, int | None, Column]]:
+        """A field's columns, each with its key and its length, which is None for one value that all rows share."""
+        keys = config.keys(name)
+        for stored in self._converted if is_internal(name) else [name]:
+            if self._converted.get(stored) == keys:
+                rows, column = self._column(name, stored, replace(config, unpack=False))
+                return [(stored, rows, replace(column, stacked=True))]
+        return [(str(key), *self._column(name, str(key), config)) for key in keys]
+
+    def _column(self, field: str, key: str, config: FieldConfig) -> tuple[int | None, Column]:
+        file = self._file
+        node, members = _walk(file, self._path, field, key)
+        if not isinstance(node, h5py.HLObject):
+            return _constant(node, self._whole)
+        attributes = node.attrs if h5py.h5a.get_num_attrs(node.id) else {}  # each look-up costs, in each file
+        words = file.get(f"{VOCABULARIES}/{key}") if self._converted else None
+        labels = conventions.labels(file, node, attributes, words) if config.is_category or words is not None else None
+        if isinstance(node, h5py.Group) and conventions.is_csr(node) and not self._whole:
+            return conventions.csr_column(node, functools.partial(_dataset, self._home(node), self._data.locking))
+        rows, column = self._dataset(self._codes(node, key) if isinstance(node, h5py.Group) else node, members, key)
+        column = replace(column, labels=labels, is_category=words is not None)
+        return rows, conventions.with_packing(column, attributes, config.unpack) if column.kind == "number" else column
+
+    def _codes(self, group: h5py.Group, key: str) -> h5py.Dataset:
+        if "codes" in group and "categories" in group:
+            return group["codes"]
+        refuse_pandas(self._file, self._path)
+        encoding = group.attrs.get("encoding-type")
+        fix = {
+            "csc_matrix": "Its rows cannot be read one by one, so save it again after .tocsr()",
+            "csr_matrix": "Read it with data.layout=rows",
+        }.get(encoding, f"Name one of its members ({listing(group)}), or store it densely")
+        what = f"a {encoding} group" if encoding else "a group"
+        raise TrainkitError(f"{self._path}: {key} is {what}, not a dataset. {fix}.")
+
+    def _home(self, node: h5py.HLObject) -> str:
+        home = self._path if node.id.fileno == self._file.id.fileno else node.file.filename
+        self.other_files.add(home)
+        return home
+
+    def _dataset(self, node: h5py.Dataset, members: list[str], key: str) -> tuple[int | None, Column]:
+        path, locking, dtype, shape = self._path, self._data.locking, node.dtype, node.shape
+        if shape is None:
+            raise BadData(path, f"{key} is empty")
+        for member in members:
+            dtype, shape = dtype.base[member], shape + dtype.shape
+        dtype, shape = dtype.base, shape + dtype.shape
+        if dtype.names:
+            names = listing(f"{key}/{name}" for name in dtype.names)
+            raise TrainkitError(f"{path}: {key} is compound. Name one of its fields: {names}.")
+        single = self._whole or not node.shape
+        row_shape = shape if single else shape[1:]
+        if math.prod(row_shape) * dtype.itemsize > LARGEST_SAMPLE and not self._data.patch.size:
+            limit = f"past the limit of {size(LARGEST_SAMPLE)} (4 GiB)"
+            raise BadData(path, f"one sample of {key} has shape {row_shape}, {limit}", "Use data.patch")
+        kind, element = _kind(dtype, row_shape, path, key)
+        check_filters(node, path, key)
+        self.other_files.update(virtual_sources(node, path, key, locking))
+        if not node.shape and not self._whole:
+            return _constant(functools.reduce(np.ndarray.__getitem__, members, np.asarray(node[()])), False, row_shape)
+
+        home = self._home(node)
+        dataset = functools.partial(_dataset, home, locking, node.name)
+        column = Column(
+            functools.partial(_read, dataset, tuple(members), single),
+            element,
+            () if kind == "ragged" else row_shape,
+            kind,
+            chunk_rows=node.chunks[0] if not single and node.chunks else 1,
+            read_box=functools.partial(_read_box, dataset, single) if shape == node.shape and not members else None,
+        )
+        return 1 if single else shape[0], direct.where_possible(column, node, dataset, home, single)
+
+
+def _walk(file: h5py.File, path: str, field: str, key: str) -> tuple[Any, list[str]]:
+    """Follow a key through groups, then compound fields. `@name`, or a last step that is neither, is an attribute."""
+    if (node := file.get(key)) is not None:
+        return node, []
+    route, _, attribute = key.partition("@")
+    steps = [step for step in route.split("/") if step]
+    node = file
+    members: list[str] = []
+    for index, step in enumerate(steps):
+        if isinstance(node, h5py.Group) and (link := node.get(step, getlink=True)) is not None:
+            if node.get(step) is None:
+                target = f"{getattr(link, 'filename', '')} {getattr(link, 'path', '')}".strip()
+                raise BadData(path, f"{key} is a link to {target}, which is missing", "Restore its target")
+            node = node[step]
+        elif isinstance(node, h5py.Dataset) and step in (_member_type(node, members).names or ()):
+            members.append(step)
+        else:
+            attribute = step if index == len(steps) - 1 and not attribute else "\0"
+            break
+    if not attribute:
+        return node, members
+    if attribute == "\0" or attribute not in node.attrs:
+        refuse_pandas(file, path)
+        hint = suggest(key, keys_present(file), "keys present").rstrip(".")
+        raise BadData(path, f"there is no key {key}. {hint}", f"Correct {key_of(field)}")
+    return node.attrs[attribute], []
+
+
+def _member_type(dataset: h5py.Dataset, members: list[str]) -> np.dtype:
+    return functools.reduce(lambda dtype, member: dtype[member].base, members, dataset.dtype.base)
+
+
+def _kind(dtype: np.dtype, row_shape: tuple[int, ...], path: str, key: str) -> tuple[Kind, np.dtype]:
+    if h5py.check_string_dtype(dtype):
+        return "text", np.dtype(object)
+    element = h5py.check_vlen_dtype(dtype)
+    if element is not None and not row_shape and np.dtype(element).kind in "biuf":
+        return "ragged", np.dtype(element)
+    if dtype.kind not in "biufc":
+        raise TrainkitError(
+            f"{path}: {key} holds {dtype} in shape {row_shape}, which is neither numbers nor text. Leave it out."
+        )
+    return "number", dtype
+
+
+def _constant(value: Any, whole: bool, shape: tuple[int, ...] | None = None) -> tuple[int | None, Column]:
+    array = np.asarray(value)
+    kind: Kind = "text" if array.dtype.kind in "OSU" else "number"
+    array = decoded(array) if kind == "text" else array
+    column = Column(
+        lambda _, start, stop: np.broadcast_to(array, (stop - start, *array.shape)), array.dtype, array.shape, kind
+    )
+    if whole or array.size == 1 or shape is not None:
+        return None, column
+    return len(array), replace(column, read=lambda _, start, stop: array[start:stop], shape=array.shape[1:])
+
+
+def _dataset(path: str, locking: bool, name: str, handles: Handles) -> h5py.Dataset:
+    file = handles.get(path, lambda: open_file(path, locking), h5py.File.close)
+    try:
+        return handles.get((path, name), lambda: file[name])
+    except KeyError:
+        raise OSError(f"{name} is gone") from None
+
+
+def _read_box(opened: Any, single: bool, handles: Handles, row: int, box: Box) -> np.ndarray:
+    return opened(handles)[(*[row] * (not single), ..., *box)]
+
+
+def _read(opened: Any, members: tuple[str, ...], single: bool, handles: Handles, start: int, stop: int) -> np.ndarray:
+    dataset = opened(handles)
+    if single and not dataset.shape and dataset.dtype.kind == "O":
+        values = objects([dataset[()]])
+    else:
+        values = np.asarray(dataset[()])[None] if single else dataset[start:stop]
+    for member in members:
+        values = values[member]
+    is_text = values.dtype.kind == "S" or (
+        values.dtype.kind == "O" and values.size and isinstance(values.flat[0], bytes | str)
+    )
+    return decoded(values) if is_text else values

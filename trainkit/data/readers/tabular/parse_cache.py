@@ -1,0 +1,141 @@
+"""Keeping parsed tables between runs, so that trials, resumes and the ranks of a machine parse them only once."""
+
+import contextlib
+import dataclasses
+import fcntl
+import functools
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import xxhash
+
+from trainkit.base.files import explaining
+from trainkit.config.data_schema import FieldConfig
+from trainkit.data.files import File
+from trainkit.data.readers.tabular.blocks import Request
+from trainkit.data.readers.tabular.parsed import Index, Parsed
+from trainkit.data.readers.tabular.parser import Parser
+from trainkit.data.stores.columns import Part
+
+log = logging.getLogger(__name__)
+
+_LARGEST_SHARE = 0.1  # of the disk
+_LONGEST_UNUSED = 30 * 24 * 3600  # seconds
+_SAMPLED = 1 << 16  # bytes at each end of a file, in case its file system keeps poor times
+_OURS = "[0-9a-f]" * 32
+
+
+def parts_of(files: Sequence[File], request: Request, cache: str | bool) -> list[Part]:
+    """Parse the files, or take them from the cache. Warnings from parsing are repeated either way."""
+    if folder := _folder(cache):
+        with explaining(folder, "Free some space there, or set data.cache to another folder."):
+            parsed, index = _cached(files, request, folder)
+    else:
+        with explaining(Path(tempfile.gettempdir()), "Free some space there, or set TMPDIR to another folder."):
+            parsed = Parsed(tempfile.TemporaryFile())  # noqa: SIM115 - `Parsed` closes it
+            index = Parser(parsed, request).parse(files, "")
+    for warning in index["warnings"]:
+        request.warn(warning)
+    request.skipped.records |= {str(record): record for record in index["skipped"]}
+    return parsed.parts(index)
+
+
+def _folder(cache: str | bool) -> Path | None:
+    if cache != "auto":
+        return Path(cache).expanduser() if isinstance(cache, str) else None
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trainkit")
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    log.warning(f"{folder} cannot be written, so tables are parsed anew in each run. Set data.cache to a folder.")
+    return None
+
+
+def _cached(files: Sequence[File], request: Request, folder: Path) -> tuple[Parsed, Index]:
+    """Open or make a cache entry. It is named by paths and settings, so a changed file replaces its old entry."""
+    fields = {name: _as_parsed(each) for name, each in request.fields.items()}
+    settings = fields, request.csv, request.skipped.allowed, request.every_row, request.optional
+    name = _digest(files, [os.path.realpath(file.path) for file in files], settings)
+    path, source = folder / f"{name}.parsed", _digest(_version(), *map(_state, files))
+    folder.mkdir(parents=True, exist_ok=True)
+    with _locked(path.with_suffix(".lock")):
+        with contextlib.suppress(FileNotFoundError):
+            parsed = Parsed(open(path, "rb"))  # noqa: SIM115
+            if index := parsed.index(source):
+                with contextlib.suppress(OSError):  # another user's
+                    path.touch()
+                log.info(f"{files[0].path}{' and others' * (len(files) > 1)}: already parsed, in {folder}")
+                return parsed, index
+        _evict(folder, path)
+        aside = folder / f"{name}.{os.urandom(4).hex()}.partial"
+        try:
+            parsed = Parsed(open(aside, "w+b"))  # noqa: SIM115
+            parsed.finish(index := Parser(parsed, request).parse(files, source))
+            with contextlib.suppress(FileNotFoundError):  # the cache has been cleared meanwhile
+                aside.replace(path)
+        finally:
+            aside.unlink(missing_ok=True)
+    return parsed, index
+
+
+def _as_parsed(config: FieldConfig) -> FieldConfig:
+    """A field's settings, without those that apply after parsing, so that a sweep over them shares one entry."""
+    category = config.category or config.is_category
+    return dataclasses.replace(
+        config, category=category, min_count=None, max_size=None, vocabulary=None, shape=None, steps=None
+    )
+
+
+def _digest(*things: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(things).encode())
+
+
+@functools.cache
+def _version() -> str:
+    """A digest of the readers' code, since another release may read a file differently."""
+    package = Path(__file__).parents[1]
+    return _digest(pa.__version__, *(each.read_bytes() for each in sorted(package.rglob("*.py"))))
+
+
+def _state(file: File) -> str:
+    with open(file.path, "rb") as opened:
+        found = os.fstat(opened.fileno())
+        ends = [os.pread(opened.fileno(), _SAMPLED, start) for start in (0, max(0, found.st_size - _SAMPLED))]
+    return _digest(found.st_size, found.st_mtime_ns, found.st_ctime_ns, *map(xxhash.xxh3_64_hexdigest, ends))
+
+
+@contextlib.contextmanager
+def _locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Hold a lock, if the file system has them. Without one, each process parses for itself, which is only slower."""
+    with open(path, "a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass
+        yield
+
+
+def _evict(folder: Path, own: Path) -> None:
+    """Remove what killed runs left, and the entries used longest ago. A run that has one open can still read it."""
+    for path in [own, *folder.glob(f"{own.stem}.*.partial")]:
+        path.unlink(missing_ok=True)
+    for path in folder.glob(f"{_OURS}.*.partial"):
+        with contextlib.suppress(OSError), _locked(folder / f"{path.name.partition('.')[0]}.lock", wait=False):
+            path.unlink()
+    room = _LARGEST_SHARE * shutil.disk_usage(folder).total
+    with contextlib.suppress(OSError):  # another run is doing the same
+        entries = {path: path.stat() for path in folder.glob(f"{_OURS}.parsed")}
+        for path, found in sorted(entries.items(), key=lambda entry: -entry[1].st_mtime):
+            room -= found.st_size
+            if room < 0 or found.st_mtime < time.time() - _LONGEST_UNUSED:
+                path.unlink()
+                path.with_suffix(".lock").unlink(missing_ok=True)

@@ -1,0 +1,141 @@
+"""Parsing tables, a block at a time, into a `Parsed` file."""
+
+import dataclasses
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainkit.base.console import Progress
+from trainkit.config.data_schema import FieldConfig
+from trainkit.data.files import File
+from trainkit.data.ids import words
+from trainkit.data.readers.tabular.blocks import Block, Request
+from trainkit.data.readers.tabular.formats import blocks
+from trainkit.data.readers.tabular.parsed import Extent, Index, Parsed, PartEntry
+from trainkit.data.readers.tabular.values import FieldReader, Values
+from trainkit.data.stores.columns import Skipped, key_of
+
+_WAITING = 256 << 20  # bytes of ids, over all fields, that may wait to be numbered
+_ANNOUNCED = 32 << 20  # bytes; a smaller table is parsed before anyone wonders
+
+
+class Parser:
+    def __init__(self, out: Parsed, request: Request) -> None:
+        self._out, self._warnings = out, list[str]()
+        self._request = dataclasses.replace(
+            request, warn=self._warnings.append, skipped=Skipped(request.skipped.allowed)
+        )
+        self._readers: dict[str, FieldReader] = {}
+        owners = {each.owner(name) for name, each in request.fields.items() if each.is_category and not each.hash}
+        self._dictionaries = {name: words.Dictionary(_WAITING // max(len(owners), 16)) for name in sorted(owners)}
+        self._codes: dict[str, list[tuple[int, int]]] = defaultdict(list)  # where they are, and how many
+
+    def parse(self, files: Sequence[File], source: str) -> Index:
+        sizes, done, parts = [os.path.getsize(file.path) for file in files], 0, []
+        total = sum(sizes)
+        with Progress("parsing, in MB", total // 10**6, visible=total > _ANNOUNCED) as progress:
+            for file, size in zip(files, sizes, strict=True):
+                row = 0
+                for block in blocks(file, self._request):
+                    parts += self._parts(file.path, block, row)
+                    row += len(block.lines)
+                    progress.advance((done + block.position) // 10**6)
+                    if total > _ANNOUNCED:
+                        progress.note(f"parsing {file.path}: {(done + block.position) / total:.0%}", every=10)
+                done += size
+        labels = {name: self._sort(name, files[0].path) for name in list(self._dictionaries)}
+        pa.default_memory_pool().release_unused()
+        skipped = list(self._request.skipped.records.values())
+        return Index(source=source, parts=parts, labels=labels, warnings=self._warnings, skipped=skipped)
+
+    def _parts(self, path: str, block: Block, first_row: int) -> list[PartEntry]:
+        if not self._readers:  # the first file settles which fields there are
+            fields = {name: self._request.fields.get(name, FieldConfig()) for name in block.cells}
+            self._request = dataclasses.replace(self._request, fields=fields, optional=())
+            self._readers = {name: FieldReader(name, each, self._request.skipped) for name, each in fields.items()}
+        good = np.ones(len(block.lines), bool)
+        values = {name: reader.read(path, block, good) for name, reader in self._readers.items()}
+        if not good.any():
+            return []
+        lines = block.lines[good]
+        seams = np.unique(np.searchsorted(lines, block.seams))
+        entry = PartEntry(
+            file=path,
+            rows=len(lines),
+            first_row=first_row,
+            seams=seams[(seams > 0) & (seams < len(lines))].tolist(),
+            gaps=np.unique(np.searchsorted(lines, [*block.dropped, *block.lines[~good]])).tolist(),
+            fields={name: self._store(name, each, good) for name, each in values.items()},
+        )
+        return [entry]
+
+    def _store(self, name: str, values: Values, good: np.ndarray) -> Extent:
+        config, flat, lengths = self._readers[name].config, values.flat, values.lengths
+        extent = Extent(kind="number", dtype="", shape=[], floating=values.is_floating)
+        if lengths is not None:
+            flat, lengths = flat if good.all() else flat.take(np.flatnonzero(good.repeat(lengths))), lengths[good]
+            extent["kind"], extent["shape"] = "ragged", [int(lengths.max())]
+            extent["bounds"] = self._out.append(np.concatenate([[0], lengths.cumsum()]).astype(np.int64))
+        elif isinstance(config.key, list):
+            extent["shape"] = [len(config.key)]
+            flat = flat.take(np.arange(len(flat)).reshape(-1, len(good)).T[good].reshape(-1))
+        elif not good.all():
+            flat = flat.take(np.flatnonzero(good))
+
+        if config.hash:
+            encoded = flat.dictionary_encode()
+            flat, extent["hashed"] = words.hashed(encoded.dictionary, config.hash)[encoded.indices.to_numpy()], True
+        elif config.is_category:
+            extent["dtype"], extent["labels"] = "<i4", config.owner(name)
+            self._dictionaries[config.owner(name)].add(flat, functools.partial(self._store_codes, extent))
+            return extent
+        elif not isinstance(flat, np.ndarray):
+            arrays = words.to_arrays(flat)
+            flat, extent["bounds"] = arrays["text"], self._out.append(arrays["offsets"])
+            extent["kind"], extent["shape"] = "text", [len(flat) // (8 * int(good.sum()))]
+        extent["dtype"], extent["start"] = flat.dtype.str, self._out.append(flat)
+        return extent
+
+    def _store_codes(self, extent: Extent, codes: np.ndarray) -> None:
+        extent["start"] = self._out.append(codes)
+        self._codes[extent["labels"]].append((extent["start"], len(codes)))
+
+    def _sort(self, name: str, path: str) -> dict[str, int]:
+        """Put a field's words in the order of a vocabulary, and renumber its codes to match."""
+        dictionary = self._dictionaries.pop(name)
+        dictionary.flush()
+        order = words.in_order(dictionary.words)
+        ranks = np.empty(len(order), np.int32)
+        ranks[order] = np.arange(len(order))
+        for start, count in self._codes[name]:
+            self._out.write(start, ranks.take(self._out.read(start, np.int32, count)))
+        self._warnings += _mangled_ids(dictionary.words, f"{key_of(name)}: {path}")
+        arrays = words.to_arrays(dictionary.words.take(order))
+        return {"count": len(order), **{part: self._out.append(each) for part, each in arrays.items()}}
+
+
+def _mangled_ids(ids: words.Words, where: str) -> list[str]:
+    found, pointed = [], ids.filter(pc.match_substring(ids, "."))
+    if len(rounded := pointed.filter(pc.match_substring_regex(pointed, r"^[0-9]\.[0-9]+[eE]\+[0-9]+$"))):
+        found.append(
+            f"{where} has ids such as {rounded[0].as_py()}, which were saved as floats and may have lost digits. "
+            "Save that column as text or as integers."
+        )
+    floats = pointed.filter(pc.not_equal(words.as_integers(pointed), pointed))
+    if len(floats) and len(both := floats.filter(pc.is_in(words.as_integers(floats), ids))):
+        found.append(
+            f"{where} has ids both with and without a point, such as {both[0].as_py()}, which training gives a row "
+            "each. pandas writes integers as floats once a column has a gap; give it the type Int64 before saving."
+        )
+    bracketed = ids.filter(pc.starts_with(ids, "["))
+    if len(lists := bracketed.filter(pc.match_substring_regex(bracketed, r"""(?s)^\[.*[\s,'"].*\]$"""))):
+        found.append(
+            f"{where} has cells such as {lists[0].as_py()[:80]}, and each is read as one id. If they are lists, save "
+            "the table as Parquet or JSON Lines, which can hold those."
+        )
+    return found

@@ -1,0 +1,124 @@
+"""Cutting the text of a CSV between its rows, which a quoted cell can spread over several lines.
+
+Arrow reads a quote that never closes without a word, and makes one cell of all the rows that follow.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trainkit.data.readers.tabular.dialect import Dialect
+from trainkit.errors import TrainkitError
+
+_LONGEST_RECORD = 64 << 20  # characters
+_FEWEST_LINES = 2048  # each column costs a little in each batch, so a wide table needs long ones
+_LONGEST_BATCH = 256 << 20  # characters
+_NO_QUOTING = "If quotes in this file are plain characters, set data.csv.quote=null."
+
+
+@dataclass
+class Records:
+    """A piece of text that holds whole rows."""
+
+    first: int  # line
+    stop: int
+    text: str = ""
+    seams: list[int] = field(default_factory=list)  # lines at which a block of the file began
+    continued: set[int] = field(default_factory=set)  # lines that only continue a cell
+
+    def first_lines(self) -> np.ndarray:
+        return np.delete(np.arange(self.first, self.stop), np.fromiter(self.continued, int) - self.first)
+
+    def lines_like(self, pattern: str) -> Iterator[tuple[int, str]]:
+        """The number and text of each row of one line that matches."""
+        text, place, line = "\n" + self.text, 0, self.first
+        for match in re.finditer(rf"\n({pattern})(?=\n)", text):
+            place, line = match.start(), line + text.count("\n", place, match.start())
+            if self.continued.isdisjoint((line, line + 1)):
+                yield line, match[1]
+
+
+def whole_records(
+    path: str, texts: Iterator[str], dialect: Dialect, quote: str | None, warn: Callable[[str], None]
+) -> Iterator[Records]:
+    batch, pieces, held = Records(dialect.skip + 1, dialect.skip + 1), [], ""
+    doubts: dict[str, str] = {}  # the first of each kind
+    for index, text in enumerate(texts):
+        held += (text if index else text.split("\n", dialect.skip)[-1]).replace(dialect.separator, dialect.mark)
+        found = _scan(held, dialect.mark, quote)
+        if found.unclosed is not None and len(held) > _LONGEST_RECORD:
+            break
+        if found.unclosed is None and held:
+            batch.continued.update(_continued(path, held, found, batch.stop, dialect, doubts))
+            batch.seams.append(batch.stop)
+            pieces.append(held)
+            batch.stop, held = batch.stop + held.count("\n"), ""
+        if batch.stop - batch.first >= _FEWEST_LINES or sum(map(len, pieces)) > _LONGEST_BATCH:
+            batch.text = "".join(pieces)
+            yield batch
+            batch, pieces = Records(batch.stop, batch.stop), []
+    if held:
+        list(_continued(path, held, found, batch.stop, dialect, doubts))  # the mistake may be an earlier quote
+        line = batch.stop + held.count("\n", 0, found.unclosed)
+        raise TrainkitError(
+            f"{path}, line {line}: a quote opens a cell and never closes, which would swallow the rows after it. "
+            f"Close it. {_NO_QUOTING}"
+        )
+    for doubt in doubts.values():
+        warn(f"{doubt} {_NO_QUOTING}")
+    if pieces:
+        batch.text = "".join(pieces)
+        yield batch
+
+
+@dataclass
+class _Quotes:
+    """The quoted cells of some text. All places are offsets in that text."""
+
+    spans: list[tuple[int, int]] = field(default_factory=list)  # of the cells with a line break in them
+    unclosed: int | None = None
+    loose: list[tuple[int, int]] = field(default_factory=list)  # of the cells that go on after their closing quote
+
+
+def _scan(text: str, separator: str, quote: str | None) -> _Quotes:
+    found = _Quotes()
+    if not quote or quote not in text:
+        return found
+    s, q = re.escape(separator), re.escape(quote)
+    ends_cell = rf"(?= *[{s}\n])"
+    # A quote opens a cell only at its start. Anywhere else it is a character like any other.
+    plain = re.compile(rf"(?:[^{q}]++|(?<=[^{s}\n]){q}|{q}(?:[^{q}\n]++|{q}{q})*+{q}{ends_cell})*+")
+    quoted = re.compile(rf"{q}(?:[^{q}]++|{q}{q})*+{q}({ends_cell})?")
+    place = 0
+    while (passed := plain.match(text, place)) and passed.end() < len(text):
+        if not (cell := quoted.match(text, passed.end())):
+            found.unclosed = passed.end()
+            break
+        if "\n" in cell[0]:
+            found.spans.append(cell.span())
+        if cell[1] is None:
+            found.loose.append(cell.span())
+        place = cell.end()
+    return found
+
+
+def _continued(
+    path: str, text: str, found: _Quotes, line: int, dialect: Dialect, doubts: dict[str, str]
+) -> Iterator[int]:
+    place, loose = 0, set(found.loose)
+    for start, stop in sorted({*found.spans, *found.loose[:1]}):
+        place, line = start, line + text.count("\n", place, start)
+        last = line + text.count("\n", start, stop)
+        yield from range(line + 1, last + 1)
+        lines = filter(None, text[text.rfind("\n", 0, start) + 1 : text.find("\n", stop)].split("\n"))
+        if (start, stop) in loose and last > line:
+            raise TrainkitError(
+                f"{path}, line {line}: a quote opens a cell, and the next one is in the middle of a cell on line "
+                f"{last}, which would swallow the rows between. Close it. {_NO_QUOTING}"
+            )
+        if (start, stop) in loose:
+            doubts.setdefault("loose", f"{path}, line {line}: a cell goes on after its quotes, which are dropped.")
+        elif all(each.count(dialect.mark) == len(dialect.names) - 1 for each in lines):
+            doubts.setdefault("rows", f"{path}, line {line} to line {last} look like rows, but quotes make them one.")

@@ -1,0 +1,1 @@
+"""Which samples make up a split and an epoch, and in what order."""

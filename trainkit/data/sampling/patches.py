@@ -1,0 +1,156 @@
+"""`data.patch`: each sample is a box, cut at one place from the last axes of several fields."""
+
+import abc
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from trainkit.config.data_schema import PatchConfig
+from trainkit.data.files import unchanged
+from trainkit.data.stores.columns import GOOD, BadData, Box, Column, Handles, Part, Rows, within
+from trainkit.data.stores.fields import reshaped
+from trainkit.data.stores.parts import PartStore, Store, unreadable
+from trainkit.errors import TrainkitError, listing, suggest
+
+Shape = tuple[int, ...]
+
+
+class PatchStore(Store):
+    def __init__(self, base: PartStore, wholes: np.ndarray, config: PatchConfig) -> None:
+        """`wholes` are the samples of `base` that patches are cut from."""
+        self.base, self.wholes, self.size = base, wholes, tuple(config.size or ())
+        self.encoding, self.skipped, self.fields = base.encoding, base.skipped, dict(base.fields)
+        axes = len(self.size)
+        fit = [name for name, field in base.fields.items() if field.kind == "varying" and len(field.shape) >= axes]
+        self._cut = config.fields or fit
+        if misfit := next((name for name in self._cut or ["each field"] if name not in fit), None):
+            raise TrainkitError(
+                f"data.patch: {misfit} is missing, or has fewer than the {axes} axes of data.patch.size. "
+                f"{suggest(misfit, fit, 'fields with enough')} If each file is one sample, set data.layout=files."
+            )
+        for name in self._cut:
+            field = base.fields[name]
+            shape = reshaped((*field.shape[:-axes], *self.size), name, field.config, "data.patch")
+            self.fields[name] = replace(field, kind="number", shape=shape)
+
+    @abc.abstractmethod
+    def whole_of(self, samples: np.ndarray) -> np.ndarray:
+        """For each patch, the place among `wholes` of the sample that it is cut from."""
+
+    @abc.abstractmethod
+    def _corner(self, sample: int, shape: Shape) -> Shape: ...
+
+    def box(self, sample: int, shape: Shape) -> Box:
+        """Where a patch lies in its whole. It is smaller than `size` if the whole is."""
+        corner = self._corner(sample, shape)
+        return tuple(slice(at, min(at + side, end)) for at, side, end in zip(corner, self.size, shape, strict=True))
+
+    def groups(self, samples: np.ndarray, key: str) -> np.ndarray:
+        return self.base.groups(self.wholes, key)[self.whole_of(samples)]
+
+    def read(self, samples: np.ndarray, names: Collection[str] | None = None, threads: int = 1) -> Rows:
+        wholes, names = self.wholes[self.whole_of(samples)], self.fields if names is None else names
+        patches = {name: self.fields[name].empty(len(samples)) for name in names if name in self._cut}
+        out = self.base.read(wholes, [name for name in names if name not in patches]) | patches
+        for index, sample in enumerate(samples.tolist()):
+            ((part, rows),) = self.base.runs(wholes[index : index + 1])
+            try:
+                if part:
+                    self._read_patch(part, int(rows[0]), sample, {name: each[index] for name, each in patches.items()})
+            except BadData as bad:
+                self.skipped.add(bad)
+                out[GOOD][index] = False
+        return {name: out[name] for name in (*names, GOOD) if name in out}
+
+    def _read_patch(self, part: Part, row: int, sample: int, out: Rows) -> None:
+        box = self.box(sample, self.shape_of(part))
+        extent = tuple(each.stop - each.start for each in box)
+        with unchanged(part.stamps), Handles() as handles:
+            for name, target in out.items():
+                field, columns = self.fields[name], part.columns[name]
+                try:
+                    raws = [_read_box(column, handles, row, box)[None] for column in columns]
+                except OSError as error:
+                    raise unreadable(part, name, error) from None
+                target = target.reshape(1, -1, *self.size)
+                values = target if extent == self.size else np.empty((1, target.shape[1], *extent), field.dtype)
+                for reason, fix in field.numbers(raws, columns, self.encoding, values).values():
+                    raise BadData(part.file, reason, fix, self.base.row_number(part, row))
+                if values is not target:
+                    target[:] = 0
+                    within(target, map(slice, extent))[:] = values
+
+    def shape_of(self, part: Part) -> Shape:
+        """The lengths of the axes that are cut, which all fields must share."""
+        axes, shapes = len(self.size), {name: part.columns[name][0].shape for name in self._cut}
+        if len(found := {each.shape[-axes:] for name in self._cut for each in part.columns[name]}) > 1:
+            reason = "the fields of a patch differ in shape: " + listing(f"{n} has {s}" for n, s in shapes.items())
+            raise BadData(part.file, reason, f"Make their last {axes} axes agree, with any channels first")
+        for name, shape in shapes.items():
+            if math.prod(shape[:-axes]) * len(part.columns[name]) != math.prod(self.base.fields[name].shape[:-axes]):
+                raise BadData(part.file, f"{name} has shape {shape}, with other channels than the other files")
+        shape = found.pop()
+        if any(side > length for side, length in zip(self.size, shape, strict=True)):
+            self.fields[self._cut[0]].warn_once(
+                "small",
+                f"data.patch.size={list(self.size)} is larger than {part.file}, which has {list(shape)}. Its patches "
+                "are padded with zeros, as are those of any other small sample.",
+            )
+        return shape
+
+
+def _read_box(column: Column, handles: Handles, row: int, box: Box) -> np.ndarray:
+    if column.read_box:
+        return column.read_box(handles, row, box)
+    return within(column.read(handles, row, row + 1)[0], box)
+
+
+class RandomPatches(PatchStore):
+    """For training. A patch's place depends only on the seed, the epoch and its number."""
+
+    def __init__(self, base: PartStore, wholes: np.ndarray, config: PatchConfig, seed: int, epoch: int = 0) -> None:
+        super().__init__(base, wholes, config)
+        self._config, self._seed, self._epoch = config, seed, epoch
+        self.samples = len(wholes) * config.per_sample
+
+    def in_epoch(self, epoch: int) -> "RandomPatches":
+        return RandomPatches(self.base, self.wholes, self._config, self._seed, epoch)
+
+    def whole_of(self, samples: np.ndarray) -> np.ndarray:
+        return samples // self._config.per_sample
+
+    def _corner(self, sample: int, shape: Shape) -> Shape:
+        room = np.maximum(0, np.subtract(shape, self.size))
+        return tuple(np.random.default_rng([self._seed, self._epoch, sample, 2]).integers(room + 1).tolist())
+
+
+class GridPatches(PatchStore):
+    """Patches that cover each whole. Along each axis, the last is moved back to end at the edge."""
+
+    def __init__(self, base: PartStore, wholes: np.ndarray, config: PatchConfig, overlapping: bool) -> None:
+        super().__init__(base, wholes, config)
+        self._strides = [max(1, side // 2) if overlapping else side for side in self.size]
+        self.shapes = [shape for part, rows in base.runs(wholes) for shape in [self._shape_if_good(part)] * len(rows)]
+        self.firsts = np.cumsum([0, *(math.prod(self._counts(shape)) if shape else 0 for shape in self.shapes)])
+        self.samples = int(self.firsts[-1])
+
+    def _shape_if_good(self, part: Part | None) -> Shape:
+        try:
+            return self.shape_of(part) if part else ()
+        except BadData as bad:
+            self.skipped.add(bad)
+            return ()
+
+    def _counts(self, shape: Shape) -> list[int]:
+        axes = zip(shape, self.size, self._strides, strict=True)
+        return [max(0, math.ceil((length - side) / stride)) + 1 for length, side, stride in axes]
+
+    def whole_of(self, samples: np.ndarray) -> np.ndarray:
+        return self.firsts.searchsorted(samples, "right") - 1
+
+    def _corner(self, sample: int, shape: Shape) -> Shape:
+        steps = np.unravel_index(sample - self.firsts[self.whole_of(np.array(sample))], self._counts(shape))
+        room = np.maximum(0, np.subtract(shape, self.size))
+        return tuple(np.minimum(np.multiply(steps, self._strides), room).tolist())

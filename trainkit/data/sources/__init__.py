@@ -1,0 +1,1 @@
+"""Where batches come from: files, Datasets, DataLoaders and streams."""

@@ -1,0 +1,1 @@
+"""Samples by number, whichever files hold them."""

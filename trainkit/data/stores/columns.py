@@ -1,0 +1,161 @@
+"""What every file format is reduced to: parts, each with some rows of named columns."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from trainkit.config.data_schema import FieldConfig
+from trainkit.data.files import Stamp
+from trainkit.errors import TrainkitError
+
+if TYPE_CHECKING:
+    from trainkit.data.ids.words import Labels
+
+# All but the first are read as arrays of objects. Ragged rows are lists, and varying ones have any number of axes.
+Kind = Literal["number", "text", "ragged", "varying"]
+Rows = dict[str, np.ndarray]
+Spans = list[tuple[int, int]]  # the start and stop of runs of consecutive rows
+Box = tuple[slice, ...]  # of the last axes of one row
+GOOD = "\0good"  # an entry of `Rows` that marks which rows to keep
+
+
+class BadData(TrainkitError):
+    """A sample or file that `data.on_error=skip` may leave out."""
+
+    def __init__(
+        self, file: str, reason: str, fix: str = "Repair it", row: int | None = None, unit: str = "row"
+    ) -> None:
+        self.record = {"file": file, **({} if row is None else {unit: row}), "reason": reason}
+        where = file if row is None else f"{file}, {unit} {row}"
+        super().__init__(
+            f"{where}: {reason}. {fix}, or set data.on_error=skip to leave it out of training and scoring."
+        )
+
+    def __reduce__(self) -> Any:
+        return TrainkitError, self.args
+
+
+class Handles(contextlib.ExitStack):
+    """Whatever one read opens. Nothing stays open between reads, so there is nothing to leak, lock or fork."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._open: dict[Any, Any] = {}
+
+    def get(self, name: Any, make: Callable[[], Any], close: Callable[[Any], Any] | None = None) -> Any:
+        if name not in self._open:
+            self._open[name] = make()
+            if close:
+                self.callback(close, self._open[name])
+        return self._open[name]
+
+    def close(self) -> None:
+        self._open.clear()
+        super().close()
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    read: Callable[[Handles, int, int], np.ndarray]  # rows start to stop, as stored
+    dtype: np.dtype
+    shape: tuple[int, ...] = ()  # of one row; for a ragged column, the longest if known
+    kind: Kind = "number"
+    labels: Labels | None = None  # what its integers stand for
+    is_category: bool = False  # the file itself says so
+    is_hashed: bool = False  # already, while it was parsed
+    is_floating: bool = False  # its integers were written as floats, or beside empty cells
+    stacked: bool = False  # it was made from all of its field's keys
+    chunk_rows: int = 1
+    missing: tuple[Any, ...] = ()  # values that the file uses for "none"
+    is_packed: bool = False  # the file has a scale or an offset for it
+    read_into: Callable[[Handles, Spans, np.ndarray], object] | None = None  # without a copy
+    read_box: Callable[[Handles, int, Box], np.ndarray] | None = None
+
+    def take(self, handles: Handles, rows: np.ndarray, spans: Spans, out: np.ndarray | None = None) -> np.ndarray:
+        """Rows in rising order, by reading `spans`. Where it saves a copy, `out` is filled and returned."""
+        if self.read_into and sum(stop - start for start, stop in spans) == len(rows):
+            out = np.empty((len(rows), *self.shape), self.dtype) if out is None else out
+            self.read_into(handles, spans, out)
+            return out
+        pieces = []
+        for start, stop in spans:
+            piece, wanted = self.read(handles, start, stop), rows[places_of(rows, start, stop)]
+            pieces.append(piece if len(piece) == len(wanted) else piece.take(wanted - start, axis=0))
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    file: str
+    rows: int
+    columns: dict[str, list[Column]]  # by field
+    first_row: int = 0  # in its file
+    stamps: tuple[Stamp, ...] = ()  # of the files that reading it opens
+    seams: Sequence[int] = ()  # further rows at which a block of the shuffled order starts
+    gaps: Sequence[int] = ()  # rows before which a line of the file was left out
+
+
+@dataclass
+class Skipped:
+    """Decides what becomes of bad data, and remembers what was left out."""
+
+    allowed: bool
+    records: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def add(self, bad: BadData) -> None:
+        if not self.allowed:
+            raise bad
+        self.records[str(bad.record)] = bad.record
+
+
+def places_of(rows: np.ndarray, start: int, stop: int) -> slice:
+    """Where the rows of a span are among rows in rising order."""
+    return slice(*rows.searchsorted((start, stop)).tolist())
+
+
+def fill_from(descriptor: int, offset: int, out: np.ndarray, spans: Spans | None = None) -> np.ndarray:
+    """Read a file's bytes into `out`: all from `offset` on, or some spans of the rows that start there.
+
+    Mapping the file instead would kill the process if it were cut short.
+    """
+    memory, row_bytes, done = out.reshape(-1).view(np.uint8).data, out[:1].nbytes, 0
+    for start, stop in spans or [(0, len(out))]:
+        shift, end = offset + start * row_bytes - done, done + (stop - start) * row_bytes
+        while done < end:
+            if not (count := os.preadv(descriptor, [memory[done:end]], shift + done)):
+                raise OSError("the file is truncated")
+            done += count
+    return out
+
+
+def objects(items: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(items, object, len(items))
+
+
+def is_internal(name: str) -> bool:
+    """Whether this field is read only for a setting, such as data.balance, after which it is then named."""
+    return name.startswith(("data.val.by", "data.test.by", "data.balance", "predict.keep"))
+
+
+def key_of(field: str) -> str:
+    return field if is_internal(field) else f"data.fields.{field}"
+
+
+def or_all(fields: Mapping[str, FieldConfig], names: Callable[[], Iterable[str]]) -> dict[str, FieldConfig]:
+    """The configured fields, or a field for every column if there are none."""
+    return (dict.fromkeys(names(), FieldConfig()) if all(map(is_internal, fields)) else {}) | dict(fields)
+
+
+def within(array: Any, box: Iterable[slice]) -> np.ndarray:
+    """Index the last axes with a box."""
+    return array[(..., *box)]
+
+
+def count_of(rows: Rows) -> int:
+    return len(next(iter(rows.values())))

@@ -1,0 +1,272 @@
+"""Samples by number, from rows of files or from one file each."""
+
+import abc
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trainkit.base.world import share
+from trainkit.config.data_schema import DataConfig
+from trainkit.data.encoding import Encoding
+from trainkit.data.files import Stamp, unchanged
+from trainkit.data.stores.columns import (
+    GOOD,
+    BadData,
+    Handles,
+    Part,
+    Rows,
+    Skipped,
+    Spans,
+    is_internal,
+    or_all,
+    places_of,
+)
+from trainkit.data.stores.fields import Field
+from trainkit.data.stores.shapes import field_of
+from trainkit.errors import one_line
+
+if TYPE_CHECKING:
+    from trainkit.data.ids.words import Labels
+
+Held = Callable[[np.ndarray], Rows]  # from places among some samples to their values
+_LONGEST = 16 << 20  # bytes in one read
+_RUN = 1 << 20  # bytes; short reads are collected up to this, and converted together
+_GAP = 64 << 10  # bytes that are cheaper to read than to seek over
+_LARGE_ROW = 1 << 20  # bytes; from here on, seeking to each sample costs next to nothing
+_DESCRIBED = 32  # files that show what all look like
+_REMEMBERED = 2048  # files whose layout is kept, at about 5 kB each; none of them stays open
+
+
+class Store(abc.ABC):
+    samples: int
+    fields: dict[str, Field]
+    encoding: Encoding
+    skipped: Skipped
+    chunk_rows = 1
+    can_seek = True  # reading one sample costs little more than reading it among its neighbours
+    starts: np.ndarray | None = None  # of the runs of samples that are stored together; None if each is by itself
+
+    @abc.abstractmethod
+    def read(self, samples: np.ndarray, names: Collection[str] | None = None, threads: int = 1) -> Rows: ...
+
+    @abc.abstractmethod
+    def groups(self, samples: np.ndarray, key: str) -> np.ndarray:
+        """As `Source.groups`."""
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        return max(1, sum(field.row_bytes for field in self.fields.values()))
+
+    @property
+    def held_bytes(self) -> int:
+        """What `hold` needs for each sample."""
+        return self.row_bytes
+
+    def hold(self, samples: np.ndarray, threads: int = 1) -> Held:
+        """Read samples, which are in rising order, to be taken in any other."""
+        rows = self.read(samples, None, threads)
+        return lambda places: {name: values.take(places, axis=0) for name, values in rows.items()}
+
+    def in_epoch(self, epoch: int) -> "Store":
+        return self
+
+
+class PartStore(Store):
+    """Reads the columns of parts."""
+
+    def __init__(self, config: DataConfig, encoding: Encoding, skipped: Skipped) -> None:
+        self.config, self.encoding, self.skipped = config, encoding, skipped
+        self.fields = {}
+
+    @abc.abstractmethod
+    def runs(self, samples: np.ndarray) -> Iterator[tuple[Part | None, np.ndarray]]:
+        """Cut samples, in their order, into rising runs within one part. A part that cannot be read is None."""
+
+    @abc.abstractmethod
+    def file_numbers(self, samples: np.ndarray) -> np.ndarray: ...
+
+    def _spans(self, rows: np.ndarray) -> Spans:
+        """The reads that fetch the rows of a run."""
+        return [(int(rows[0]), int(rows[-1]) + 1)]
+
+    def read(self, samples: np.ndarray, names: Collection[str] | None = None, threads: int = 1) -> Rows:
+        out = {name: self.fields[name].empty(len(samples)) for name in (self.fields if names is None else names)}
+        good = np.ones(len(samples), bool)
+
+        def fill(index: int) -> None:
+            run = share(len(samples), index, threads)
+            here = slice(run.start, run.stop)
+            self._fill(samples[here], {name: values[here] for name, values in out.items()}, good[here])
+
+        with ThreadPoolExecutor(threads) as pool:
+            list((pool.map if threads > 1 else map)(fill, range(threads)))
+        return out | {GOOD: good} if self.skipped.allowed else out
+
+    def stored(self, samples: np.ndarray, name: str) -> Iterator[tuple[slice, np.ndarray, "Labels | None"]]:
+        """The values of a category as its files have them, flat, and the samples that they are of."""
+        for part, rows, here, handles in self._opened(samples):
+            if part is None:
+                continue
+            for column in part.columns[name]:
+                with unchanged(part.stamps), contextlib.suppress(OSError):  # `read` will explain
+                    raw = column.take(handles, rows, self._spans(rows))
+                    flat = np.concatenate(raw).astype(column.dtype) if column.kind == "ragged" else raw.reshape(-1)
+                    yield here, flat, column.labels
+
+    def groups(self, samples: np.ndarray, key: str) -> np.ndarray:
+        if key not in self.config.fields:
+            return self.file_numbers(samples)
+        from trainkit.data.sampling.groups import numbered
+
+        return numbered(self.stored(samples, key), len(samples), key)
+
+    def _opened(self, samples: np.ndarray) -> Generator[tuple[Part | None, np.ndarray, slice, Handles], None, None]:
+        done, current = 0, None
+        with Handles() as handles:
+            for part, rows in self.runs(samples):
+                if part and part.file != current:
+                    current = part.file
+                    handles.close()
+                yield part, rows, slice(done, done + len(rows)), handles
+                done += len(rows)
+
+    def _fill(self, samples: np.ndarray, out: Rows, good: np.ndarray) -> None:
+        with contextlib.closing(self._opened(samples)) as opened:
+            for stamps, runs in itertools.groupby(opened, lambda run: run[0].stamps if run[0] else ()):
+                with unchanged(stamps):
+                    for part, rows, here, handles in runs:
+                        if part is None:
+                            good[here] = False
+                            continue
+                        spans = self._spans(rows)
+                        for name, values in out.items():
+                            self._read_run(part, rows, spans, self.fields[name], handles, values[here], good[here])
+
+    def _read_run(
+        self,
+        part: Part,
+        rows: np.ndarray,
+        spans: Spans,
+        field: Field,
+        handles: Handles,
+        out: np.ndarray,
+        good: np.ndarray,
+    ) -> None:
+        columns = part.columns[field.name]
+        into = out if field.is_stored_as_it_is(columns) else None
+        try:
+            raws = [column.take(handles, rows, spans, into) for column in columns]
+        except OSError as error:
+            if len(spans) > 1:  # find the ones that fail
+                for at in (places_of(rows, *span) for span in spans):
+                    self._read_run(part, rows[at], self._spans(rows[at]), field, handles, out[at], good[at])
+                return
+            where = f"rows {rows[0]} to {rows[-1]} of " if part.rows > 1 else ""
+            self.skipped.add(unreadable(part, where + field.name, error))
+            good[:] = False
+            return
+        for index, (reason, fix) in field.convert(raws, columns, self.encoding, out).items():
+            good[index] = False
+            self.skipped.add(BadData(part.file, reason, fix, self.row_number(part, int(rows[index]))))
+
+    def row_number(self, part: Part, row: int) -> int | None:
+        return part.first_row + row
+
+    def _describe(self, parts: Sequence[Part]) -> None:
+        names = itertools.filterfalse(is_internal, parts[0].columns)
+        self.fields = {name: field_of(name, parts, self.config, name in self.encoding.floats) for name in names}
+
+    def _checked(self, load: Callable[[], Part]) -> Part | None:
+        try:
+            part = load()
+            for field in self.fields.values():
+                field.check(part)
+            return part
+        except BadData as bad:
+            self.skipped.add(bad)
+            return None
+
+
+def unreadable(part: Part, what: str, error: OSError) -> BadData:
+    return BadData(part.file, f"{what} cannot be read ({one_line(error)})", "Replace the file")
+
+
+class RowStore(PartStore):
+    def __init__(self, parts: list[Part], config: DataConfig, encoding: Encoding, skipped: Skipped) -> None:
+        super().__init__(config, encoding, skipped)
+        self._describe(parts)
+        self.parts = [part for part in parts if self._checked(lambda: part)]  # noqa: B023 - called at once
+        self._firsts = np.cumsum([0, *(part.rows for part in self.parts)])
+        seams = (first + seam for part, first in zip(self.parts, self._firsts, strict=False) for seam in part.seams)
+        self.starts, self.samples = np.union1d(self._firsts, np.fromiter(seams, np.int64)), int(self._firsts[-1])
+        widest = max(self.fields.values(), key=lambda field: field.row_bytes)
+        self.chunk_rows = parts[0].columns[widest.name][0].chunk_rows
+        self._longest = max(1, _LONGEST // self.row_bytes // self.chunk_rows) * self.chunk_rows
+        self.can_seek = self.row_bytes >= _LARGE_ROW and self.chunk_rows == 1
+        is_new = (after.file != before.file or not after.first_row for before, after in itertools.pairwise(self.parts))
+        self._file_of_part = np.cumsum([0, *is_new])
+
+    def file_numbers(self, samples: np.ndarray) -> np.ndarray:
+        return self._file_of_part[self._firsts.searchsorted(samples, "right") - 1]
+
+    def breaks(self) -> np.ndarray:
+        """The rows that do not follow from the one before: a file's first, and those after a line that is left out."""
+        gaps = (first + gap for part, first in zip(self.parts, self._firsts, strict=False) for gap in part.gaps)
+        files = self._firsts[np.flatnonzero(np.diff(self._file_of_part, prepend=-1))]
+        return np.union1d(files, np.fromiter(gaps, np.int64))
+
+    def runs(self, samples: np.ndarray) -> Iterator[tuple[Part | None, np.ndarray]]:
+        least = max(1, _RUN // self.row_bytes)
+        for run in np.split(samples, np.flatnonzero(samples[1:] <= samples[:-1]) + 1):
+            while len(run):
+                index = int(self._firsts.searchsorted(run[0], "right")) - 1
+                first, end = self._firsts[index : index + 2].tolist()
+                reads = (int(run[:least][-1]) - first) // self._longest + 1
+                count = int(run.searchsorted(min(first + reads * self._longest, end)))
+                yield self.parts[index], run[:count] - first if first else run[:count]
+                run = run[count:]
+
+    def _spans(self, rows: np.ndarray) -> Spans:
+        """Where rows are scattered, a read goes on over small gaps. None crosses a multiple of the longest."""
+        steps, gap = np.diff(rows), max(_GAP // self.row_bytes, self.chunk_rows)
+        is_scattered = np.count_nonzero(steps > 1) * gap > 2 * len(rows)
+        after_gaps = np.flatnonzero(steps > (gap if is_scattered else 1)) + 1
+        limits = np.arange(rows[0] // self._longest, rows[-1] // self._longest + 2) * self._longest
+        bounds = np.union1d(after_gaps, rows.searchsorted(limits))
+        return list(zip(rows[bounds[:-1]].tolist(), (rows[bounds[1:] - 1] + 1).tolist(), strict=True))
+
+
+class FileStore(PartStore):
+    def __init__(self, files: list[str], config: DataConfig, encoding: Encoding, skipped: Skipped) -> None:
+        super().__init__(config, encoding, skipped)
+        self.files, self.samples = files, len(files)
+        self._configs, self._stamps = config.fields, dict[int, Stamp]()
+        spread = np.linspace(0, len(files) - 1, _DESCRIBED, dtype=int).tolist()
+        opened = filter(None, map(self._open, dict.fromkeys([*spread, *range(len(files))])))
+        if some := list(itertools.islice(opened, _DESCRIBED)):
+            self._describe(some)
+        self._part = functools.lru_cache(_REMEMBERED)(self._open)
+
+    def _open(self, sample: int) -> Part | None:
+        from trainkit.data.readers.hdf5 import parts as hdf5
+
+        path = self.files[sample]
+        with unchanged([self._stamps.setdefault(sample, Stamp.of(path))]):
+            part = self._checked(lambda: hdf5.open_part(path, self._configs, self.config))
+        self._configs = or_all(self._configs, part.columns.keys) if part else self._configs
+        return part
+
+    def file_numbers(self, samples: np.ndarray) -> np.ndarray:
+        return samples
+
+    def runs(self, samples: np.ndarray) -> Iterator[tuple[Part | None, np.ndarray]]:
+        for sample in samples.tolist():
+            yield self._part(sample), np.zeros(1, np.int64)
+
+    def row_number(self, part: Part, row: int) -> int | None:
+        return None

@@ -1,0 +1,43 @@
+"""Deciding what each field looks like, when the files do not all agree."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from trainkit.config.data_schema import DataConfig, FieldConfig
+from trainkit.data.stores.columns import Part
+from trainkit.data.stores.fields import Field, describe
+
+_Look = tuple[object, ...]  # the shape of each column of numbers, and the kind of any other
+
+
+def field_of(name: str, parts: Sequence[Part], data: DataConfig, floating: bool) -> Field:
+    """Describe a field by what most parts look like, so that an odd first file is the one that is blamed."""
+    config = data.fields.get(name, FieldConfig())
+    looks = [tuple(each.shape if each.kind == "number" else each.kind for each in part.columns[name]) for part in parts]
+    usual = Counter(looks).most_common(1)[0][0]
+    same = [part for part, look in zip(parts, looks, strict=True) if look == usual]
+    odd = [part for part, look in zip(parts, looks, strict=True) if look != usual and _axes(look) == _axes(usual)]
+    axes, patch = _axes(usual)[0], data.patch
+    if patch.size and (name in patch.fields or (not patch.fields and axes >= len(patch.size))):
+        return describe(name, config, same + odd, floating, varies=True)
+    if not axes or not (config.pad or _is_meant(len(odd), len(parts), config, data)):
+        return describe(name, config, same, floating)
+    field = describe(name, config, same + odd, floating, varies=True)
+    if not (config.pad or data.collate or data.batch_size == 1):
+        field.warn_once(
+            "padded",
+            f"The samples of {name} differ in shape, as in {odd[0].file}, so each batch is padded with zeros. "
+            f"Set data.fields.{name}.pad=true to say that this is meant, or use data.patch.",
+        )
+    return field
+
+
+def _is_meant(odd: int, parts: int, config: FieldConfig, data: DataConfig) -> bool:
+    """Whether unequal shapes look intended. One odd sample among many is a mistake, and several are not."""
+    if config.shape or data.on_error == "skip" or data.window.length:
+        return False
+    return odd >= (1 if data.batch_size == 1 or data.collate else min(2, parts / 2))
+
+
+def _axes(look: _Look) -> list[int]:
+    return [len(each) if isinstance(each, tuple) else 0 for each in look]
