@@ -87,6 +87,10 @@ class Splits:
             self._rows[name] = self._open(name)
         return self._rows[name]
 
+    def opened(self) -> list[Source]:
+        """The splits that have been opened so far."""
+        return list(self._rows.values())
+
     def fitted(self) -> Encoding:
         if self._start not in ("load", "weights") and self.has("train"):
             self.get("train")
@@ -112,7 +116,17 @@ class Splits:
 
         collate, transform = function("collate"), _chained(function("transform"), trains and function("augment"))
         shuffle = config.shuffle and trains
-        reading = Reading(f"data.{name}", config.batch_size, self.seed, shuffle, config.workers, collate, transform)
+        reading = Reading(
+            f"data.{name}",
+            config,
+            config.batch_size,
+            self.seed,
+            shuffle,
+            config.workers,
+            collate,
+            transform,
+            tuple(file.path for file in self.files.get(name, [])),
+        )
         if (loader := self.loaders.get("train" if self._holdout(name) else name)) is not None:
             reading = loaders.reading_of(loader, reading, config)
         return dataclasses.replace(reading, drop_last=False) if self._holdout(name) else reading

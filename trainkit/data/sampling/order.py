@@ -12,6 +12,7 @@ import numpy as np
 
 from trainkit.base.world import share
 
+ORDER_VERSION = 1  # checkpoints record it; raise it if any seed would give another order
 _STREAMS = (384, 192, 96, 48, 24)  # these deal out evenly to most numbers of processes
 
 

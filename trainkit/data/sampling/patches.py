@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -46,6 +46,9 @@ class PatchStore(Store):
         """Where a patch lies in its whole. It is smaller than `size` if the whole is."""
         corner = self._corner(sample, shape)
         return tuple(slice(at, min(at + side, end)) for at, side, end in zip(corner, self.size, shape, strict=True))
+
+    def files(self) -> Iterator[str]:
+        return self.base.files()
 
     def groups(self, samples: np.ndarray, key: str) -> np.ndarray:
         return self.base.groups(self.wholes, key)[self.whole_of(samples)]

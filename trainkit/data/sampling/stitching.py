@@ -47,7 +47,7 @@ def names_of(store: PartStore, samples: np.ndarray) -> list[str]:
     """For one file a sample, its path from the folder that holds them all, without the suffix. Otherwise its number."""
     if not isinstance(store, FileStore):
         return list(map(str, samples.tolist()))
-    paths = [os.path.abspath(store.files[sample]) for sample in samples]
+    paths = [os.path.abspath(store.paths[sample]) for sample in samples]
     root = os.path.commonpath(list(map(os.path.dirname, paths)))
     names = [os.path.splitext(os.path.relpath(path, root))[0].replace(os.sep, "_") for path in paths]
     return names if len(set(names)) == len(names) else [f"{index}_{name}" for index, name in enumerate(names)]

@@ -1,7 +1,7 @@
 """`data.window`: each sample is some consecutive rows. Windows are cut from the rows only as batches are made."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -69,6 +69,9 @@ class WindowStore(Store):
             return windows | {GOOD: windows[GOOD].all(1)} if GOOD in windows else windows
 
         return take
+
+    def files(self) -> Iterator[str]:
+        return self.base.files()
 
     def groups(self, samples: np.ndarray, key: str) -> np.ndarray:
         """A window counts as its last row."""

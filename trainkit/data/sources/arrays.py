@@ -27,6 +27,7 @@ class ArraySource(Source):
     def __init__(self, store: Store, reading: Reading, buffer: int, chosen: np.ndarray | None = None) -> None:
         self.store = store
         self.reading = reading
+        self.fields = store.fields
         self.buffer = buffer
         self.chosen = chosen
         self.samples: int = store.samples if chosen is None else len(chosen)
@@ -47,6 +48,14 @@ class ArraySource(Source):
     @property
     def varies(self) -> bool:
         return super().varies or any(field.kind != "number" for field in self.store.fields.values())
+
+    def files(self) -> Iterator[str]:
+        yield from super().files()
+        yield from self.store.files()
+
+    def resume_conditions(self) -> dict[str, Any]:
+        buffer = self.buffer if self.is_buffered else "large enough"
+        return super().resume_conditions() | {"data.shuffle_buffer": buffer}
 
     def groups(self, key: str) -> np.ndarray:
         return self.store.groups(self.in_store(), key)

@@ -47,6 +47,8 @@ def item_of(sample: Any, key: Key, setting: str) -> Any:
 
 
 class DatasetSource(Source):
+    runs_user_code = True
+
     def __init__(self, dataset: Any, reading: Reading, given: Any = None, columns: Mapping[str, Key] = {}) -> None:
         """`given` is the dataset before data.fields applied to it, and `columns` are keys into its samples."""
         self.dataset, self.reading, self.given, self._columns = dataset, reading, given, columns

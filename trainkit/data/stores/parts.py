@@ -58,6 +58,10 @@ class Store(abc.ABC):
     def groups(self, samples: np.ndarray, key: str) -> np.ndarray:
         """As `Source.groups`."""
 
+    @abc.abstractmethod
+    def files(self) -> Iterator[str]:
+        """The files that reading opens."""
+
     @functools.cached_property
     def row_bytes(self) -> int:
         return max(1, sum(field.row_bytes for field in self.fields.values()))
@@ -214,6 +218,9 @@ class RowStore(PartStore):
     def file_numbers(self, samples: np.ndarray) -> np.ndarray:
         return self._file_of_part[self._firsts.searchsorted(samples, "right") - 1]
 
+    def files(self) -> Iterator[str]:
+        return (stamp.path for part in self.parts for stamp in part.stamps)
+
     def breaks(self) -> np.ndarray:
         """The rows that do not follow from the one before: a file's first, and those after a line that is left out."""
         gaps = (first + gap for part, first in zip(self.parts, self._firsts, strict=False) for gap in part.gaps)
@@ -244,7 +251,7 @@ class RowStore(PartStore):
 class FileStore(PartStore):
     def __init__(self, files: list[str], config: DataConfig, encoding: Encoding, skipped: Skipped) -> None:
         super().__init__(config, encoding, skipped)
-        self.files, self.samples = files, len(files)
+        self.paths, self.samples = files, len(files)
         self._configs, self._stamps = config.fields, dict[int, Stamp]()
         spread = np.linspace(0, len(files) - 1, _DESCRIBED, dtype=int).tolist()
         opened = filter(None, map(self._open, dict.fromkeys([*spread, *range(len(files))])))
@@ -255,7 +262,7 @@ class FileStore(PartStore):
     def _open(self, sample: int) -> Part | None:
         from trainkit.data.readers.hdf5 import parts as hdf5
 
-        path = self.files[sample]
+        path = self.paths[sample]
         with unchanged([self._stamps.setdefault(sample, Stamp.of(path))]):
             part = self._checked(lambda: hdf5.open_part(path, self._configs, self.config))
         self._configs = or_all(self._configs, part.columns.keys) if part else self._configs
@@ -263,6 +270,10 @@ class FileStore(PartStore):
 
     def file_numbers(self, samples: np.ndarray) -> np.ndarray:
         return samples
+
+    def files(self) -> Iterator[str]:
+        parts = filter(None, map(self._part, range(self.samples)))
+        return (stamp.path for part in parts for stamp in part.stamps)
 
     def runs(self, samples: np.ndarray) -> Iterator[tuple[Part | None, np.ndarray]]:
         for sample in samples.tolist():
