@@ -17,10 +17,10 @@ def splits(train, fields=None, **options):
 
 
 def read(train, fields=None, split="train", **options):
-    return joined(splits(train, fields, **options).get(split).batches(0, 0, 0, 1))
+    return concatenated(splits(train, fields, **options).get(split).batches(0, 0, 0, 1))
 
 
-def joined(batches):
+def concatenated(batches):
     batches = [piece.fields for batch in batches for piece in batch]
     return {
         name: torch.cat([each[name] for each in batches])

@@ -72,7 +72,7 @@ def test_odd_paths(name):
 def test_a_nul_character_is_named(field):
     words = "command=convert", "output=out.h5", f"data.fields.a={field}"
     assert "NUL" in refusal(*words, train=text('{"a": "x\\u0000y"}\n', "table.jsonl"))
-    assert "byte 4 is zero" in refusal(*words, train=text("a\nx\0yz\n"))
+    assert "NUL" in refusal(*words, train=text("a\nx\0yz\n"))
     assert not os.path.exists("out.h5")
 
 
@@ -145,16 +145,16 @@ def filled(rows):
 @settings(max_examples=500)
 @given(lines=LINES, end=st.sampled_from(["\n", "\r\n"]), quote=st.sampled_from(['"', None]))
 def test_any_text_gives_the_rows_of_csv_and_arrow_or_a_refusal(lines, end, quote):
-    content = "\n".join(["a,b,c", "first,row,here", *lines])
+    content = "\n".join(["a,b,c", "first,row,here", *lines]).replace("\n", end)
     try:
         with Warnings() as said:
             options = {"separator": ",", "quote": quote}
-            found = listed(text(content.replace("\n", end)), TEXT, csv=options, **NO_CACHE)
+            found = listed(text(content), TEXT, csv=options, **NO_CACHE)
     except TrainkitError as error:
         assert re.search(r"table\.csv, line \d", str(error))
         return
     quoting = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
-    expected = filled(csv.reader(io.StringIO(content), quoting=quoting))[1:]
+    expected = filled(csv.reader(io.StringIO(content, newline=""), quoting=quoting))[1:]
     ours = filled(zip(*found.values(), strict=True))
     assert ours == [row[:3] for row in expected] and not any(cell for row in expected for cell in row[3:]), said
     if all(len(row) == 3 for row in expected):

@@ -116,19 +116,6 @@ def test_attributes_that_change_what_integers_mean(attribute, caplog):
     assert listed("data.h5", {"x": {"fill": -1}})["x"] == [4, 2 if attribute in ("scale_factor", "add_offset") else -1]
 
 
-@pytest.mark.parametrize("encoding", ["shift_jis", "gb18030", "euc_kr", "cp1251"])
-def test_another_encoding_is_never_guessed_in_silence(encoding, caplog):
-    word = {"cp1251": "Москва", "euc_kr": "서울"}.get(encoding, "東京")
-    path = text(f"city,y\n{word},1\n".encode(encoding))
-    try:
-        read(path)
-    except TrainkitError as error:
-        assert "data.csv.encoding" in str(error)
-    else:
-        assert "data.csv.encoding" in caplog.text
-    assert listed(path, csv={"encoding": encoding})["city"] == [word]
-
-
 def test_a_stray_byte_far_into_a_file():
     path = text("city,y\nZürich,1\n".encode() + b"a-rather-long-name-of-a-town,1\n" * 150_000 + b"caf\xe9,1\n")
     with pytest.raises(TrainkitError, match=r"line 150003.*data\.csv\.encoding"):

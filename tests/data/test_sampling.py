@@ -9,7 +9,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from models import seeded, vectors
-from reading import joined, listed, read, splits, steps, text, write
+from reading import concatenated, listed, read, splits, steps, text, write
 from support import DDP, close, on_cpu, plain_loop, refusal, shared, weights
 from torch import nn
 
@@ -128,7 +128,7 @@ def test_classes_are_drawn_equally_often_and_only_in_training(buffer):
 
     assert np.bincount(labels[np.concatenate(rows())]).tolist() == [200] * 3 and rows(3, 5) == rows()[5:]
     assert len(np.unique([rows(1, 0, epoch) for epoch in range(3)])) == 600
-    assert joined(opened.get("val").batches(0, 0, 0, 1))["row"].tolist() == list(range(600))
+    assert concatenated(opened.get("val").batches(0, 0, 0, 1))["row"].tolist() == list(range(600))
 
 
 def doubled(batch):

@@ -3,22 +3,20 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection
 from typing import Any
 
 import h5py
 import numpy as np
-from torch import Tensor
 
 from trainkit.assemble.context import Context
 from trainkit.base.console import Progress
 from trainkit.base.files import replacing
 from trainkit.config.data_schema import FieldConfig, PatchConfig, WindowConfig
-from trainkit.data.readers.hdf5.parts import SOURCE_KEYS, VOCABULARIES
-from trainkit.data.sources.arrays import ArraySource
-from trainkit.data.sources.source import Source
+from trainkit.data.readers.hdf5.parts import RENAMED, SOURCE_KEYS, VOCABULARIES
 from trainkit.data.splits import Splits
-from trainkit.data.stores.columns import Rows, count_of, objects
+from trainkit.data.stores.columns import count_of, objects
 from trainkit.errors import TrainkitError
 from trainkit.outputs import protection
 from trainkit.outputs.predictions import storable
@@ -37,29 +35,26 @@ def run(context: Context) -> Summary:
     splits = Splits(plain, context.config.seed, None, context.given)
     source = splits.get("train")
     protection.checked(output, context, splits)
-    if isinstance(source, ArraySource) and any(each.kind == "varying" for each in source.store.fields.values()):
+    if any(field.kind == "varying" for field in source.fields.values()):
         raise TrainkitError(
             "data.train has samples of several shapes, which one dataset cannot hold. Train on it as it is."
         )
-    # Contiguous datasets need their length first, and bad samples or a stream leave it open.
-    known = source.samples is not None and not splits.skipped.allowed and isinstance(source, ArraySource)
-    total = source.samples if known else sum(map(count_of, _rows(source)))
-    done = 0
+    # Contiguous datasets need their length first. Skipped samples, or the user's code, leave it open.
+    is_known = source.samples is not None and not splits.skipped.allowed and not source.runs_user_code
+    total = source.samples if is_known else sum(map(count_of, source.scan()))
+    done, datasets = 0, dict[str, str]()
     with replacing(output) as aside, h5py.File(aside, "w") as file, Progress("converting", total) as progress:
-        for rows in _rows(source):
-            count = count_of(rows)
-            for name, values in rows.items() if count else ():
-                _write(file, name, values, done, total or 0)
-            done += count
+        for rows in filter(count_of, source.scan()):
+            datasets = datasets or _dataset_names(rows)
+            for name, values in rows.items():
+                _write(file, datasets.get(name, name), values, done, total or 0)
+            done += count_of(rows)
             progress.advance(done)
             progress.note(f"converted {done:,} of {total:,} samples")
         file.attrs[SOURCE_KEYS] = json.dumps({name: field.keys(name) for name, field in config.fields.items()})
+        file.attrs[RENAMED] = json.dumps({name: dataset for name, dataset in datasets.items() if dataset != name})
         for name, vocabulary in splits.encoding.vocabularies.items():
-            words = file.create_dataset(f"{VOCABULARIES}/{name}", len(vocabulary.words), h5py.string_dtype())
-            for start in range(0, len(words), 2**16):
-                words[start : start + 2**16] = storable(
-                    name, objects(vocabulary.words[start : start + 2**16].to_pylist())
-                )
+            _write_words(file, datasets.get(name, name), vocabulary.words)
     log.info(f"Wrote {output}: {done:,} samples. Train on it with data.train={output} data.layout=rows.")
     return {"samples": done, "output": str(output)} | skipped(splits, context.world)
 
@@ -69,14 +64,22 @@ def _as_stored(field: FieldConfig) -> FieldConfig:
     return dataclasses.replace(field, category=field.is_category, standardize=False, steps=None, **every_id)
 
 
-def _rows(source: Source) -> Iterator[Rows]:
-    if isinstance(source, ArraySource):
-        yield from source.scan()
-        return
-    for (micro_batch,) in source.batches(0, 0, 0, 1):
-        fields = [micro_batch.fields] if isinstance(micro_batch.fields, Tensor) else micro_batch.fields
-        items = fields.items() if isinstance(fields, Mapping) else enumerate(fields)
-        yield {str(name): values.numpy() if isinstance(values, Tensor) else objects(values) for name, values in items}
+def _dataset_names(fields: Collection[str]) -> dict[str, str]:
+    """A dataset is named after its field. HDF5 takes km/h for a path, so that becomes km_h."""
+    datasets, taken = {}, {*fields, VOCABULARIES}
+    for field in fields:
+        name = re.sub(r"[/\0]|^\.?$", "_", field)
+        while name == VOCABULARIES or (name != field and name in taken):
+            name += "_"
+        datasets[field] = name
+        taken.add(name)
+    return datasets
+
+
+def _write_words(file: h5py.File, name: str, words: Any) -> None:
+    dataset = file.create_dataset(f"{VOCABULARIES}/{name}", len(words), h5py.string_dtype())
+    for start in range(0, len(words), 2**16):
+        dataset[start : start + 2**16] = storable(name, objects(words[start : start + 2**16].to_pylist()))
 
 
 def _write(file: h5py.File, name: str, values: np.ndarray, start: int, total: int) -> None:

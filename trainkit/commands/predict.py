@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,10 @@ from trainkit.assemble.model import build_model
 from trainkit.assemble.placing import place_model
 from trainkit.assemble.planning import plan_model
 from trainkit.base.console import Progress
-from trainkit.config.data_schema import FieldConfig
-from trainkit.data.sampling.patches import GridPatches
-from trainkit.data.sampling.stitching import Stitcher, names_of
-from trainkit.data.sources.arrays import ArraySource
+from trainkit.data.sampling.stitching import Stitcher
 from trainkit.data.sources.source import Source
 from trainkit.data.splits import Splits
 from trainkit.data.stores.columns import Rows, count_of, objects
-from trainkit.data.stores.parts import PartStore
 from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError, listing
 from trainkit.lightning.task import LightningTask
@@ -36,6 +33,8 @@ from trainkit.tasks.placeholders import WithPlaceholders
 
 log = logging.getLogger(__name__)
 
+Result = tuple[dict[str, Any], Rows]  # for some samples, the columns of predict.keep and the model's outputs
+
 
 def run(context: Context) -> Summary:
     world = context.world
@@ -46,26 +45,28 @@ def run(context: Context) -> Summary:
         )
     built = build_model(context, context.given.get("model"))
     splits = _inputs(context, built)
-    source, built = splits.get("test"), _with_placeholders(context, built, splits)
+    source = splits.get("test")
+    built = _with_placeholders(context, built, source)
     protection.checked(output, context, splits)
-    kept, names = _kept(context, splits), _names(splits)
-    if names and is_table(output):
+    stitcher = source.stitcher()
+    if stitcher and is_table(output):
         raise TrainkitError(
             f"output={output} is a table, but each result is an array of its own size. Write a .h5 file."
         )
     engine = place_model(context, plan_model(context, built, source))
     gauges = Gauges(engine.devices, context.watch)
     with contextlib.ExitStack() as stack:
-        append = stack.enter_context(appending(output, names)) if world.rank == 0 else None
-        for rows in stack.enter_context(contextlib.closing(_results(context, engine, source, bool(names)))):
+        append = (
+            stack.enter_context(appending(output, stitcher.names if stitcher else None)) if world.rank == 0 else None
+        )
+        for kept, rows in stack.enter_context(contextlib.closing(_results(context, engine, source, stitcher))):
             gauges.samples += count_of(rows)
             if append:
-                columns = kept.take(count_of(rows)) if kept else {}
-                if clash := columns.keys() & rows.keys():
+                if clash := kept.keys() & rows.keys():
                     raise TrainkitError(
                         f"predict.keep: {listing(clash)} is the name of a result too. Keep another column."
                     )
-                append(columns, rows)
+                append(kept, rows)
     log.info(f"Wrote {output}: {gauges.samples:,} predictions.")
     return {"samples": gauges.samples, "output": str(output)} | gauges.summary(world)
 
@@ -78,50 +79,37 @@ def _inputs(context: Context, built: BuiltModel) -> Splits:
         unread = [name for name in fields if name not in taken]
     is_by_step = isinstance(built.task, LightningTask) or (task.step and not isinstance(built.task, Method))
     is_by_step = is_by_step and task.inputs is None
-    return context.splits.for_predicting(unread, list(fields) if is_by_step else [])
+    return context.splits.for_predicting(unread, list(fields) if is_by_step else [], context.config.predict.keep)
 
 
-def _with_placeholders(context: Context, built: BuiltModel, splits: Splits) -> BuiltModel:
-    config, source = context.config, splits.get("test")
-    if not splits.of_test.optional or not isinstance(source, ArraySource) or isinstance(built.task, LightningTask):
+def _with_placeholders(context: Context, built: BuiltModel, source: Source) -> BuiltModel:
+    """Stand in for the fields that the step may ask for and that the files of data.test lack."""
+    config, encoding = context.config, context.splits.encoding
+    if not source.reading.purpose.optional or not source.fields or isinstance(built.task, LightningTask):
         return built
     saved = context.checkpoint.state.get("fields", {}) if context.checkpoint else {}
     missing = {}
-    for name in (name for name in config.data.fields if name not in source.store.fields):
-        width, is_float = splits.encoding.widths.get(name, 1), name in splits.encoding.floats
+    for name in (name for name in config.data.fields if name not in source.fields):
+        width, is_float = encoding.widths.get(name, 1), name in encoding.floats
         like = saved.get(name) or {"dtype": "float32" if is_float else "int64", "shape": [width] * (width > 1)}
         missing[name] = torch.empty(like["shape"], dtype=getattr(torch, like["dtype"], torch.int64))
     return dataclasses.replace(built, task=WithPlaceholders(built.task, missing, "data.test")) if missing else built
 
 
-def _kept(context: Context, splits: Splits) -> Any:
-    """The reader of the columns in `predict.keep`, if any. A field's name stands for its column."""
-    if not (names := context.config.predict.keep):
-        return None
-    from trainkit.data.kept import Kept
-
-    fields = context.config.data.fields
-    return Kept(splits, {str(name): fields.get(str(name), FieldConfig(name)).keys(str(name)) for name in names})
-
-
-def _names(splits: Splits) -> list[str] | None:
-    """The name of each input, if results are stitched from patches and so are stored one by one."""
-    rows = splits.rows("test")
-    if splits.config.patch.size and isinstance(rows, ArraySource) and isinstance(rows.store, PartStore):
-        return names_of(rows.store, rows.in_store())
-    return None
-
-
-def _results(context: Context, engine: Engine, source: Source, are_patches: bool) -> Any:
-    store = source.store if isinstance(source, ArraySource) else None
-    stitcher = Stitcher(store) if are_patches and isinstance(store, GridPatches) else None
+def _results(
+    context: Context, engine: Engine, source: Source, stitcher: Stitcher | None
+) -> Generator[Result, None, None]:
     shapes: dict[str, tuple[int, ...]] = {}
-    for rows in _outputs(context, engine, source, with_labels=not are_patches):
+    for kept, rows in _outputs(context, engine, source, with_labels=not stitcher):
         _check_shapes(rows, shapes)
-        yield from stitcher.add(rows) if stitcher else [rows]
+        if not stitcher:
+            yield kept, rows
+            continue
+        for row, stitched in stitcher.add(rows):
+            yield {name: cells[row : row + 1] for name, cells in kept.items()}, stitched
 
 
-def _outputs(context: Context, engine: Engine, source: Source, with_labels: bool) -> Iterator[Rows]:
+def _outputs(context: Context, engine: Engine, source: Source, with_labels: bool) -> Iterator[Result]:
     config, world, done = context.config, context.world, 0
     vocabulary = context.splits.encoding.vocabularies.get(str(config.task.target))
     labels = vocabulary.words if vocabulary and with_labels and not config.predict.method else None
@@ -131,10 +119,12 @@ def _outputs(context: Context, engine: Engine, source: Source, with_labels: bool
         engine.begin("predict")
         for batch in batches:
             outputs = engine.predict_batch(batch)
-            own = [_columns(each, part.rows, labels) for each, part in zip(outputs, batch, strict=True)]
-            for rows in (rows for share in world.gather(own) for rows in share):
+            own = [
+                (part.kept or {}, _columns(each, part.rows, labels)) for each, part in zip(outputs, batch, strict=True)
+            ]
+            for kept, rows in itertools.chain.from_iterable(world.gather(own)):
                 progress.advance(done := done + count_of(rows))
-                yield rows
+                yield kept, rows
         engine.end("predict")
 
 

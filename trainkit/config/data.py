@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trainkit import limits
 from trainkit.config.data_schema import DataConfig, FieldConfig, PatchConfig, WindowConfig
 from trainkit.config.kinds import Key
 from trainkit.errors import TrainkitError, suggest
@@ -51,6 +52,7 @@ def completed(data: DataConfig) -> DataConfig:
             if name in fields:
                 raise TrainkitError(f"data.fields.{name} is given twice, once in a range. Narrow the range.")
             fields[name] = each
+        _limit_range(len(fields), "all ranges together")
     data = replace(data, fields={name: _with_shared_hash(name, fields) for name in fields})
     for name, each in data.fields.items():
         _check_field(f"data.fields.{name}", each, data.window)
@@ -68,7 +70,13 @@ def _members(text: str) -> list[str]:
     if int(found[1]) > int(found[2]):
         raise TrainkitError(f"data.fields: the range in {text} is empty. Put the lower number first.")
     numbers = range(int(found[1]), int(found[2]) + 1)
+    _limit_range(numbers.stop - numbers.start, f"the range {text}")
     return [f"{text[: found.start()]}{number:0{len(found[1])}}{text[found.end() :]}" for number in numbers]
+
+
+def _limit_range(count: int, where: str) -> None:
+    fix = "Narrow it, or store so many values as one array."
+    limits.require(count, limits.FIELDS_IN_A_RANGE, f"data.fields: the number of members in {where}", fix)
 
 
 def _is_range(key: object) -> bool:
@@ -84,7 +92,10 @@ def _keys(key: Key) -> list[Key]:
 def _written_out(pattern: str, config: FieldConfig) -> dict[str, FieldConfig]:
     names, key = _members(pattern), config.key
     if isinstance(key, list) or _is_range(key):
-        key = [each for item in config.keys(pattern) for each in _keys(item)]
+        key = []
+        for item in config.keys(pattern):
+            key += _keys(item)
+            _limit_range(len(key), f"the keys of {pattern}")
     if not _is_range(pattern) or key is None:
         return dict.fromkeys(names, replace(config, key=key))
     keys: Any = range(key, key + len(names)) if isinstance(key, int) else key
@@ -100,8 +111,8 @@ def _with_shared_hash(name: str, fields: Fields) -> FieldConfig:
     config, owner = fields[name], fields[name].owner(name)
     if owner == name:
         return config
-    owners = [each for each, other in fields.items() if other.is_category and other.owner(each) == each]
-    if owner not in owners:
+    if owner not in fields or not fields[owner].is_category or fields[owner].owner(owner) != owner:
+        owners = [each for each, other in fields.items() if other.is_category and other.owner(each) == each]
         raise TrainkitError(
             f"data.fields.{name}.category={owner} shares a vocabulary that does not exist. "
             f"{suggest(owner, owners, 'fields with one of their own')}"
@@ -113,6 +124,7 @@ def _with_shared_hash(name: str, fields: Fields) -> FieldConfig:
 
 
 def _check_field(key: str, config: FieldConfig, window: WindowConfig) -> None:
+    limits.require(config.hash or 0, limits.HASH_ROWS, f"{key}.hash, the number of rows,", "Lower it.")
     counted = config.min_count or config.max_size
     if sum(map(bool, (counted, config.vocabulary, config.hash))) > 1:
         raise TrainkitError(
@@ -134,6 +146,7 @@ def _check_field(key: str, config: FieldConfig, window: WindowConfig) -> None:
 
 
 def _check_sampling(data: DataConfig) -> None:
+    limits.require(data.window.length or 0, limits.WINDOW_ROWS, "data.window.length", "Shorten the window.")
     if data.window != WindowConfig() and not data.window.length:
         raise TrainkitError("data.window has no length. Set data.window.length to the rows in a sample.")
     if data.patch != PatchConfig() and not data.patch.size:

@@ -14,6 +14,9 @@ if TYPE_CHECKING:  # Arrow is imported only where there are categories or tables
     from trainkit.data.ids.vocabularies import Coder, Vocabulary
 
 Arrays = dict[str, np.ndarray]
+# How files are turned into values. Weights keep the version that they were trained with. In version 1, each line end
+# inside a CSV's cell became \n.
+READER_VERSION = 2
 _INLINE = 4096  # bytes; a larger vocabulary gets a file of its own
 
 
@@ -23,6 +26,7 @@ class Encoding:
     statistics: dict[str, dict[str, Any]] = field(default_factory=dict)  # mean and std
     widths: dict[str, int] = field(default_factory=dict)  # numbers in a sample, for each numeric field
     floats: list[str] = field(default_factory=list)  # fields that stay floats even where a file has whole numbers
+    reader_version: int = READER_VERSION
 
     @property
     def vocabularies(self) -> dict[str, Vocabulary]:
@@ -62,7 +66,13 @@ class Encoding:
             return store(vocabulary, lambda: to_arrays(vocabulary.words))
 
         listed = {name: entry(each) for name, each in self.vocabularies.items()}
-        saved = {"vocabularies": listed, "statistics": self.statistics, "widths": self.widths, "floats": self.floats}
+        saved: dict[str, Any] = {
+            "vocabularies": listed,
+            "statistics": self.statistics,
+            "widths": self.widths,
+            "floats": self.floats,
+        }
+        saved["reader_version"] = self.reader_version
         if hashes := {name: len(each) for name, each in self.coders.items() if name not in listed}:
             saved |= {"hashes": hashes, "order": list(self.coders)}
         return saved
@@ -81,4 +91,4 @@ class Encoding:
                 coders[name] = stored[file] = stored.get(file) or Vocabulary(from_arrays(**load(file)))
             else:
                 coders[name] = Hash(saved["hashes"][name]) if entry is None else Vocabulary(entry)
-        return cls(coders, saved["statistics"], saved["widths"], saved["floats"])
+        return cls(coders, saved["statistics"], saved["widths"], saved["floats"], saved.get("reader_version", 1))

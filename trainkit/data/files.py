@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -104,27 +105,75 @@ def list_files(patterns: str | list[str], key: str, order: str = "name") -> list
         if os.path.exists(pattern):
             matches, root = [pattern], pattern if os.path.isdir(pattern) else os.path.dirname(pattern)
         else:
-            matches, root = sorted(glob.glob(pattern, recursive=True)), os.path.dirname(re.split(r"[*?[]", pattern)[0])
+            matches, root = sorted(_glob(pattern)), os.path.dirname(re.split(r"[*?[]", pattern)[0])
         if not matches:
             raise TrainkitError(f"{key}={given}: there is no such file or folder. Paths start from {os.getcwd()}.")
-        paths = list(dict.fromkeys(path for match in matches for path in _walk(match)))
+        paths = list(dict.fromkeys(path for match in matches for path in _files_under(match)))
         if not paths:
             raise TrainkitError(f"{key}={given}: the folder is empty. Put the data there, or correct the path.")
         files += [File(path, root) for path in (sorted(paths, key=natural) if order == "natural" else paths)]
-    return files
+    return _each_once(files, key)
 
 
-def _walk(path: str) -> list[str]:
+def _glob(pattern: str) -> list[str]:
+    """`glob.glob(recursive=True)`, whose own `**` would follow a cycle of links for ever."""
+    found = re.fullmatch(r"(|.*?/)\*\*(?:/(.*))?", pattern)
+    if not found:
+        return glob.glob(pattern)
+    before, after = found.groups()
+    if not after:
+        return glob.glob(before or "*")
+    folders = [folder for top in glob.glob(before or "./") for folder, _ in _walk(top)]
+    matches = [match for folder in folders for match in _glob(os.path.join(glob.escape(folder), after))]
+    return matches if before else [match.removeprefix("./") for match in matches]
+
+
+def _files_under(path: str) -> list[str]:
     if not os.path.isdir(path):
         return [path]
-    found = []
-    for parent, folders, names in os.walk(path, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [os.path.join(parent, name) for name in names if not name.startswith(".")]
-    return sorted(found)
+    return sorted(os.path.join(folder, name) for folder, names in _walk(path) for name in names)
 
 
-def data_files(files: list[File], key: str, warn: bool = True) -> tuple[list[File], bool]:
+def _walk(top: str) -> Iterator[tuple[str, list[str]]]:
+    """Each folder once, with the files in it that are not hidden. Links are followed after all real folders."""
+    starts, seen = [top], set()
+    for start in starts:
+        for folder, below, names in os.walk(start):
+            if (real := os.path.realpath(folder)) in seen:
+                below.clear()
+                continue
+            seen.add(real)
+            below[:] = sorted(name for name in below if not name.startswith("."))
+            starts.extend(filter(os.path.islink, (os.path.join(folder, name) for name in below)))
+            yield folder, [name for name in names if not name.startswith(".")]
+
+
+def _each_once(files: list[File], key: str) -> list[File]:
+    """Leave out the further names that links give to a file. One name that is listed twice is meant."""
+    names: dict[object, list[File]] = defaultdict(list)
+    for file in files:
+        names[_identity(file.path)].append(file)
+    chosen = {(min(same, key=_is_linked) if len(same) > 1 else same[0]).path for same in names.values()}
+    if others := [file.path for file in files if file.path not in chosen]:
+        log.warning(f"{key}: not reading {listing(others, 5)}, which are other names for files that are read.")
+    return [file for file in files if file.path in chosen]
+
+
+def _identity(path: str) -> object:
+    """Inodes are compared only for hard links, since some file systems give all files the same one."""
+    with contextlib.suppress(OSError):
+        if (found := os.stat(path)).st_nlink > 1:
+            return found.st_dev, found.st_ino
+    return os.path.realpath(path)
+
+
+def _is_linked(file: File) -> tuple[bool, bool]:
+    """Whether there is a link below the file's root, and whether there is one anywhere on its path."""
+    real = os.path.realpath(file.path)
+    return real != os.path.join(os.path.realpath(file.root), *file.steps), real != os.path.abspath(file.path)
+
+
+def data_files(files: list[File], key: str) -> tuple[list[File], bool]:
     """The files that hold data, and whether they are HDF5. A damaged one is known by its name."""
     files = [file for file in files if not re.fullmatch(_SPARKS_OWN, os.path.basename(file.path))] or files
     try:
@@ -135,11 +184,11 @@ def data_files(files: list[File], key: str, warn: bool = True) -> tuple[list[Fil
     if not chosen:
         tables = [file for file in files if suffix(file.path) in TABLE_SUFFIXES]
         chosen = [file for file in tables if suffix(file.path) != ".txt"] or tables or files
-    if warn and (others := sorted(file.path for file in set(files) - set(chosen))):
+    if others := sorted(file.path for file in set(files) - set(chosen)):
         kind = "HDF5" if are_hdf5 else "tables"
         log.warning(f"{key}: not reading {listing(others, 5)}, which are not {kind} like the rest.")
     finished = [file for file in chosen if not _is_work_in_progress(file, are_hdf5)] or chosen
-    if warn and (others := sorted(file.path for file in set(chosen) - set(finished))):
+    if others := sorted(file.path for file in set(chosen) - set(finished)):
         log.warning(
             f"{key}: not reading {listing(others, 5)}, since a name that starts with _ marks unfinished work, as in "
             f"Spark and pandas. To read such a file, name it in {key}."

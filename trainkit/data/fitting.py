@@ -2,8 +2,8 @@
 
 import logging
 import math
-import os
 from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from trainkit.config.data_schema import FieldConfig
 from trainkit.data.encoding import Encoding
 from trainkit.data.sources.arrays import ArraySource
 from trainkit.data.stores.fields import Field
-from trainkit.data.stores.parts import PartStore, Store
+from trainkit.data.stores.parts import PartStore
 from trainkit.errors import TrainkitError
 
 log = logging.getLogger(__name__)
@@ -41,9 +41,12 @@ def _take_file(name: str, path: str, encoding: Encoding, extending: bool) -> Non
     from trainkit.data.ids.vocabularies import from_file
 
     key, old = f"data.fields.{name}.vocabulary", encoding.vocabularies.get(name)
-    if old and not extending and not os.path.exists(os.path.expanduser(path)):
-        return  # as where a trained model is served
-    listed = from_file(path, key)
+    try:
+        listed = from_file(path, key)
+    except TrainkitError:
+        if old and not extending:  # the weights have their own ids, as where a trained model is served
+            return
+        raise
     if old and extending and not listed.words[: old.unseen].equals(old.words):
         raise TrainkitError(
             f"{key}: {path} does not start with the {old.unseen:,} ids that the weights were trained with, so they "
@@ -61,8 +64,9 @@ def _share(fields: Fields, encoding: Encoding) -> None:
             encoding.coders[name] = encoding.coders[config.category]
 
 
-def fit(source: ArraySource, encoding: Encoding, extending: bool) -> None:
-    fields, numeric = source.store.fields, _numeric(source.store)
+def fit(source: ArraySource, store: PartStore, extending: bool) -> None:
+    """Add to the encoding of the source's `store` what it lacks."""
+    encoding, fields, numeric = store.encoding, store.fields, _numeric(store.fields)
     encoding.floats = [name for name, field in numeric.items() if field.dtype.kind == "f"]
     by_owner = defaultdict(list)
     for name, field in fields.items():
@@ -71,31 +75,30 @@ def fit(source: ArraySource, encoding: Encoding, extending: bool) -> None:
     for owner, names in by_owner.items():
         config = fields[owner].config if owner in fields else FieldConfig()
         if not (config.hash or config.vocabulary) and (extending or owner not in encoding.coders):
-            _count_ids(source, names, owner, config, encoding)
+            _count_ids(source, store, names, owner, config)
     _share({name: field.config for name, field in fields.items()}, encoding)
     scaled = [name for name, field in numeric.items() if field.config.standardize and name not in encoding.statistics]
     if scaled:
         _measure(source, scaled, encoding)
 
 
-def note_widths(store: Store, encoding: Encoding) -> None:
-    encoding.widths |= {name: math.prod(field.shape) for name, field in _numeric(store).items()}
+def note_widths(fields: Mapping[str, Field], encoding: Encoding) -> None:
+    encoding.widths |= {name: math.prod(field.shape) for name, field in _numeric(fields).items()}
 
 
-def _numeric(store: Store) -> dict[str, Field]:
-    return {name: field for name, field in store.fields.items() if field.kind != "text" and not field.is_category}
+def _numeric(fields: Mapping[str, Field]) -> dict[str, Field]:
+    return {name: field for name, field in fields.items() if field.kind != "text" and not field.is_category}
 
 
-def _count_ids(source: ArraySource, names: list[str], owner: str, config: FieldConfig, encoding: Encoding) -> None:
+def _count_ids(source: ArraySource, store: PartStore, names: list[str], owner: str, config: FieldConfig) -> None:
     from trainkit.data.ids.vocabularies import Tally
 
-    assert isinstance(source.store, PartStore)
-    tally, old = Tally(), encoding.vocabularies.get(owner)
+    tally, old = Tally(), store.encoding.vocabularies.get(owner)
     for name in names:
-        for samples in source.steps_of([name]):
-            for _, values, labels in source.store.stored(source.in_store(samples), name):
+        for samples in source.runs_of([name]):
+            for _, values, labels in store.stored(source.in_store(samples), name):
                 tally.add(values, labels)
-    encoding.coders[owner] = vocabulary = tally.vocabulary(config, old)
+    store.encoding.coders[owner] = vocabulary = tally.vocabulary(config, old)
     if old:
         log.info(f"data.fields.{owner}: {len(vocabulary) - len(old):,} new ids follow the {old.unseen:,} old ones.")
 

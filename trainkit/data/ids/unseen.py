@@ -19,10 +19,9 @@ _LARGE = 0.25
 _WORTH_EXTENDING = 0.02
 
 
-def report(source: ArraySource, from_weights: bool) -> None:
+def report(source: ArraySource, store: PartStore, from_weights: bool) -> None:
     """Log each category's share of unseen ids. `from_weights` says that checkpoint.weights gave the vocabularies."""
-    store, key, shares = source.store, source.reading.key, []
-    assert isinstance(store, PartStore)
+    key, shares = source.reading.key, []
     for name, vocabulary in store.encoding.vocabularies.items():
         if not (field := store.fields.get(name)) or not field.is_category:
             continue

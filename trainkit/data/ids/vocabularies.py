@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from trainkit.config.data_schema import FieldConfig
 from trainkit.data.ids import words as text
 from trainkit.data.ids.words import Labels, Words, mask
-from trainkit.data.readers.tabular.text import TextFile
+from trainkit.data.readers.tabular.text import TextFile, plain_newlines
 from trainkit.errors import TrainkitError
 
 
@@ -95,7 +95,8 @@ def from_file(given: str, key: str) -> Vocabulary:
     path = os.path.expanduser(given)
     if not os.path.isfile(path):
         raise TrainkitError(f"{key}={given}: there is no such file. Paths start from {os.getcwd()}.")
-    lines = [pc.split_pattern(pa.array([each[:-1]], text.TEXT), "\n").flatten() for each in TextFile(path).blocks()]
+    blocks = map(plain_newlines, TextFile(path, fix=f"Save {key} as UTF-8.").blocks())
+    lines = [pc.split_pattern(pa.array([block[:-1]], text.TEXT), "\n").flatten() for block in blocks]
     words = pc.utf8_trim_whitespace(pa.concat_arrays([pa.array([], text.TEXT), *lines]))
     filled = np.flatnonzero(pc.binary_length(words).to_numpy())
     if not len(filled):

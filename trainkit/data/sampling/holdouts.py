@@ -9,7 +9,7 @@ import numpy as np
 from trainkit.config.data import Holdout
 from trainkit.data.sampling.order import choose
 from trainkit.data.sources.source import Source
-from trainkit.errors import TrainkitError
+from trainkit.errors import TrainkitError, listing
 
 
 @dataclass(frozen=True)
@@ -29,21 +29,22 @@ class Draw:
         return " ".join(f"data.{name}={getattr(self, name) or 'null'}" for name in ("fraction", "val", "test"))
 
 
-def held_out(source: Source, holdout: Holdout, whole: int, seed: int, name: str, origin: str) -> np.ndarray:
+def held_out(source: Source, holdout: Holdout, whole: int, seed: int, name: str) -> np.ndarray:
     """A mask of the samples to hold out. The share is of `whole`, the count before any other split was taken."""
-    assert source.samples
-    share, purpose = holdout.share * whole / source.samples, {"test": 2, "val": 3}[name]
+    samples = source.require_picking(f"data.{name}")
+    share, purpose = holdout.share * whole / samples, {"test": 2, "val": 3}[name]
     if holdout.by is not None:
         mask = _whole_groups(source.groups(f"data.{name}.by"), share, np.random.default_rng([seed, 0, 0, 0, purpose]))
         if not mask.any():
+            origin = listing(source.reading.paths or ["data.train"], 3)
             raise TrainkitError(
                 f"data.{name}.by={holdout.by} has only one value in {origin}, so no group can be held out. "
                 "Name a column that tells groups apart, or give data with more of them."
             )
     elif holdout.last:
-        mask = np.arange(source.samples) >= source.samples - max(1, round(source.samples * share))
+        mask = np.arange(samples) >= samples - max(1, round(samples * share))
     else:
-        mask = choose(source.samples, share, seed, purpose)
+        mask = choose(samples, share, seed, purpose)
     if mask.all():
         raise TrainkitError(f"data.{name}={holdout} leaves none of {whole} samples to train on. Lower it.")
     return mask

@@ -106,6 +106,10 @@ class Streams:
         is_used[places] = True
         return samples[is_used], (is_used.cumsum() - 1)[places]
 
+    def loads(self, at: Cursor, batches: int = 1) -> Iterator[np.ndarray]:
+        """The samples of each turn, however many batches that is."""
+        return (samples[places] for samples, places in (self.load(at, turn) for turn in self.turns(at)))
+
     def _spans(self, windows: list[range], epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """Windows of the shuffled sequence of blocks, as the starts and lengths of runs of samples."""
         blocks = np.random.default_rng([self.seed, epoch]).permutation(len(self.bounds) - 1)

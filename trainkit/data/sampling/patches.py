@@ -4,14 +4,17 @@ import abc
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from trainkit.config.data_schema import PatchConfig
 from trainkit.data.files import unchanged
+from trainkit.data.sampling.stitching import Stitcher
 from trainkit.data.stores.columns import GOOD, BadData, Box, Column, Handles, Part, Rows, within
 from trainkit.data.stores.fields import reshaped
-from trainkit.data.stores.parts import PartStore, Store, unreadable
+from trainkit.data.stores.parts import PartStore, unreadable
+from trainkit.data.stores.store import Store
 from trainkit.errors import TrainkitError, listing, suggest
 
 Shape = tuple[int, ...]
@@ -50,8 +53,11 @@ class PatchStore(Store):
     def files(self) -> Iterator[str]:
         return self.base.files()
 
-    def groups(self, samples: np.ndarray, key: str) -> np.ndarray:
-        return self.base.groups(self.wholes, key)[self.whole_of(samples)]
+    def groups(self, samples: np.ndarray, setting: str) -> np.ndarray:
+        return self.base.groups(self.wholes, setting)[self.whole_of(samples)]
+
+    def kept(self, samples: np.ndarray) -> Iterator[dict[str, Any]]:
+        return self.base.kept(self.wholes[self.whole_of(samples)])
 
     def read(self, samples: np.ndarray, names: Collection[str] | None = None, threads: int = 1) -> Rows:
         wholes, names = self.wholes[self.whole_of(samples)], self.fields if names is None else names
@@ -135,9 +141,14 @@ class GridPatches(PatchStore):
     def __init__(self, base: PartStore, wholes: np.ndarray, config: PatchConfig, overlapping: bool) -> None:
         super().__init__(base, wholes, config)
         self._strides = [max(1, side // 2) if overlapping else side for side in self.size]
-        self.shapes = [shape for part, rows in base.runs(wholes) for shape in [self._shape_if_good(part)] * len(rows)]
-        self.firsts = np.cumsum([0, *(math.prod(self._counts(shape)) if shape else 0 for shape in self.shapes)])
+        self.whole_shapes = [
+            shape for part, rows in base.runs(wholes) for shape in [self._shape_if_good(part)] * len(rows)
+        ]
+        self.firsts = np.cumsum([0, *(math.prod(self._counts(shape)) if shape else 0 for shape in self.whole_shapes)])
         self.samples = int(self.firsts[-1])
+
+    def stitcher(self) -> Stitcher:
+        return Stitcher(self)
 
     def _shape_if_good(self, part: Part | None) -> Shape:
         try:

@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from trainkit.config.data_schema import WindowConfig
 from trainkit.data.sampling.order import spanned
 from trainkit.data.stores.columns import GOOD, Rows
-from trainkit.data.stores.parts import Held, RowStore, Store
+from trainkit.data.stores.parts import PartStore
+from trainkit.data.stores.store import Held, Store
 from trainkit.errors import TrainkitError
 
 log = logging.getLogger(__name__)
@@ -19,13 +21,13 @@ class WindowStore(Store):
     can_seek = False
 
     def __init__(
-        self, base: RowStore, chosen: np.ndarray | None, breaks: np.ndarray, config: WindowConfig, key: str
+        self, base: PartStore, chosen: np.ndarray | None, breaks: np.ndarray, config: WindowConfig, key: str
     ) -> None:
         """Windows lie within the `chosen` rows, and none reaches across one of the `breaks`."""
         assert config.length
         self.base, self.encoding, self.skipped = base, base.encoding, base.skipped
-        self._length, self._stride = config.length, config.stride
-        self._steps = {name: np.arange(*field.config.steps or [config.length]) for name, field in base.fields.items()}
+        self._length, self._stride = config.length, min(config.stride, base.samples)
+        self._steps = {name: range(*field.config.steps or [config.length]) for name, field in base.fields.items()}
         self.fields = {}
         for name, field in base.fields.items():
             if field.kind != "number":
@@ -62,7 +64,9 @@ class WindowStore(Store):
         firsts = self.first_rows(samples)
         own = np.minimum(np.diff(firsts, append=firsts[-1:] + self._length), self._length)  # rows before the next one's
         rows, held_at = self.base.read(spanned(firsts, own), None, threads), np.cumsum(own) - own
-        steps = self._steps | {GOOD: np.arange(self._length)}
+        steps = {
+            name: np.arange(run.start, run.stop) for name, run in (self._steps | {GOOD: range(self._length)}).items()
+        }
 
         def take(places: np.ndarray) -> Rows:
             windows = {name: values.take(held_at[places, None] + steps[name], axis=0) for name, values in rows.items()}
@@ -73,9 +77,13 @@ class WindowStore(Store):
     def files(self) -> Iterator[str]:
         return self.base.files()
 
-    def groups(self, samples: np.ndarray, key: str) -> np.ndarray:
+    def groups(self, samples: np.ndarray, setting: str) -> np.ndarray:
         """A window counts as its last row."""
-        return self.base.groups(self.first_rows(samples) + self._length - 1, key)
+        return self.base.groups(self.first_rows(samples) + self._length - 1, setting)
+
+    def kept(self, samples: np.ndarray) -> Iterator[dict[str, Any]]:
+        """A window keeps its first row's cells."""
+        return self.base.kept(self.first_rows(samples))
 
 
 def _series(chosen: np.ndarray | None, rows: int, breaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,43 +1,43 @@
 """Batches from a store, read ahead on other threads and cut without touching single samples."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+import itertools
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
-from torch.utils.data import default_collate
 
-from trainkit.base.world import share
 from trainkit.data.sampling import order
 from trainkit.data.sampling.order import Cursor, Exact, Streams
+from trainkit.data.sampling.stitching import Stitcher
+from trainkit.data.sources.padding import padded
 from trainkit.data.sources.prefetch import ahead
-from trainkit.data.sources.source import Batch, MicroBatch, Reading, Source
+from trainkit.data.sources.source import Batch, MicroBatch, Reading, Source, micro_slices
 from trainkit.data.stores.columns import GOOD, Rows, count_of
-from trainkit.data.stores.fields import Field
-from trainkit.data.stores.parts import Held, Store
-from trainkit.errors import TrainkitError
+from trainkit.data.stores.store import Held, Store
 
 _SLAB = 4 << 20  # bytes gathered at once, so that threads rarely take turns
+_SLAB_ROWS = 1 << 16
 
 
 class ArraySource(Source):
-    def __init__(self, store: Store, reading: Reading, buffer: int, chosen: np.ndarray | None = None) -> None:
+    def __init__(self, store: Store, reading: Reading, chosen: np.ndarray | None = None) -> None:
         self.store = store
         self.reading = reading
         self.fields = store.fields
-        self.buffer = buffer
         self.chosen = chosen
         self.samples: int = store.samples if chosen is None else len(chosen)
-        self.fits = store.starts is not None and self.samples * store.held_bytes <= buffer
+        is_small = store.starts is not None and self.samples * store.held_bytes <= reading.config.shuffle_buffer
+        self.fits = is_small and not reading.purpose.every_row  # predict reads each sample once, so it holds none
         self.is_buffered = reading.shuffle and not self.fits and not store.can_seek
         self.threads = reading.workers or min(torch.get_num_threads(), 4)
         self._held: Held | None = None
 
-    def subset(self, mask: np.ndarray, reading: Reading) -> "ArraySource":
-        return ArraySource(self.store, reading, self.buffer, self.in_store(np.flatnonzero(mask)))
+    def subset(self, mask: np.ndarray, reading: Reading) -> Source:
+        return type(self)(self.store, reading, self.in_store(np.flatnonzero(mask)))
 
     def in_store(self, samples: np.ndarray | None = None) -> np.ndarray:
         """The store's numbers for some samples, or for all."""
@@ -47,31 +47,33 @@ class ArraySource(Source):
 
     @property
     def varies(self) -> bool:
-        return super().varies or any(field.kind != "number" for field in self.store.fields.values())
+        return super().varies or any(field.kind != "number" for field in self.fields.values())
 
     def files(self) -> Iterator[str]:
         yield from super().files()
         yield from self.store.files()
 
     def resume_conditions(self) -> dict[str, Any]:
-        buffer = self.buffer if self.is_buffered else "large enough"
+        buffer = self.reading.config.shuffle_buffer if self.is_buffered else "large enough"
         return super().resume_conditions() | {"data.shuffle_buffer": buffer}
 
-    def groups(self, key: str) -> np.ndarray:
-        return self.store.groups(self.in_store(), key)
+    def groups(self, setting: str) -> np.ndarray:
+        return self.store.groups(self.in_store(), setting)
+
+    def stitcher(self) -> Stitcher | None:
+        return self.store.stitcher()
 
     def read(self, samples: np.ndarray, names: list[str] | None = None) -> Rows:
         return self.store.read(self.in_store(samples), names)
 
-    def steps_of(self, names: list[str] | None = None) -> Iterator[np.ndarray]:
+    def runs_of(self, names: list[str] | None = None) -> Iterator[np.ndarray]:
         """All samples in file order, as many at a time as it is good to read."""
-        row_bytes = sum(self.store.fields[name].row_bytes for name in names or self.store.fields)
+        row_bytes = sum(self.fields[name].row_bytes for name in names or self.fields)
         step = max(1, 4 * _SLAB // max(row_bytes, 8) // self.store.chunk_rows) * self.store.chunk_rows
         return (np.arange(first, min(first + step, self.samples)) for first in range(0, self.samples, step))
 
     def scan(self, names: list[str] | None = None) -> Iterator[Rows]:
-        """All good samples in file order, in bounded memory."""
-        return (_good(self.read(samples, names)) for samples in self.steps_of(names))
+        return (_good(self.read(samples, names)) for samples in self.runs_of(names))
 
     def _hold(self) -> Held:
         self._held = self._held or self.store.hold(self.in_store(), self.threads)
@@ -97,11 +99,12 @@ class ArraySource(Source):
             return Exact(self.samples, seed if self.reading.shuffle else None)
         assert store.starts is not None
         subset = self.chosen if drawn is None else self.in_store(drawn)
-        return order.by_blocks(store.starts, store.chunk_rows, self.buffer // (store.held_bytes + 32), subset, seed)
+        buffer_rows = self.reading.config.shuffle_buffer // (store.held_bytes + 32)
+        return order.by_blocks(store.starts, store.chunk_rows, buffer_rows, subset, seed)
 
     def _slabs(self, plan: Exact | Streams, at: Cursor, drawn: np.ndarray | None) -> Generator[Rows, None, None]:
         """This process's samples in order, many batches at a time. `drawn` is the epoch's draw under data.balance."""
-        store, rows = self.store.in_epoch(at.epoch), max(1, min(_SLAB // self.store.row_bytes, 1 << 16))
+        store, rows = self.store.in_epoch(at.epoch), max(1, min(_SLAB // self.store.row_bytes, _SLAB_ROWS))
 
         def own(samples: np.ndarray) -> np.ndarray:
             return samples if drawn is None else drawn[samples]
@@ -122,74 +125,84 @@ class ArraySource(Source):
         elif self.fits:
             with ThreadPoolExecutor(1) as loader:  # reads the data while this thread draws the order
                 whole = loader.submit(self._hold)
-                batches = plan.loads(at, max(1, rows // at.batch_size))
+                batches = plan.loads(at, self._batches_in(rows, at))
                 yield from ahead(lambda places: whole.result()(own(places)), batches, min(self.threads, 2))
         else:
-            rows = 1 if store.starts is None else max(rows, store.chunk_rows)
-            batches = plan.loads(at, max(1, rows // at.batch_size))
+            batches = plan.loads(at, self._batches_in(max(rows, store.chunk_rows), at))
             yield from ahead(lambda samples: store.read(self.in_store(own(samples))), batches, self.threads)
 
     def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]:
         drawn = None if self.classes is None else order.balanced(self.classes, self.reading.seed, at.epoch)
         plan, reading = self._order(drawn), self.reading
-        lists = [field for field in self.store.fields.values() if field.kind != "number"]
-        simple = parts == 1 and not (lists or reading.collate or reading.transform or self.store.skipped.allowed)
+        calls_user = reading.collate or reading.transform
+        is_plain = parts == 1 and not (calls_user or self.varies or self.store.skipped.allowed or reading.purpose.kept)
+        take_kept = self._kept(plan, at)
         with contextlib.closing(self._slabs(plan, at, drawn)) as slabs:
-            for index, (rows, count) in enumerate(_cut(slabs, plan.counts(at)), at.start):
+            batches = zip(_cut(slabs, plan.counts(at)), self._largest_shapes(plan, at, drawn), strict=False)
+            for index, ((rows, count), largest) in enumerate(batches, at.start):
                 if not count:
                     yield []
-                elif simple:
+                elif is_plain:
                     yield [MicroBatch({name: torch.from_numpy(values) for name, values in rows.items()}, count)]
                 else:
-                    with (
-                        reading.seeded(at, index) if reading.collate or reading.transform else contextlib.nullcontext()
-                    ):
-                        batch = self._micro_batches(_good(rows), parts)
+                    with reading.seeded(at, index) if calls_user else contextlib.nullcontext():
+                        pieces = self._collated(_good(rows), parts, largest)
+                        batch = [reading.micro_batch(fields, size, take_kept(size)) for fields, size in pieces]
                     yield batch
 
-    def _micro_batches(self, rows: Rows, parts: int) -> Batch:
-        count = count_of(rows)
-        if self.reading.collate:
-            samples = [{name: _item(values[i]) for name, values in rows.items()} for i in range(count)]
-            return self.reading.micro_batches(samples, parts, default_collate)
+    def _collated(self, rows: Rows, parts: int, largest: Rows) -> Iterator[tuple[Any, int]]:
+        """The fields of each micro-batch, and its number of rows."""
+        count, collate = count_of(rows), self.reading.collate
+        whole = self._tensors(rows, largest) if count and not collate else {}
+        for own in micro_slices(count, parts):
+            if collate:
+                samples = [{name: _item(values[i]) for name, values in rows.items()} for i in range(count)[own]]
+                yield collate(samples), len(samples)
+            else:
+                yield {name: values[own] for name, values in whole.items()}, own.stop - own.start
+
+    def _tensors(self, rows: Rows, largest: Rows) -> dict[str, Any]:
         fields: dict[str, Any] = {}
-        for name, values in rows.items() if count else ():
-            field = self.store.fields[name]
-            if field.kind == "ragged":
-                fields |= self._padded(field, values)
-            elif field.kind == "varying":
-                fields |= _padded_arrays(field, values)
+        for name, values in rows.items():
+            field = self.fields[name]
+            if field.kind in ("ragged", "varying"):
+                fields |= padded(field, values, largest.get(name, 0), self.store.encoding)
             else:
                 fields[name] = values.tolist() if field.kind == "text" else torch.from_numpy(values)
-        runs = filter(None, (share(count, index, parts) for index in range(parts)))
-        return [
-            self.reading.micro_batch({name: v[run.start : run.stop] for name, v in fields.items()}, len(run))
-            for run in runs
-        ]
+        return fields
 
-    def _padded(self, field: Field, lists: np.ndarray) -> dict[str, torch.Tensor]:
-        lengths = np.array([len(each) for each in lists], np.int64)
-        width = field.config.shape[0] if field.config.shape else lengths.max()
-        filler = self.store.encoding.coders[field.name].padding if field.is_category else 0
-        padded = np.full((len(lists), width), filler, field.dtype)
-        padded[np.arange(width) < lengths[:, None]] = np.concatenate(lists)
-        return {field.name: torch.from_numpy(padded), f"{field.name}_lengths": torch.from_numpy(lengths)}
+    def _largest_shapes(self, plan: Exact | Streams, at: Cursor, drawn: np.ndarray | None) -> Iterator[Rows]:
+        """For each batch, the shapes that its padded fields reach in any process. All processes pad to those."""
+        fields = [field for field in self.fields.values() if field.is_padded_by_batch]
+        if at.world == 1 or not fields or self.reading.collate:
+            return itertools.repeat({})
+        store, whole = self.store.in_epoch(at.epoch), Cursor(at.batch_size, at.epoch, at.start)
 
+        def shapes(load: np.ndarray) -> Rows:
+            samples = load if drawn is None else drawn[load]
+            if self.fits:
+                rows = self._hold()(samples)
+                return {field.name: field.shapes_of(rows[field.name], rows.get(GOOD)) for field in fields}
+            distinct, places = np.unique(self.in_store(samples), return_inverse=True)
+            return {field.name: store.shapes(distinct, field.name)[places] for field in fields}
 
-def _padded_arrays(field: Field, arrays: np.ndarray) -> dict[str, torch.Tensor]:
-    """Pad each axis to the largest in the batch, or to the field's `shape` where that is not -1."""
-    shapes = np.array([each.shape for each in arrays], np.int64)
-    largest, wanted = shapes.max(0), np.array(field.config.shape or [-1] * shapes.shape[1])
-    if len(wanted) != len(largest) or ((wanted < largest) & (wanted >= 0)).any():
-        raise TrainkitError(
-            f"data.fields.{field.name}.shape is {field.config.shape}, but its samples reach {largest.tolist()}. "
-            "Raise it, or remove it to pad each batch to its own largest."
-        )
-    padded = np.zeros((len(arrays), *np.maximum(largest, wanted)), field.dtype)
-    for row, each in zip(padded, arrays, strict=True):
-        row[tuple(map(slice, each.shape))] = each
-    lengths = shapes[:, 0] if len(largest) == 1 else shapes
-    return {field.name: torch.from_numpy(padded), f"{field.name}_lengths": torch.from_numpy(lengths)}
+        loads = plan.loads(whole, self._batches_in(_SLAB // store.row_bytes, at))
+        batches = _cut(map(shapes, loads), plan.counts(whole))
+        return ({name: found.max(0) for name, found in rows.items()} for rows, _ in batches)
+
+    def _kept(self, plan: Exact | Streams, at: Cursor) -> Callable[[int], dict[str, Any] | None]:
+        """A function that gives the kept columns for so many of this process's next samples."""
+        if not self.reading.purpose.kept:
+            return lambda count: None
+        from trainkit.data.stores.kept import KeptRows
+
+        loads = plan.loads(at, self._batches_in(_SLAB_ROWS, at))
+        # Each load is read to its end, so that no file stays open.
+        return KeptRows(run for load in loads for run in list(self.store.kept(self.in_store(load)))).take
+
+    def _batches_in(self, rows: int, at: Cursor) -> int:
+        """How many batches to read at once, where about so many `rows` are wanted."""
+        return 1 if self.store.starts is None else max(1, rows // at.batch_size)
 
 
 def _item(value: Any) -> Any:

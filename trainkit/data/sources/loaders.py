@@ -12,15 +12,24 @@ from trainkit.base import randomness
 from trainkit.base.world import share
 from trainkit.config.data_schema import DataConfig
 from trainkit.data.sampling.order import Cursor
-from trainkit.data.sources.datasets import DatasetSource, is_indexed
-from trainkit.data.sources.source import Reading
+from trainkit.data.sources.datasets import DatasetSource, is_indexed, open_dataset
+from trainkit.data.sources.source import Reading, Source
 from trainkit.errors import TrainkitError
 
 log = logging.getLogger(__name__)
 
 
-def reading_of(loader: data.DataLoader[Any], reading: Reading, config: DataConfig) -> Reading:
-    key, collates = reading.key, loader.collate_fn is not data.default_collate
+def open_loader(loader: data.DataLoader[Any], reading: Reading) -> Source:
+    reading = _with_settings_of(loader, reading)
+    if not _has_own_order(loader):
+        return open_dataset(loader.dataset, reading)
+    if reading.purpose.every_row:
+        log.warning(f"{reading.key} has a sampler of its own, so the predictions are in that one's order.")
+    return SampledSource(loader, reading)
+
+
+def _with_settings_of(loader: data.DataLoader[Any], reading: Reading) -> Reading:
+    key, config, collates = reading.key, reading.config, loader.collate_fn is not data.default_collate
     if loader.batch_sampler is None:
         raise TrainkitError(
             f"{key} is a DataLoader with batch_size=None, whose batches cannot be shared out. Give it a batch_size "
@@ -44,9 +53,8 @@ def reading_of(loader: data.DataLoader[Any], reading: Reading, config: DataConfi
         shuffle=shuffles and key == "data.train",
         workers=config.workers or loader.num_workers,
         collate=loader.collate_fn if collates else reading.collate,
-        is_loaders=True,
+        loader=loader,
         drop_last=loader.drop_last,
-        start_worker=loader.worker_init_fn,
     )
 
 
@@ -54,7 +62,7 @@ def _samplers(loader: data.DataLoader[Any]) -> list[Any]:
     return [loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
 
 
-def has_own_order(loader: data.DataLoader[Any]) -> bool:
+def _has_own_order(loader: data.DataLoader[Any]) -> bool:
     """Whether the loader's sampler does anything but go through all samples once, in order or shuffled."""
     sampler = loader.sampler
     if not is_indexed(loader.dataset):
@@ -74,11 +82,10 @@ class _Keys(data.Dataset[Any]):
 class SampledSource(DatasetSource):
     """The loader's sampler says what is in each batch. After a resume, it is taken through the earlier epochs."""
 
-    def __init__(self, loader: data.DataLoader[Any], dataset: Any, reading: Reading) -> None:
-        super().__init__(dataset, reading)
+    def __init__(self, loader: data.DataLoader[Any], reading: Reading) -> None:
+        super().__init__(loader.dataset, reading)
         self._samplers, self._epoch = _samplers(loader), -1
         self._rest: Iterator[list[Any]] = iter(())
-        self.asks_past_the_end = True  # as a for loop does; a RandomSampler draws once more then
         # A loader draws from its generator before its sampler does, and so does this one.
         self._keys = data.DataLoader(
             _Keys(), batch_sampler=loader.batch_sampler, generator=loader.generator, collate_fn=list
@@ -98,7 +105,8 @@ class SampledSource(DatasetSource):
         while self._epoch < epoch:
             self._epoch += 1
             with randomness.preserved():
-                _ = self.asks_past_the_end and next(self._rest, None)
+                if self.asks_past_the_end:
+                    next(self._rest, None)
             for sampler in (each for each in self._samplers if hasattr(each, "set_epoch")):
                 sampler.set_epoch(self._epoch)
             with randomness.seeded(self.reading.seed, self._epoch, 0, 0, 1):
@@ -113,14 +121,8 @@ class SampledSource(DatasetSource):
         own = ([whole[index] for index in share(len(whole), at.rank, at.world)] for whole in wholes)
         return self._read(own, at, parts)
 
-    def subset(self, mask: Any, reading: Reading) -> DatasetSource:
-        raise self._refusal("data.fraction, or a share of it as data.val or data.test")
-
-    def groups(self, key: str) -> Any:
-        raise self._refusal(key)
-
-    def _refusal(self, setting: str) -> TrainkitError:
-        return TrainkitError(
+    def require_picking(self, setting: str) -> int:
+        raise TrainkitError(
             f"{self.reading.key} is a DataLoader whose own sampler or generator picks the samples, so it cannot be "
             f"used with {setting}. Give its dataset instead, or a loader for each split."
         )

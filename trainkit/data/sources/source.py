@@ -2,15 +2,21 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
 
 from trainkit.base import randomness
 from trainkit.base.world import share
 from trainkit.config.data_schema import DataConfig
 from trainkit.data.sampling.order import ORDER_VERSION, Cursor
+from trainkit.data.sampling.stitching import Stitcher
+from trainkit.data.stores.columns import Rows, objects
 from trainkit.data.stores.fields import Field
+from trainkit.data.stores.opening import Purpose
 from trainkit.errors import TrainkitError
 
 
@@ -19,9 +25,17 @@ class MicroBatch(NamedTuple):
 
     fields: Any
     rows: int
+    kept: dict[str, Any] | None = None  # the columns of predict.keep, as Arrow arrays
 
 
 Batch = list[MicroBatch]  # empty for a process that has no rows in this step
+
+
+def micro_slices(rows: int, parts: int) -> Iterator[slice]:
+    """The rows of each micro-batch. There are at most `parts` of them, and none is empty."""
+    parts = min(parts, rows)
+    runs = (share(rows, index, parts) for index in range(parts))
+    return (slice(run.start, run.stop) for run in runs)
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,7 @@ class Reading:
 
     key: str
     config: DataConfig
+    purpose: Purpose
     batch_size: int
     seed: int
     shuffle: bool
@@ -37,30 +52,26 @@ class Reading:
     collate: Callable[[list[Any]], Any] | None = None
     transform: Callable[[Any], Any] | None = None
     paths: tuple[str, ...] = ()  # of the files that the split names
-    is_loaders: bool = False  # it comes of a DataLoader, as do the next two
+    loader: Any = None  # the DataLoader that these settings came from
     drop_last: bool = False
-    start_worker: Callable[[int], Any] | None = None
 
     def seeded(self, at: Cursor, index: int) -> Any:
         """Seed the generators for one batch, so that augmentation repeats after a resume and leaves dropout alone."""
         return randomness.seeded(self.seed, at.epoch, index, at.rank)
 
-    def micro_batches(self, samples: Sequence[Any], parts: int, collate: Callable[[list[Any]], Any]) -> Batch:
-        runs = filter(None, (share(len(samples), index, parts) for index in range(parts)))
-        return [
-            self.micro_batch((self.collate or collate)(list(samples[run.start : run.stop])), len(run)) for run in runs
-        ]
-
-    def micro_batch(self, fields: Any, rows: int) -> MicroBatch:
-        return MicroBatch(self.transform(fields) if self.transform else fields, rows)
+    def micro_batch(self, fields: Any, rows: int, kept: dict[str, Any] | None = None) -> MicroBatch:
+        return MicroBatch(self.transform(fields) if self.transform else fields, rows, kept)
 
 
 class Source(abc.ABC):
+    """The batches of one split. `opening.py` chooses among the kinds."""
+
     reading: Reading
     samples: int | None  # unknown for a stream
     classes: Any = None  # a number for each sample, if the classes are to be drawn equally often
     fields: Mapping[str, Field] = {}  # empty if they are not known before a batch is read
     runs_user_code = False  # reading may change its state, so a look at the data belongs in a child process
+    asks_past_the_end = True  # of a loader's sampler, as a for loop does; a RandomSampler draws once more then
 
     def batches(self, epoch: int, start: int, rank: int, world: int, parts: int = 1) -> Generator[Batch, None, None]:
         """A process's share of each batch from number `start` on, in at most `parts` micro-batches."""
@@ -122,17 +133,44 @@ class Source(abc.ABC):
                 "a new run from its weights with checkpoint.weights."
             )
 
-    @abc.abstractmethod
-    def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]: ...
+    def scan(self, names: list[str] | None = None) -> Iterator[Rows]:
+        """All good samples as arrays, in bounded memory. `names` picks among the `fields`."""
+        for (micro_batch,) in self.batches(0, 0, 0, 1):
+            fields = [micro_batch.fields] if isinstance(micro_batch.fields, Tensor) else micro_batch.fields
+            items = fields.items() if isinstance(fields, Mapping) else enumerate(fields)
+            yield {
+                str(name): values.numpy() if isinstance(values, Tensor) else objects(values) for name, values in items
+            }
 
-    @abc.abstractmethod
-    def subset(self, mask: Any, reading: Reading) -> "Source":
+    def fit(self, extending: bool) -> None:  # noqa: B027 - a source without fields has nothing to learn
+        """Learn the vocabularies and statistics of its fields."""
+
+    def report_unseen(self, from_weights: bool) -> None:  # noqa: B027
+        """Log how many of its ids are in no vocabulary. `from_weights` says that checkpoint.weights gave those."""
+
+    def cut(self) -> "Source":
+        """The windows or patches that data.window or data.patch cuts from its samples."""
+        return self
+
+    def stitcher(self) -> Stitcher | None:
+        """If its samples are patches that cover larger ones, what puts their results together."""
+        return None
+
+    def require_picking(self, setting: str) -> int:
+        """The number of samples that a setting can pick from. A source without `subset` and `groups` raises."""
+        return self.samples or 0
+
+    def subset(self, mask: np.ndarray, reading: Reading) -> "Source":
         """The samples under a boolean mask."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def groups(self, key: str) -> Any:
+    def groups(self, setting: str) -> np.ndarray:
         """A number for each sample, from the column that a setting such as data.balance names, in sorted order."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def fingerprint(self) -> str:
         """A checksum of the contents, by which a resume notices other data."""
+
+    @abc.abstractmethod
+    def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]: ...

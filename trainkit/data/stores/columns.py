@@ -23,6 +23,7 @@ Rows = dict[str, np.ndarray]
 Spans = list[tuple[int, int]]  # the start and stop of runs of consecutive rows
 Box = tuple[slice, ...]  # of the last axes of one row
 GOOD = "\0good"  # an entry of `Rows` that marks which rows to keep
+KEPT = "predict.keep."  # starts the name of a field that holds one of those columns
 
 
 class BadData(TrainkitError):
@@ -76,6 +77,7 @@ class Column:
     is_packed: bool = False  # the file has a scale or an offset for it
     read_into: Callable[[Handles, Spans, np.ndarray], object] | None = None  # without a copy
     read_box: Callable[[Handles, int, Box], np.ndarray] | None = None
+    read_arrow: Callable[[], Any] | None = None  # all rows of a table's kept column, with the file's own type
 
     def take(self, handles: Handles, rows: np.ndarray, spans: Spans, out: np.ndarray | None = None) -> np.ndarray:
         """Rows in rising order, by reading `spans`. Where it saves a copy, `out` is filled and returned."""
@@ -140,7 +142,7 @@ def objects(items: Sequence[Any]) -> np.ndarray:
 
 def is_internal(name: str) -> bool:
     """Whether this field is read only for a setting, such as data.balance, after which it is then named."""
-    return name.startswith(("data.val.by", "data.test.by", "data.balance", "predict.keep"))
+    return name in ("data.val.by", "data.test.by", "data.balance") or name.startswith(KEPT)
 
 
 def key_of(field: str) -> str:

@@ -36,6 +36,21 @@ class Field:
             return math.prod(self.shape) * self.dtype.itemsize
         return 128 + 8 * math.prod(self.shape)
 
+    @property
+    def is_padded_by_batch(self) -> bool:
+        """Whether its shape in a batch depends on the largest sample there."""
+        return self.kind in ("ragged", "varying") and -1 in (self.config.shape or [-1])
+
+    def shape_in(self, part: Part) -> tuple[int, ...]:
+        return _stacked_shape(self.config, part.columns[self.name])
+
+    def shapes_of(self, arrays: np.ndarray, good: np.ndarray | None = None) -> np.ndarray:
+        """The shape of each sample of a padded field, or zeros for one that is not `good`."""
+        shapes = np.zeros((len(arrays), 1 if self.kind == "ragged" else len(self.shape)), np.int64)
+        rows = slice(None) if good is None else good
+        shapes[rows] = np.reshape([array.shape for array in arrays[rows]], (-1, shapes.shape[1]))
+        return shapes
+
     def empty(self, rows: int) -> np.ndarray:
         return self._memory.empty((rows, *self.shape), self.dtype) if self.kind == "number" else np.empty(rows, object)
 

@@ -2,13 +2,14 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from trainkit.config.data_schema import DataConfig
+from trainkit.config.kinds import Key
 from trainkit.data.encoding import Encoding
 from trainkit.data.files import File, data_files
 from trainkit.data.stores.columns import BadData, Part, Skipped, or_all
-from trainkit.data.stores.parts import FileStore, PartStore, RowStore
+from trainkit.data.stores.parts import ConcatStore, FileStore, PartStore
 from trainkit.errors import TrainkitError, listing
 
 log = logging.getLogger(__name__)
@@ -16,8 +17,13 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Purpose:
+    """What a split is read for, where that changes how it is read."""
+
     every_row: bool = False  # results are matched to the rows by their order
     optional: tuple[str, ...] = ()  # fields that the files may lack
+    needs_order: bool = False  # it matters in which order the files come
+    grouping: Mapping[str, Key] = dataclasses.field(default_factory=dict)  # by setting, such as data.balance
+    kept: Mapping[str, Key] = dataclasses.field(default_factory=dict)  # by its name in the output
 
 
 def open_store(
@@ -33,8 +39,12 @@ def open_store(
     if config.layout == "files":
         store = FileStore(paths, config, encoding, skipped)
     else:
-        parts = list(_hdf5_parts(paths, config, skipped)) if are_hdf5 else _table_parts(files, purpose, config, skipped)
-        store = RowStore(parts, config, encoding, skipped) if parts else None
+        parts = (
+            list(_hdf5_parts(paths, config, skipped))
+            if are_hdf5
+            else _table_parts(files, purpose, config, encoding, skipped)
+        )
+        store = ConcatStore(parts, config, encoding, skipped) if parts else None
     if store is None or not store.fields or not store.samples:
         cause = next((f" For example, {each['file']}: {each['reason']}." for each in skipped.records.values()), "")
         raise TrainkitError(
@@ -71,12 +81,16 @@ def _hdf5_parts(paths: list[str], config: DataConfig, skipped: Skipped) -> Itera
             yield part
 
 
-def _table_parts(files: list[File], purpose: Purpose, config: DataConfig, skipped: Skipped) -> list[Part]:
+def _table_parts(
+    files: list[File], purpose: Purpose, config: DataConfig, encoding: Encoding, skipped: Skipped
+) -> list[Part]:
     from trainkit.data.readers.tabular import parse_cache
     from trainkit.data.readers.tabular.blocks import Request
 
     unpacked = (f"data.fields.{name}.unpack" for name, field in config.fields.items() if field.unpack)
     if key := "data.patch" if config.patch.size else next(unpacked, None):
         raise TrainkitError(f"{key} is for HDF5 and netCDF, and {files[0].path} is a table. Remove it.")
-    request = Request(config.fields, config.csv, skipped, log.warning, purpose.every_row, purpose.optional)
+    request = Request(
+        config.fields, config.csv, skipped, log.warning, purpose.every_row, purpose.optional, encoding.reader_version
+    )
     return parse_cache.parts_of(files, request, config.cache)

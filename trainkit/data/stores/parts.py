@@ -4,9 +4,10 @@ import abc
 import contextlib
 import functools
 import itertools
+import os
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from trainkit.data.encoding import Encoding
 from trainkit.data.files import Stamp, unchanged
 from trainkit.data.stores.columns import (
     GOOD,
+    KEPT,
     BadData,
     Handles,
     Part,
@@ -28,56 +30,17 @@ from trainkit.data.stores.columns import (
 )
 from trainkit.data.stores.fields import Field
 from trainkit.data.stores.shapes import field_of
+from trainkit.data.stores.store import LONGEST_READ, Store
 from trainkit.errors import one_line
 
 if TYPE_CHECKING:
     from trainkit.data.ids.words import Labels
 
-Held = Callable[[np.ndarray], Rows]  # from places among some samples to their values
-_LONGEST = 16 << 20  # bytes in one read
 _RUN = 1 << 20  # bytes; short reads are collected up to this, and converted together
 _GAP = 64 << 10  # bytes that are cheaper to read than to seek over
 _LARGE_ROW = 1 << 20  # bytes; from here on, seeking to each sample costs next to nothing
 _DESCRIBED = 32  # files that show what all look like
 _REMEMBERED = 2048  # files whose layout is kept, at about 5 kB each; none of them stays open
-
-
-class Store(abc.ABC):
-    samples: int
-    fields: dict[str, Field]
-    encoding: Encoding
-    skipped: Skipped
-    chunk_rows = 1
-    can_seek = True  # reading one sample costs little more than reading it among its neighbours
-    starts: np.ndarray | None = None  # of the runs of samples that are stored together; None if each is by itself
-
-    @abc.abstractmethod
-    def read(self, samples: np.ndarray, names: Collection[str] | None = None, threads: int = 1) -> Rows: ...
-
-    @abc.abstractmethod
-    def groups(self, samples: np.ndarray, key: str) -> np.ndarray:
-        """As `Source.groups`."""
-
-    @abc.abstractmethod
-    def files(self) -> Iterator[str]:
-        """The files that reading opens."""
-
-    @functools.cached_property
-    def row_bytes(self) -> int:
-        return max(1, sum(field.row_bytes for field in self.fields.values()))
-
-    @property
-    def held_bytes(self) -> int:
-        """What `hold` needs for each sample."""
-        return self.row_bytes
-
-    def hold(self, samples: np.ndarray, threads: int = 1) -> Held:
-        """Read samples, which are in rising order, to be taken in any other."""
-        rows = self.read(samples, None, threads)
-        return lambda places: {name: values.take(places, axis=0) for name, values in rows.items()}
-
-    def in_epoch(self, epoch: int) -> "Store":
-        return self
 
 
 class PartStore(Store):
@@ -122,12 +85,42 @@ class PartStore(Store):
                     flat = np.concatenate(raw).astype(column.dtype) if column.kind == "ragged" else raw.reshape(-1)
                     yield here, flat, column.labels
 
-    def groups(self, samples: np.ndarray, key: str) -> np.ndarray:
-        if key not in self.config.fields:
+    def groups(self, samples: np.ndarray, setting: str) -> np.ndarray:
+        if setting not in self.config.fields:
             return self.file_numbers(samples)
         from trainkit.data.sampling.groups import numbered
 
-        return numbered(self.stored(samples, key), len(samples), key)
+        return numbered(self.stored(samples, setting), len(samples), setting)
+
+    def kept(self, samples: np.ndarray) -> Iterator[dict[str, Any]]:
+        from trainkit.data.stores.kept import cells_of
+
+        names = [name for name in self.config.fields if name.startswith(KEPT)]
+        for part, rows, _, handles in self._opened(samples):
+            assert part, "predict skips no file"
+            with unchanged(part.stamps):
+                try:
+                    cells = [cells_of(part.columns[name][0], handles, rows, self._spans(rows)) for name in names]
+                except OSError as error:
+                    raise unreadable(part, "a column of predict.keep", error) from None
+            yield {name.removeprefix(KEPT): array for name, array in zip(names, cells, strict=True)}
+
+    def shapes(self, samples: np.ndarray, name: str) -> np.ndarray:
+        field = self.fields[name]
+        if field.kind == "ragged" or self.skipped.allowed:
+            return super().shapes(samples, name)
+        # A file tells the shape of its arrays, so no process reads another's.
+        return np.concatenate(
+            [np.tile(field.shape_in(part), (len(rows), 1)) for part, rows in self.runs(samples) if part]
+        )
+
+    def names(self, samples: np.ndarray) -> list[str]:
+        """What to call the result of each sample."""
+        return list(map(str, samples.tolist()))
+
+    def breaks(self) -> np.ndarray:
+        """The samples that do not follow from the one before."""
+        return np.arange(self.samples)
 
     def _opened(self, samples: np.ndarray) -> Generator[tuple[Part | None, np.ndarray, slice, Handles], None, None]:
         done, current = 0, None
@@ -200,7 +193,9 @@ def unreadable(part: Part, what: str, error: OSError) -> BadData:
     return BadData(part.file, f"{what} cannot be read ({one_line(error)})", "Replace the file")
 
 
-class RowStore(PartStore):
+class ConcatStore(PartStore):
+    """The rows of all parts, one part after another."""
+
     def __init__(self, parts: list[Part], config: DataConfig, encoding: Encoding, skipped: Skipped) -> None:
         super().__init__(config, encoding, skipped)
         self._describe(parts)
@@ -210,7 +205,7 @@ class RowStore(PartStore):
         self.starts, self.samples = np.union1d(self._firsts, np.fromiter(seams, np.int64)), int(self._firsts[-1])
         widest = max(self.fields.values(), key=lambda field: field.row_bytes)
         self.chunk_rows = parts[0].columns[widest.name][0].chunk_rows
-        self._longest = max(1, _LONGEST // self.row_bytes // self.chunk_rows) * self.chunk_rows
+        self._longest = max(1, LONGEST_READ // self.row_bytes // self.chunk_rows) * self.chunk_rows
         self.can_seek = self.row_bytes >= _LARGE_ROW and self.chunk_rows == 1
         is_new = (after.file != before.file or not after.first_row for before, after in itertools.pairwise(self.parts))
         self._file_of_part = np.cumsum([0, *is_new])
@@ -222,7 +217,7 @@ class RowStore(PartStore):
         return (stamp.path for part in self.parts for stamp in part.stamps)
 
     def breaks(self) -> np.ndarray:
-        """The rows that do not follow from the one before: a file's first, and those after a line that is left out."""
+        """Each file's first row, and those after a line that is left out."""
         gaps = (first + gap for part, first in zip(self.parts, self._firsts, strict=False) for gap in part.gaps)
         files = self._firsts[np.flatnonzero(np.diff(self._file_of_part, prepend=-1))]
         return np.union1d(files, np.fromiter(gaps, np.int64))
@@ -249,6 +244,8 @@ class RowStore(PartStore):
 
 
 class FileStore(PartStore):
+    """One sample for each file."""
+
     def __init__(self, files: list[str], config: DataConfig, encoding: Encoding, skipped: Skipped) -> None:
         super().__init__(config, encoding, skipped)
         self.paths, self.samples = files, len(files)
@@ -281,3 +278,10 @@ class FileStore(PartStore):
 
     def row_number(self, part: Part, row: int) -> int | None:
         return None
+
+    def names(self, samples: np.ndarray) -> list[str]:
+        """Each file's path from the folder that holds them all, without its suffix."""
+        paths = [os.path.abspath(self.paths[sample]) for sample in samples]
+        root = os.path.commonpath(list(map(os.path.dirname, paths)))
+        names = [os.path.splitext(os.path.relpath(path, root))[0].replace(os.sep, "_") for path in paths]
+        return names if len(set(names)) == len(names) else [f"{index}_{name}" for index, name in enumerate(names)]

@@ -20,7 +20,10 @@ from trainkit.data.stores.columns import BadData, Box, Column, Handles, Kind, Pa
 from trainkit.errors import TrainkitError, listing, one_line, size, suggest
 
 LARGEST_SAMPLE = 4 << 30  # bytes
-SOURCE_KEYS, VOCABULARIES = "trainkit_keys", "trainkit_vocabularies"  # what `convert` adds to a file
+# What `convert` adds to a file.
+SOURCE_KEYS = "trainkit_keys"  # an attribute: the columns that each field was made of
+RENAMED = "trainkit_renamed"  # an attribute: the dataset of each field whose own name HDF5 cannot hold
+VOCABULARIES = "trainkit_vocabularies"  # a group
 
 
 def open_file(path: str, locking: bool) -> h5py.File:
@@ -65,6 +68,7 @@ class _Opened:
         self._file, self._path, self._data = file, path, data
         self._whole = data.layout == "files"  # otherwise the first axis counts samples
         self._converted: dict[str, list[Key]] = json.loads(file.attrs[SOURCE_KEYS]) if SOURCE_KEYS in file.attrs else {}
+        self._renamed: dict[str, str] = json.loads(file.attrs[RENAMED]) if RENAMED in file.attrs else {}
         self.other_files: set[str] = set()  # behind links and virtual datasets
 
     def default_fields(self) -> list[str]:
@@ -72,7 +76,8 @@ class _Opened:
             refuse_pandas(self._file, self._path)
             keys = listing(keys_present(self._file))
             raise TrainkitError(f"{self._path}: name what to read in data.fields. The keys are: {keys}.")
-        return names
+        fields = {dataset: name for name, dataset in self._renamed.items()}
+        return [fields.get(name, name) for name in names]
 
     def columns(self, name: str, config: FieldConfig) -> list[tuple[str, int | None, Column]]:
         """A field's columns, each with its key and its length, which is None for one value that all rows share."""
@@ -84,7 +89,7 @@ class _Opened:
         return [(str(key), *self._column(name, str(key), config)) for key in keys]
 
     def _column(self, field: str, key: str, config: FieldConfig) -> tuple[int | None, Column]:
-        file = self._file
+        file, key = self._file, self._renamed.get(key, key)
         node, members = _walk(file, self._path, field, key)
         if not isinstance(node, h5py.HLObject):
             return _constant(node, self._whole)

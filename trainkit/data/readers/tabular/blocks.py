@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from trainkit import limits
 from trainkit.config.data_schema import CsvConfig, FieldConfig
 from trainkit.config.kinds import Key
+from trainkit.data.encoding import READER_VERSION
 from trainkit.data.readers.tabular.cells import DecimalMark
 from trainkit.data.stores.columns import Skipped, key_of, or_all
 from trainkit.errors import TrainkitError, suggest
+
+TOO_WIDE = "Store so wide a table as one array in HDF5, or as a column of lists in Parquet."
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Request:
     warn: Callable[[str], None]
     every_row: bool = False  # a row of empty cells is a sample too, since results are matched to rows by order
     optional: tuple[str, ...] = ()  # fields that are left out if the file lacks them
-    as_stored: bool = False  # JSON's numbers are not turned into text
+    version: int = READER_VERSION
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Header:
     """Finds columns by their place or name. Letter case and spaces in a name don't matter."""
 
     def __init__(self, path: str, names: Sequence[str], partition: Mapping[str, str | None]) -> None:
+        limits.require(len(names), limits.COLUMNS, f"The number of columns in {path}", TOO_WIDE)
         self._path, self.own = path, len(names)
         self._partition = {name: value for name, value in partition.items() if name not in names}
         self.names = [*names, *self._partition]

@@ -47,7 +47,7 @@ class Delimited:
 
     def _block(self, records: Records, is_last: bool) -> Block | None:
         blank, empty = self._without_values(records)
-        table, misfits = self._parse(records.text)
+        table, misfits = self._parse(records.written if records.continued else records.text)
         lines = records.first_lines()
         dropped = self._refuse(misfits, lines, {*blank, *empty})
         lines = np.delete(lines, [row.number - 1 for row in misfits])

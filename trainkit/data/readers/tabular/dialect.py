@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from trainkit import limits
 from trainkit.config.data_schema import CsvConfig
 from trainkit.config.kinds import Key
-from trainkit.data.readers.tabular.blocks import normal
+from trainkit.data.readers.tabular.blocks import TOO_WIDE, normal
 from trainkit.errors import TrainkitError, listing
 
 _SEPARATORS = ("::", "\t", ";", ",", "|")
@@ -53,7 +54,10 @@ def sniff(path: str, start: str, keys: Sequence[Key], config: CsvConfig) -> Dial
         raise TrainkitError(f"{path} is empty. Give a file with rows in it.")
     lines = start.split("\n", 50 * _HEAD_ROWS)[:-1]
     if "\0" in lines[0]:
-        raise TrainkitError(f"{path} is not HDF5, Parquet or text. Save it as CSV, or read it through data.reader.")
+        raise TrainkitError(
+            f"{path}, line 1 has a NUL character, so this is not HDF5, Parquet or UTF-8 text. For other text, set "
+            "data.csv.encoding, as in utf-16-le. For another format, set data.reader."
+        )
     if declared := re.fullmatch(r'"?sep=(.)"?', lines[0]):
         lines[0] = ""
     wanted = {normal(key) for key in keys if isinstance(key, str)}
@@ -67,7 +71,9 @@ def sniff(path: str, start: str, keys: Sequence[Key], config: CsvConfig) -> Dial
         return max(map(named, rows), default=0), width > 1, round(count / max(len(rows), 1), 1)
 
     given = (config.separator or "").replace("\\t", "\t") or (declared and declared[1])
-    separator = given or max((each for each in _SEPARATORS if each != config.quote), key=fitness)
+    candidates = [given] if given else [each for each in _SEPARATORS if each != config.quote]
+    _limit_columns(path, lines, candidates, config.quote)
+    separator = given or max(candidates, key=fitness)
     if separator == config.quote or "\n" in separator or "\r" in separator:
         raise TrainkitError(f"{path}: {separator!r} cannot separate cells. Correct data.csv.separator or .quote.")
     rows = _rows(lines, separator, config.quote)
@@ -87,6 +93,15 @@ def sniff(path: str, start: str, keys: Sequence[Key], config: CsvConfig) -> Dial
         skip = int(bool(declared))
     doubts = _doubts(path, rows, first, has_header, config.header is None and not wanted)
     return Dialect(separator, skip, names, has_header, [row.cells for row in body], doubts)
+
+
+def _limit_columns(path: str, lines: list[str], separators: list[str], quote: str | None) -> None:
+    """Count the cells of long lines before the csv module makes an object of each."""
+    quoted = f"{re.escape(quote)}.*?({re.escape(quote)}|$)" if quote else "^"
+    for number, line in enumerate(lines, 1):
+        if len(line) >= limits.COLUMNS:
+            columns = 1 + max(map(re.sub(quoted, "", line).count, separators))
+            limits.require(columns, limits.COLUMNS, f"The number of columns in {path}, line {number}", TOO_WIDE)
 
 
 def _rows(lines: list[str], separator: str, quote: str | None) -> list[_Row]:

@@ -13,8 +13,8 @@ import pyarrow as pa
 from trainkit.data.files import File, Stamp, suffix, unchanged
 from trainkit.data.readers.tabular.blocks import Block, Header, Request
 from trainkit.data.readers.tabular.delimited import Delimited
-from trainkit.data.readers.tabular.text import TextFile
-from trainkit.data.stores.columns import BadData
+from trainkit.data.readers.tabular.text import TextFile, plain_newlines
+from trainkit.data.stores.columns import KEPT, BadData
 from trainkit.errors import TrainkitError, one_line
 
 
@@ -31,14 +31,14 @@ def _by_format(file: File, request: Request) -> Iterator[Block]:
     with open(file.path, "rb") as raw:
         if raw.read(4) == b"PAR1":
             return _parquet(file, request)
-    text = TextFile(file.path, request.csv.encoding, request.warn)
+    text = TextFile(file.path, request.csv.encoding)
     rest = text.blocks()
     start = next(rest, "")
     if re.match(r"\s*\[\s*\{", start):
         raise TrainkitError(f"{file.path} is one JSON array. Save it as JSON Lines, with one object on each line.")
     if re.match(r'\s*\{\s*"', start) or (suffix(file.path) in (".jsonl", ".ndjson") and re.search(r"(?m)^\{", start)):
         return _json_lines(file, text, itertools.chain([start], rest), request)
-    return Delimited(file, text, start, request).blocks(itertools.chain([start], rest))
+    return Delimited(file, text, plain_newlines(start), request).blocks(itertools.chain([start], rest))
 
 
 def _parquet(file: File, request: Request) -> Iterator[Block]:
@@ -56,11 +56,10 @@ def _parquet(file: File, request: Request) -> Iterator[Block]:
 
 def _json_lines(file: File, text: TextFile, texts: Iterator[str], request: Request) -> Iterator[Block]:
     """Numbers are kept as written, so that they pass through the same checks as a CSV's."""
-    as_text: Any = None if request.as_stored else str
-    decoder = json.JSONDecoder(parse_int=as_text, parse_float=as_text, parse_constant=as_text)
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
     numbers, header, wanted = itertools.count(1), None, {}
     are_lists: dict[str, bool] = {}
-    for block in texts:
+    for block in map(plain_newlines, texts):
         lines = {number: line for line, number in zip(block.split("\n")[:-1], numbers, strict=False) if line.strip()}
         records: dict[int, dict[str, Any]] = {}
         for number, line in lines.items():
@@ -78,8 +77,12 @@ def _json_lines(file: File, text: TextFile, texts: Iterator[str], request: Reque
                 request.skipped.add(BadData(file.path, problem, "Correct it", number, "line"))
                 del records[number]
         if header and records:
-            arrays = {i: _array([each.get(name) for each in records.values()], as_text) for i, name in used.items()}
+            arrays = {i: _text_array([each.get(name) for each in records.values()]) for i, name in used.items()}
             cells = header.cells(wanted, len(records), arrays)
+            if kept := {name: group for name, group in wanted.items() if name.startswith(KEPT)}:
+                typed = [json.loads(lines[number]) for number in records]
+                arrays = {i: _typed_array([each.get(name) for each in typed]) for i, name in header.used(kept).items()}
+                cells |= header.cells(kept, len(records), arrays)
             yield Block(cells, np.array(list(records)), text.position, dropped=list(lines.keys() - records.keys()))
 
 
@@ -104,13 +107,17 @@ def _problem(name: str, value: Any, are_lists: dict[str, bool]) -> str | None:
     return None
 
 
-def _array(values: list[Any], as_text: bool) -> Any:
+def _text_array(values: list[Any]) -> Any:
     def written(value: Any) -> Any:
         if isinstance(value, list):
             return [written(item) for item in value]
         return value if isinstance(value, str | None) else json.dumps(value)
 
+    return pa.array(map(written, values))
+
+
+def _typed_array(values: list[Any]) -> Any:
     try:
-        return pa.array(map(written, values) if as_text else values)
+        return pa.array(values)
     except (pa.ArrowException, OverflowError):  # numbers beside text, which only text can hold
-        return pa.array(map(written, values))
+        return _text_array(values)

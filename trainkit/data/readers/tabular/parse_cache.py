@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import functools
 import logging
 import os
@@ -12,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import filelock
 import pyarrow as pa
 import xxhash
 
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _LARGEST_SHARE = 0.1  # of the disk
 _LONGEST_UNUSED = 30 * 24 * 3600  # seconds
 _SAMPLED = 1 << 16  # bytes at each end of a file, in case its file system keeps poor times
+_SILENT_WAIT = 2  # seconds
 _OURS = "[0-9a-f]" * 32
 
 
@@ -61,11 +62,11 @@ def _folder(cache: str | bool) -> Path | None:
 def _cached(files: Sequence[File], request: Request, folder: Path) -> tuple[Parsed, Index]:
     """Open or make a cache entry. It is named by paths and settings, so a changed file replaces its old entry."""
     fields = {name: _as_parsed(each) for name, each in request.fields.items()}
-    settings = fields, request.csv, request.skipped.allowed, request.every_row, request.optional
+    settings = fields, request.csv, request.skipped.allowed, request.every_row, request.optional, request.version
     name = _digest(files, [os.path.realpath(file.path) for file in files], settings)
     path, source = folder / f"{name}.parsed", _digest(_version(), *map(_state, files))
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(path.with_suffix(".lock")):
+    with _locked(path.with_suffix(".lock"), files[0].path):
         with contextlib.suppress(FileNotFoundError):
             parsed = Parsed(open(path, "rb"))  # noqa: SIM115
             if index := parsed.index(source):
@@ -112,15 +113,18 @@ def _state(file: File) -> str:
 
 
 @contextlib.contextmanager
-def _locked(path: Path, wait: bool = True) -> Iterator[None]:
+def _locked(path: Path, table: str) -> Iterator[None]:
     """Hold a lock, if the file system has them. Without one, each process parses for itself, which is only slower."""
-    with open(path, "a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise
-        except OSError:
-            pass
+    lock = filelock.FileLock(path)
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, NotImplementedError):
+            try:
+                held.enter_context(lock.acquire(_SILENT_WAIT))
+            except filelock.Timeout:
+                log.info(
+                    f"Waiting for another process to parse {table}; it holds {path}. data.cache=false does not wait."
+                )
+                held.enter_context(lock)
         yield
 
 
@@ -129,7 +133,7 @@ def _evict(folder: Path, own: Path) -> None:
     for path in [own, *folder.glob(f"{own.stem}.*.partial")]:
         path.unlink(missing_ok=True)
     for path in folder.glob(f"{_OURS}.*.partial"):
-        with contextlib.suppress(OSError), _locked(folder / f"{path.name.partition('.')[0]}.lock", wait=False):
+        with contextlib.suppress(OSError), filelock.FileLock(folder / f"{path.name.partition('.')[0]}.lock", 0):
             path.unlink()
     room = _LARGEST_SHARE * shutil.disk_usage(folder).total
     with contextlib.suppress(OSError):  # another run is doing the same

@@ -7,12 +7,14 @@ import weakref
 from typing import Any, BinaryIO, NotRequired, TypedDict
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 from trainkit.data.ids import words
 from trainkit.data.stores.columns import Column, Handles, Kind, Part, Spans, fill_from, objects
 
 _SUMMED = 8 << 20  # bytes at once
+Place = tuple[int, int]  # the start and length of some bytes of the file
 
 
 class Extent(TypedDict):
@@ -35,12 +37,13 @@ class PartEntry(TypedDict):
     seams: list[int]
     gaps: list[int]
     fields: dict[str, Extent]
+    kept: dict[str, Place]  # the columns of predict.keep
 
 
 class Index(TypedDict):
     source: str  # a digest of what was parsed
     parts: list[PartEntry]
-    labels: dict[str, dict[str, int]]  # the count of each list of words, and where its offsets and text start
+    labels: dict[str, tuple[int, Place]]  # the length of each list of words, and where it is
     warnings: list[str]
     skipped: list[dict[str, Any]]
 
@@ -66,6 +69,17 @@ class Parsed:
     def read(self, start: int, dtype: Any, count: int) -> np.ndarray:
         return fill_from(self._file.fileno(), start, np.empty(count, dtype))
 
+    def append_arrow(self, array: Any) -> Place:
+        """Store an Arrow array of any type, which is then read only as a whole."""
+        batch, sink = pa.record_batch([array], ["values"]), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, batch.schema) as stream:
+            stream.write_batch(batch)
+        data = np.frombuffer(sink.getvalue(), np.uint8)
+        return self.append(data), len(data)
+
+    def _read_arrow(self, start: int, length: int) -> Any:
+        return pa.ipc.open_stream(pa.py_buffer(self.read(start, np.uint8, length))).read_next_batch()[0]
+
     def finish(self, index: Index) -> None:
         start = self.append(np.frombuffer(json.dumps(index).encode(), np.uint8))
         self.append(np.array([start], np.uint64))
@@ -88,19 +102,20 @@ class Parsed:
 
     def parts(self, index: Index) -> list[Part]:
         labels = {
-            name: words.Labels(each["count"], functools.partial(self._words, **each), is_sorted=True)
-            for name, each in index["labels"].items()
+            name: words.Labels(count, functools.partial(self._read_arrow, *place), is_sorted=True)
+            for name, (count, place) in index["labels"].items()
         }
 
         def part(entry: PartEntry) -> Part:
             columns = {name: [self._column(extent, labels)] for name, extent in entry["fields"].items()}
+            columns |= {name: [self._kept_column(place)] for name, place in entry["kept"].items()}
             return Part(entry["file"], entry["rows"], columns, entry["first_row"], (), entry["seams"], entry["gaps"])
 
         return list(map(part, index["parts"]))
 
-    def _words(self, count: int, offsets: int, text: int) -> words.Words:
-        bounds = self.read(offsets, np.int64, count + 1)
-        return words.from_arrays(bounds, self.read(text, np.uint8, int(bounds[-1])))
+    def _kept_column(self, place: Place) -> Column:
+        array = functools.partial(self._read_arrow, *place)
+        return Column(lambda _, start, stop: np.asarray(array()[start:stop]), np.dtype(object), read_arrow=array)
 
     def _column(self, extent: Extent, labels: dict[str, words.Labels]) -> Column:
         kind = extent["kind"]

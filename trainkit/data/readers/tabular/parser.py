@@ -16,9 +16,9 @@ from trainkit.data.files import File
 from trainkit.data.ids import words
 from trainkit.data.readers.tabular.blocks import Block, Request
 from trainkit.data.readers.tabular.formats import blocks
-from trainkit.data.readers.tabular.parsed import Extent, Index, Parsed, PartEntry
+from trainkit.data.readers.tabular.parsed import Extent, Index, Parsed, PartEntry, Place
 from trainkit.data.readers.tabular.values import FieldReader, Values
-from trainkit.data.stores.columns import Skipped, key_of
+from trainkit.data.stores.columns import KEPT, Skipped, key_of
 
 _WAITING = 256 << 20  # bytes of ids, over all fields, that may wait to be numbered
 _ANNOUNCED = 32 << 20  # bytes; a smaller table is parsed before anyone wonders
@@ -31,7 +31,8 @@ class Parser:
             request, warn=self._warnings.append, skipped=Skipped(request.skipped.allowed)
         )
         self._readers: dict[str, FieldReader] = {}
-        owners = {each.owner(name) for name, each in request.fields.items() if each.is_category and not each.hash}
+        counted = {name: each for name, each in request.fields.items() if each.is_category and not each.hash}
+        owners = {each.owner(name) for name, each in counted.items() if not name.startswith(KEPT)}
         self._dictionaries = {name: words.Dictionary(_WAITING // max(len(owners), 16)) for name in sorted(owners)}
         self._codes: dict[str, list[tuple[int, int]]] = defaultdict(list)  # where they are, and how many
 
@@ -57,12 +58,17 @@ class Parser:
         if not self._readers:  # the first file settles which fields there are
             fields = {name: self._request.fields.get(name, FieldConfig()) for name in block.cells}
             self._request = dataclasses.replace(self._request, fields=fields, optional=())
-            self._readers = {name: FieldReader(name, each, self._request.skipped) for name, each in fields.items()}
+            self._readers = {
+                name: FieldReader(name, each, self._request)
+                for name, each in fields.items()
+                if not name.startswith(KEPT)
+            }
         good = np.ones(len(block.lines), bool)
         values = {name: reader.read(path, block, good) for name, reader in self._readers.items()}
         if not good.any():
             return []
         lines = block.lines[good]
+        kept = {name: cells[0][1].filter(good) for name, cells in block.cells.items() if name.startswith(KEPT)}
         seams = np.unique(np.searchsorted(lines, block.seams))
         entry = PartEntry(
             file=path,
@@ -71,6 +77,7 @@ class Parser:
             seams=seams[(seams > 0) & (seams < len(lines))].tolist(),
             gaps=np.unique(np.searchsorted(lines, [*block.dropped, *block.lines[~good]])).tolist(),
             fields={name: self._store(name, each, good) for name, each in values.items()},
+            kept={name: self._out.append_arrow(array) for name, array in kept.items()},
         )
         return [entry]
 
@@ -105,7 +112,7 @@ class Parser:
         extent["start"] = self._out.append(codes)
         self._codes[extent["labels"]].append((extent["start"], len(codes)))
 
-    def _sort(self, name: str, path: str) -> dict[str, int]:
+    def _sort(self, name: str, path: str) -> tuple[int, Place]:
         """Put a field's words in the order of a vocabulary, and renumber its codes to match."""
         dictionary = self._dictionaries.pop(name)
         dictionary.flush()
@@ -115,8 +122,7 @@ class Parser:
         for start, count in self._codes[name]:
             self._out.write(start, ranks.take(self._out.read(start, np.int32, count)))
         self._warnings += _mangled_ids(dictionary.words, f"{key_of(name)}: {path}")
-        arrays = words.to_arrays(dictionary.words.take(order))
-        return {"count": len(order), **{part: self._out.append(each) for part, each in arrays.items()}}
+        return len(order), self._out.append_arrow(dictionary.words.take(order))
 
 
 def _mangled_ids(ids: words.Words, where: str) -> list[str]:

@@ -3,16 +3,18 @@
 Arrow reads a quote that never closes without a word, and makes one cell of all the rows that follow.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from trainkit import limits
 from trainkit.data.readers.tabular.dialect import Dialect
+from trainkit.data.readers.tabular.text import LINE_END, plain_newlines
 from trainkit.errors import TrainkitError
 
-_LONGEST_RECORD = 64 << 20  # characters
 _FEWEST_LINES = 2048  # each column costs a little in each batch, so a wide table needs long ones
 _LONGEST_BATCH = 256 << 20  # characters
 _NO_QUOTING = "If quotes in this file are plain characters, set data.csv.quote=null."
@@ -24,9 +26,13 @@ class Records:
 
     first: int  # line
     stop: int
-    text: str = ""
+    written: str = ""  # with the file's own line ends
     seams: list[int] = field(default_factory=list)  # lines at which a block of the file began
     continued: set[int] = field(default_factory=set)  # lines that only continue a cell
+
+    @functools.cached_property
+    def text(self) -> str:
+        return plain_newlines(self.written)
 
     def first_lines(self) -> np.ndarray:
         return np.delete(np.arange(self.first, self.stop), np.fromiter(self.continued, int) - self.first)
@@ -43,25 +49,30 @@ class Records:
 def whole_records(
     path: str, texts: Iterator[str], dialect: Dialect, quote: str | None, warn: Callable[[str], None]
 ) -> Iterator[Records]:
-    batch, pieces, held = Records(dialect.skip + 1, dialect.skip + 1), [], ""
+    batch, pieces, written, held = Records(dialect.skip + 1, dialect.skip + 1), [], "", ""
     doubts: dict[str, str] = {}  # the first of each kind
     for index, text in enumerate(texts):
-        held += (text if index else text.split("\n", dialect.skip)[-1]).replace(dialect.separator, dialect.mark)
+        if not index and dialect.skip:
+            text = re.split(LINE_END, text, maxsplit=dialect.skip)[-1]
+        written += text.replace(dialect.separator, dialect.mark)
+        held = plain_newlines(written)
         found = _scan(held, dialect.mark, quote)
-        if found.unclosed is not None and len(held) > _LONGEST_RECORD:
+        if found.unclosed is not None and len(held) > limits.LINE_BYTES:
             break
         if found.unclosed is None and held:
             batch.continued.update(_continued(path, held, found, batch.stop, dialect, doubts))
             batch.seams.append(batch.stop)
-            pieces.append(held)
-            batch.stop, held = batch.stop + held.count("\n"), ""
+            pieces.append(written)
+            batch.stop, written, held = batch.stop + held.count("\n"), "", ""
         if batch.stop - batch.first >= _FEWEST_LINES or sum(map(len, pieces)) > _LONGEST_BATCH:
-            batch.text = "".join(pieces)
+            batch.written = "".join(pieces)
             yield batch
             batch, pieces = Records(batch.stop, batch.stop), []
     if held:
         list(_continued(path, held, found, batch.stop, dialect, doubts))  # the mistake may be an earlier quote
         line = batch.stop + held.count("\n", 0, found.unclosed)
+        what = f"The number of characters in the quoted cell that starts in {path}, line {line}"
+        limits.require(len(held), limits.LINE_BYTES, what, f"Close its quote. {_NO_QUOTING}")
         raise TrainkitError(
             f"{path}, line {line}: a quote opens a cell and never closes, which would swallow the rows after it. "
             f"Close it. {_NO_QUOTING}"
@@ -69,7 +80,7 @@ def whole_records(
     for doubt in doubts.values():
         warn(f"{doubt} {_NO_QUOTING}")
     if pieces:
-        batch.text = "".join(pieces)
+        batch.written = "".join(pieces)
         yield batch
 
 

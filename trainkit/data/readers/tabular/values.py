@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from trainkit.config.data_schema import FieldConfig
 from trainkit.data.ids import words
 from trainkit.data.readers.tabular import cells
-from trainkit.data.readers.tabular.blocks import Block
+from trainkit.data.readers.tabular.blocks import Block, Request
 from trainkit.data.readers.tabular.cells import Numbers
-from trainkit.data.stores.columns import BadData, Skipped
+from trainkit.data.stores.columns import BadData
 from trainkit.errors import TrainkitError
 
 _LISTS = pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list
@@ -27,8 +27,8 @@ class Values:
 
 
 class FieldReader:
-    def __init__(self, name: str, config: FieldConfig, skipped: Skipped) -> None:
-        self.name, self.config, self._skipped = name, config, skipped
+    def __init__(self, name: str, config: FieldConfig, request: Request) -> None:
+        self.name, self.config, self._skipped, self._version = name, config, request.skipped, request.version
         self._integers = config.dtype is not None and "int" in config.dtype
         self._is_text: bool | None = None  # the first block decides, unless the settings do
         if config.dtype or config.standardize or config.fill is not None or isinstance(config.key, list):
@@ -39,11 +39,11 @@ class FieldReader:
         names = [name for name, _ in block.cells[self.name]]
         arrays, lengths = self._flattened(path, [array for _, array in block.cells[self.name]])
         if self.config.is_category:
-            return Values(_text(arrays, block, words.as_words), lengths)
+            return Values(self._text(arrays, block, words.as_words), lengths)
         if not self._is_text and any(test(kind) for kind in {each.type for each in arrays} for test in _NUMBERS):
-            found = _joined([self._of_any_type(each) for each in arrays])
+            found = _concatenated([self._of_any_type(each) for each in arrays])
         else:
-            text = _text(arrays, block, _as_text)
+            text = self._text(arrays, block, _as_text)
             if self._is_text is None:
                 self._is_text = not cells.looks_numeric(text)
             if self._is_text and lengths is None and len(arrays) == 1:
@@ -59,6 +59,15 @@ class FieldReader:
         if fill is None or not found.empty.any():
             return Values(found.values, lengths, found.is_floating or bool(faults.any()))
         return Values(np.where(found.empty, np.asarray(fill), found.values), lengths, True)
+
+    def _text(self, arrays: list[Any], block: Block, convert: Any) -> Any:
+        arrays = [each if each.type == words.TEXT and not each.null_count else convert(each) for each in arrays]
+        text = arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
+        if not block.decimal:  # only a CSV has spaces around its cells
+            return text
+        if self._version == 1:
+            text = pc.replace_substring(pc.replace_substring(text, "\r\n", "\n"), "\r", "\n")
+        return pc.utf8_trim_whitespace(text)
 
     def _flattened(self, path: str, arrays: list[Any]) -> tuple[list[Any], np.ndarray | None]:
         lengths = None
@@ -94,7 +103,9 @@ class FieldReader:
         if len(names) == 1 or not found.junk.any():
             return found
         rows = len(block.lines)
-        return _joined([self._of_text(text[i * rows :][:rows], block, path, [name]) for i, name in enumerate(names)])
+        return _concatenated(
+            [self._of_text(text[i * rows :][:rows], block, path, [name]) for i, name in enumerate(names)]
+        )
 
     def _fault(self, path: str, block: Block, column: str, cell: Any, row: int) -> BadData:
         key, cell = f"data.fields.{self.name}", cell.strip()[:80] if isinstance(cell, str) else cell
@@ -115,12 +126,6 @@ def _as_text(array: Any) -> Any:
     return array.cast(words.TEXT).fill_null("")
 
 
-def _text(arrays: list[Any], block: Block, convert: Any) -> Any:
-    arrays = [each if each.type == words.TEXT and not each.null_count else convert(each) for each in arrays]
-    text = arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
-    return pc.utf8_trim_whitespace(text) if block.decimal else text
-
-
-def _joined(columns: list[Numbers]) -> Numbers:
+def _concatenated(columns: list[Numbers]) -> Numbers:
     values, empty, junk, floating = zip(*columns, strict=True)
     return Numbers(np.concatenate(values), np.concatenate(empty), np.concatenate(junk), any(floating))

@@ -1,0 +1,50 @@
+"""A sample is padded as in the whole batch, however that is shared out."""
+
+import json
+
+import numpy as np
+import pytest
+from reading import parquet, splits, text, write
+
+LENGTHS = np.random.default_rng(0).integers(1, 30, 61).tolist()
+
+
+def numbers():
+    lines = (json.dumps({"i": index, "x": [1.5] * length}) + "\n" for index, length in enumerate(LENGTHS))
+    return {"train": text("".join(lines), "table.jsonl")}
+
+
+def ids():
+    path = parquet(i=range(len(LENGTHS)), x=[["a"] * length for length in LENGTHS])
+    return {"train": path, "fields": {"i": "i", "x": {"category": True}}}
+
+
+def arrays(bad=()):
+    for index, length in enumerate(LENGTHS[:13]):
+        write(f"scans/{index:02}.h5", i=index, x=np.full((length, 31 - length), np.nan if index in bad else 1))
+    return {"train": "scans", "layout": "files", "fields": {"i": "i", "x": {"pad": True}}}
+
+
+def arrays_with_bad_ones():
+    return arrays(bad=np.argsort(LENGTHS[:13])[-2:]) | {"on_error": "skip"}
+
+
+def padded_samples(source, world, parts, start=0):
+    batches = (batch for rank in range(world) for batch in source.batches(1, start, rank, world, parts))
+    pieces = [part.fields for batch in batches for part in batch]
+    return {int(index): x.tolist() for fields in pieces for index, x in zip(fields["i"], fields["x"], strict=True)}
+
+
+@pytest.mark.parametrize(
+    "order", [{}, {"shuffle": True}, {"shuffle": True, "shuffle_buffer": 20_000}, {"shuffle_buffer": 1}]
+)
+@pytest.mark.parametrize("data", [numbers, ids, arrays, arrays_with_bad_ones])
+def test_shares_are_padded_like_the_whole_batch(data, order):
+    source = splits(**data(), batch_size=6, **order).get("train")
+    for start in (0, 1):
+        assert padded_samples(source, 3, 2, start) == padded_samples(source, 1, 1, start)
+
+
+def test_a_batch_is_padded_to_its_own_longest():
+    found = padded_samples(splits(**numbers(), batch_size=6).get("train"), 4, 1)
+    assert [len(found[index]) for index in range(61)] == [max(LENGTHS[index // 6 * 6 :][:6]) for index in range(61)]

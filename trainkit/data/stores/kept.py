@@ -1,0 +1,44 @@
+"""The columns of `predict.keep`. They stay Arrow arrays, so that their types and missing values come through."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trainkit.data.stores.columns import Column, Handles, Spans
+from trainkit.errors import TrainkitError
+
+
+def cells_of(column: Column, handles: Handles, rows: np.ndarray, spans: Spans) -> Any:
+    if column.read_arrow:
+        return column.read_arrow().take(rows)
+    values = column.take(handles, rows, spans).reshape(-1)
+    if column.kind == "ragged" or len(values) != len(rows):
+        raise TrainkitError("predict.keep: a key has several values for each sample. Name ones with a single.")
+    if column.labels:
+        return column.labels.with_empty().take(column.labels.places(values))
+    return pa.array(values.astype(values.dtype.newbyteorder("=")))
+
+
+class KeptRows:
+    """Hands out the rows of consecutive tables, in any amounts."""
+
+    def __init__(self, tables: Iterator[dict[str, Any]]) -> None:
+        self._tables = map(pa.table, tables)
+        self._rest = pa.table({})
+
+    def take(self, count: int) -> dict[str, Any]:
+        pieces = []
+        while count:
+            self._rest = self._rest if len(self._rest) else next(self._tables)
+            pieces.append(self._rest[:count])
+            self._rest, count = self._rest[count:], count - len(pieces[-1])
+        try:
+            taken = pa.concat_tables(pieces, promote_options="permissive")
+        except pa.ArrowException:  # numbers beside text, which only text can hold
+            taken = pa.concat_tables(
+                each.cast(pa.schema(dict.fromkeys(each.column_names, pa.large_string()))) for each in pieces
+            )
+        # Copied, since a slice would be sent to other processes with the whole of its array.
+        return {name: pa.concat_arrays(taken[name].chunks) for name in taken.column_names}
