@@ -101,11 +101,11 @@ def counters():
 
 
 @pytest.fixture(scope="session")
-def ranks():
+def ranks(forking_python):
     """`ranks[n](function)` runs the function in each of n processes, which stay up between tests."""
     from ranks import Ranks
 
-    with Ranks(2) as two, Ranks(3) as three:
+    with Ranks(2, forking_python) as two, Ranks(3, forking_python) as three:
         yield {2: two.run, 3: three.run}
 
 

@@ -1,6 +1,6 @@
 """A Python that starts at once. Most of a new process's time is importing torch, so a server does that and forks.
 
-`python` is a script that stands in for `sys.executable`. It hands `-m trainkit...` commands to the server with
+`python` is a script that stands in for `sys.executable`. It hands `-m trainkit...` and `-m ranks` to the server with
 its own files, folder, environment and limits, passes signals on, and ends as the forked process does. A test that looks
 at the processes themselves, or at what they import, takes the `new_interpreters` fixture.
 """
@@ -39,7 +39,7 @@ def served():
 
 def stand_in(folder):
     words = [word for index, word in enumerate(sys.argv[1:]) if index or word != "-P"]
-    if words[0] != "-m" or not words[1].startswith("trainkit"):
+    if words[0] != "-m" or not words[1].startswith(("trainkit", "ranks")):
         os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(f"{folder}/socket")
@@ -126,6 +126,26 @@ def _work(files, words, folder, environment, limits, ignored):
     runpy.run_module(words[1], run_name="__main__", alter_sys=True)
 
 
+def _exit_quickly(work):
+    """End as the interpreter would, but for taking torch's modules apart, which takes longer than most commands."""
+    import atexit
+
+    status = 0
+    try:
+        work()
+    except SystemExit as ending:
+        status = ending.code or 0
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        status = 1
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status if isinstance(status, int) else 1)
+
+
 if __name__ == "__main__":
     sys.executable = sys.argv[2]
-    _work(*_serve(socket.socket(fileno=int(sys.argv[1]))))
+    request = _serve(socket.socket(fileno=int(sys.argv[1])))
+    _exit_quickly(lambda: _work(*request))

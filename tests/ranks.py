@@ -1,10 +1,12 @@
 """Long-lived processes with torchrun's environment. Starting ranks takes far longer than most tests do."""
 
 import contextlib
-import multiprocessing
 import multiprocessing.connection
 import os
 import socket
+import subprocess
+import sys
+import tempfile
 import traceback
 
 import cloudpickle
@@ -24,8 +26,8 @@ def _serve(pipe, rank, size):
 
 
 class Ranks(contextlib.AbstractContextManager):
-    def __init__(self, size):
-        self._size, self._processes = size, []
+    def __init__(self, size, python=sys.executable):
+        self._size, self._python, self._processes = size, python, []
 
     def _start(self):
         import torch.distributed as dist
@@ -33,13 +35,12 @@ class Ranks(contextlib.AbstractContextManager):
         listener = socket.create_server(("127.0.0.1", 0))
         self._port = listener.getsockname()[1]
         self._store = dist.TCPStore("127.0.0.1", self._port, is_master=True, master_listen_fd=listener.detach())
-        spawn = multiprocessing.get_context("spawn")
-        self._pipes, theirs = zip(*(spawn.Pipe() for _ in range(self._size)), strict=True)
-        self._processes = [
-            spawn.Process(target=_serve, args=(pipe, rank, self._size)) for rank, pipe in enumerate(theirs)
-        ]
-        for process in self._processes:
-            process.start()
+        with tempfile.TemporaryDirectory() as folder, multiprocessing.connection.Listener(f"{folder}/pipe") as pipes:
+            self._pipes = []
+            for rank in range(self._size):
+                command = [self._python, "-m", "ranks", pipes.address, str(rank), str(self._size)]
+                self._processes.append(subprocess.Popen(command))
+                self._pipes.append(pipes.accept())
 
     def run(self, work):
         """Returns the first rank's result, or raises the first error."""
@@ -62,5 +63,10 @@ class Ranks(contextlib.AbstractContextManager):
     def __exit__(self, *_):
         for process in self._processes:
             process.kill()
-            process.join()
+            process.wait()
         self._processes = []
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError):
+        _serve(multiprocessing.connection.Client(sys.argv[1]), *map(int, sys.argv[2:]))
