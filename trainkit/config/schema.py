@@ -46,6 +46,17 @@ class ParallelConfig:
     devices: Literal["auto"] | list[Natural | str] = "auto"
     allow_coupled: bool = False
     timeout: Positive = 600.0
+    pipeline: bool = False
+
+
+@dataclass(frozen=True)
+class RatesConfig:
+    """What work costs on a simulated card. The defaults are round numbers of the order of a large card's."""
+
+    flops: Positive = 1e14  # a second
+    memory: Positive = 1e12  # bytes a second, within a card
+    link: Positive = 2e10  # bytes a second, between two devices
+    launch: NotNegative = 5e-6  # seconds of the host for each operator
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,7 @@ class SimulateConfig:
     devices: Natural = 0
     memory: Bytes | None = None
     strict: bool = False
+    rates: RatesConfig | None = None
 
 
 @dataclass(frozen=True)

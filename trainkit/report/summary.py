@@ -20,6 +20,7 @@ class Summary(TypedDict, total=False):
     metrics: dict[str, float]
     best: BestRecord | None
     samples_per_second: float
+    simulated_seconds: float
     processes: int
     peak_bytes: dict[str, int]
     transfers: dict[str, int]
