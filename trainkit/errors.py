@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from trainkit import environment
+
 
 class TrainkitError(Exception):
     """Bad input. The message is one paragraph that names the cause, the key or file, and the fix."""
@@ -36,9 +38,9 @@ def suggest(name: object, known: Iterable[object], kind: str = "choices") -> str
 
 
 def printable(text: str) -> str:
-    """Names and cells come from files, and a terminal would obey the control characters in them."""
+    """Text fit for a terminal or a log: without values from the environment, or the control characters of a file."""
     controls = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-    return re.sub(controls, lambda match: ascii(match[0])[1:-1], text)
+    return re.sub(controls, lambda match: ascii(match[0])[1:-1], environment.hidden(text))
 
 
 def one_line(error: BaseException | str) -> str:

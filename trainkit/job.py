@@ -5,9 +5,9 @@ import functools
 import importlib
 import logging
 import os
+import re
 import shlex
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -16,9 +16,11 @@ from typing import TYPE_CHECKING, Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from trainkit import environment
 from trainkit.base.console import logging_to, record_error, shown
-from trainkit.base.files import explaining, locked, replacing, write_json
-from trainkit.config.compose import resolve
+from trainkit.base.files import write_json
+from trainkit.base.signals import on_stop_signals
+from trainkit.config.compose import quoted, resolve
 from trainkit.config.parse import parse
 from trainkit.config.schema import Config
 from trainkit.errors import Interrupted, TrainkitError
@@ -26,12 +28,12 @@ from trainkit.imports import import_torch
 from trainkit.parallel.launch import RankLost, launch
 from trainkit.parallel.seats import Seat, given_seat
 from trainkit.report.summary import Summary
+from trainkit.run_folder import LOG, claimed, results_folder
 
 if TYPE_CHECKING:
     from trainkit.base.world import World
 
 log = logging.getLogger(__name__)
-_LOG = "trainkit.log"
 _IN_ONE_PROCESS = ("plan", "export", "convert")
 
 
@@ -40,7 +42,8 @@ class Job:
     config: Config
     folder: Path
     record: dict[str, str]  # the files of .hydra/
-    resume: str  # the command that resumes it, but for its folder
+    words: list[str]  # of its command line, but for Hydra's own settings
+    variables: dict[str, str]  # that its config took from the environment
     given: dict[str, Any] = field(default_factory=dict)  # objects from `trainkit.run`
     started: str = field(default_factory=lambda: datetime.now().strftime("%Y-%m-%d_%H-%M-%S_%f"))
 
@@ -50,23 +53,22 @@ class Job:
     ) -> "Job":
         """Make the job that Hydra has composed. Call this inside Hydra's task function."""
         hydra: Any = HydraConfig.get()
-        config, overrides = parse(resolve(composed)), list(hydra.overrides.task)
-        raw: Any = OmegaConf.to_container(hydra, enum_to_str=True)
+        environment.taken.clear()
+        settings = resolve(composed)
+        environment.use(environment.taken, but_in=hydra.runtime.output_dir)
+        raw: Any = OmegaConf.to_container(hydra, enum_to_str=True)  # with its interpolations left as they are
+        config, overrides = parse(settings), raw["overrides"]["task"]
         if config.checkpoint.load == "auto" and (in_new_sweep if "num" in hydra.job else "${now:" in raw["run"]["dir"]):
             raise TrainkitError(
                 "checkpoint.load=auto resumes the run folder's own checkpoint, but that folder is new each time. "
                 "Name one, as in hydra.run.dir=outputs/mine (hydra.sweep.dir for a sweep)."
             )
         record = {"config.yaml": composed, "hydra.yaml": OmegaConf.create({"hydra": raw}), "overrides.yaml": overrides}
-        kept = [each for each in overrides if not each.lstrip("+").startswith("checkpoint.load=")]
-        resume = shlex.join(["python", "-m", "trainkit", *flags, *kept, "checkpoint.load=auto"])
-        return cls(
-            config,
-            Path(hydra.runtime.output_dir),
-            {name: OmegaConf.to_yaml(each) for name, each in record.items()},
-            resume,
-            given,
-        )
+        files = {name: OmegaConf.to_yaml(each) for name, each in record.items()}
+        return cls(config, Path(hydra.runtime.output_dir), files, [*flags, *overrides], dict(environment.taken), given)
+
+    def results(self) -> Path:
+        return results_folder(self.folder, self.config.command, self.started)
 
 
 def execute(job: Job, isolated: bool = False) -> Summary:
@@ -79,7 +81,7 @@ def execute(job: Job, isolated: bool = False) -> Summary:
         try:
             return launch(functools.partial(_carry_out, job), processes, parallel.timeout)
         except RankLost as error:
-            record_error(_folder_of(job) / _LOG, error)
+            record_error(job.results() / LOG, error)
             raise
     import_torch(for_a_model=job.config.command not in ("export", "convert"))
     from trainkit.base.world import World
@@ -120,9 +122,13 @@ def _carry_out(job: Job, world: "World", in_caller: bool = False) -> Summary:
         sys.path.insert(0, os.getcwd())  # the user's own modules
     command = importlib.import_module(f"trainkit.commands.{job.config.command}")
     with contextlib.ExitStack() as stack:
-        folder = world.first(lambda: stack.enter_context(_claimed(job)))
+        environment.use(job.variables, but_in=str(job.folder))
+        claim = world.first(lambda: stack.enter_context(claimed(job.results(), job.folder, job.config, job.record)))
+        folder = claim.folder
+        if job.config.command != "train":  # so that partial outputs are removed
+            stack.enter_context(on_stop_signals(_interrupt))
         first = world.rank == 0
-        stack.enter_context(logging_to(folder / _LOG if first else None, terminal=first))
+        stack.enter_context(logging_to(folder / LOG if first else None, terminal=first))
         try:
             with opened(job.config, folder, job.folder, world, job.given) as context:
                 summary: Summary = command.run(context) | {"folder": str(folder)}
@@ -131,11 +137,12 @@ def _carry_out(job: Job, world: "World", in_caller: bool = False) -> Summary:
 
                 join_shards(job.given["model"], world)
         except Interrupted:
-            log.info(f"To resume: {job.resume} {shlex.quote(f'hydra.run.dir={folder}')}")
+            if job.config.command == "train":
+                log.info(f"To resume: {_how_to_resume(job, folder)}")
             raise
         except Exception as error:
-            if not lost_a_peer(error):
-                record_error(folder / _LOG, error, world.rank)
+            if not lost_a_peer(error) and not claim.is_refusal(error):
+                record_error(folder / LOG, error, world.rank)
             raise
         world.first(lambda: write_json(folder / "summary.json", summary))
         log.info(f"Results are in {shown(folder)}")
@@ -144,33 +151,19 @@ def _carry_out(job: Job, world: "World", in_caller: bool = False) -> Summary:
     return summary
 
 
-def _folder_of(job: Job) -> Path:
-    """Where to write. A command other than `train` gets a new folder inside a training run's."""
-    record = job.folder / ".hydra" / "config.yaml"
-    is_training = any(job.folder.glob("checkpoints/step-*"))
-    is_training |= record.exists() and "command: train" in record.read_text(errors="replace").splitlines()
-    if is_training and job.config.command != "train":
-        return job.folder / f"{job.config.command}-{job.started}"
-    return job.folder
+def _interrupt(number: int) -> None:
+    raise Interrupted(number)
 
 
-@contextlib.contextmanager
-def _claimed(job: Job) -> Iterator[Path]:
-    """Lock the run folder and record the config there, unless that would harm another run."""
-    from trainkit.checkpoint import folder as checkpoints
-
-    folder, load = _folder_of(job), job.config.checkpoint.load
-    with locked(folder, "hydra.run.dir"):
-        with explaining(folder):
-            saved = checkpoints.saved(folder / "checkpoints") if load != "auto" else []
-            if saved and (not load or checkpoints.open_path(load, "checkpoint.load").path != saved[-1].resolve()):
-                raise TrainkitError(
-                    f"{folder} already holds a run's checkpoints, up to {saved[-1].name}, and this run would "
-                    "overwrite them. Carry on from there with checkpoint.load=auto, or choose another hydra.run.dir."
-                )
-            checkpoints.clear_leftovers(folder / "checkpoints")
-            (folder / ".hydra").mkdir(exist_ok=True)
-        for name, text in job.record.items():
-            with replacing(folder / ".hydra" / name) as aside:
-                aside.write_text(text)
-        yield folder
+def _how_to_resume(job: Job, folder: Path) -> str:
+    words = job.words
+    if any(folder.glob("checkpoints/step-*")):
+        words = [
+            *(each for each in words if not each.lstrip("+").startswith("checkpoint.load=")),
+            "checkpoint.load=auto",
+        ]
+    is_plain = re.fullmatch(r"[\w/.-]+", str(folder), re.ASCII)
+    words = [*words, f"hydra.run.dir={folder if is_plain else quoted(str(folder))}"]
+    if job.given:
+        return f"trainkit.run({', '.join([*map(repr, words), *(f'{name}=...' for name in job.given)])})"
+    return shlex.join(["python", "-m", "trainkit", *words])

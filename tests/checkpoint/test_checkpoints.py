@@ -218,8 +218,8 @@ def test_what_cannot_be_resumed():
     before = Path("run/.hydra/config.yaml").read_text()
     assert "would overwrite" in refusal(*RUN, HERE, "seed=3") and Path("run/.hydra/config.yaml").read_text() == before
     manifest = Path("run/checkpoints/last/manifest.json")
-    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 3'))
-    assert "format 3, newer" in refusal(*load)
+    manifest.write_text(manifest.read_text().replace('"format": 3', '"format": 4'))
+    assert "format 4, newer" in refusal(*load)
 
 
 def test_a_full_disk_costs_no_earlier_checkpoint():

@@ -33,7 +33,7 @@ def test_any_cache_gives_the_resident_bits_and_the_stock_numbers(cards, rule, wi
     card = torch.device(cards[0])
     found = trained(card, rule, width, cache, repeats=repeats)
     close(found, trained(card, rule, width, None, repeats=repeats), 0)
-    close(found[0], by_stock_modules(rule, width, repeats=repeats)[0])
+    close(found, by_stock_modules(rule, width, repeats=repeats))
 
 
 def test_the_host_does_not_wait_for_tables(counters):

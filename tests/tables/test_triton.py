@@ -1,6 +1,5 @@
 """The Triton kernels. Triton chooses between its interpreter and its compiler on import, so each gets a process."""
 
-import copy
 import os
 import subprocess
 import sys
@@ -62,31 +61,27 @@ def trained(card, rule, width, cache, steps=3, repeats=3):
             rows.backward(loss)
             rows.end_backward()
             rows.step(torch.tensor(0.5))
-    touched = [table.touched for table in rows.tables]
-    return [each.detach().cpu() for each in tables.parameters()], touched
+    return [each.detach().cpu() for each in tables.parameters()]
 
 
 def by_stock_modules(rule, width, steps=3, repeats=3):
     tables = seeded(stock_tables, width)
-    first, optimizer = copy.deepcopy(tables), REFERENCES[rule](list(tables.parameters()), 0.1)
+    optimizer = REFERENCES[rule](list(tables.parameters()), 0.1)
     for step in range(steps):
         optimizer.zero_grad()
         (loss_of(tables, step, repeats) * 0.5).backward()
         optimizer.step()
-    changed = [(old != new).any(1) for old, new in zip(first.parameters(), tables.parameters(), strict=True)]
-    return [each.detach() for each in tables.parameters()], changed
+    return [each.detach() for each in tables.parameters()]
 
 
 def check_kernels(card):
     assert kernels_for(card).__name__.endswith("card_kernels")
     for rule, width, repeats in zip(RULES, (1, 5, 24, 8), (1100, 3, 40, 3), strict=True):
-        expected, changed = by_stock_modules(rule, width, repeats=repeats)
-        found, touched = trained(card, rule, width, 900, repeats=repeats)
+        expected = by_stock_modules(rule, width, repeats=repeats)
+        found = trained(card, rule, width, 900, repeats=repeats)
         close(found, expected)
-        for bitmap, rows in zip(touched, changed, strict=True):
-            assert [bool(bitmap[row // 8] >> row % 8 & 1) for row in range(len(rows))] == rows.tolist()
         if rule in ("rowwise_adagrad", "adam"):
-            close(trained(card, rule, width, None, repeats=repeats)[0], found, 0)
+            close(trained(card, rule, width, None, repeats=repeats), found, 0)
 
     bag = nn.EmbeddingBag(10, 3, mode="sum").to(card)
     mistakes = [([1, 10], [0], "id 10 is outside the table bag"), ([-1], [0], "id -1 is"), ([1], [0, 2], "offsets")]

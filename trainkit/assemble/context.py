@@ -14,7 +14,7 @@ from trainkit.checkpoint import weights
 from trainkit.checkpoint.averaged import averaged
 from trainkit.checkpoint.grown import Grown
 from trainkit.checkpoint.reader import Checkpoint
-from trainkit.config.schema import Config
+from trainkit.config.schema import Config, TaskConfig
 from trainkit.config.targets import Targets
 from trainkit.data.encoding import Encoding
 from trainkit.data.sampling.holdouts import Draw
@@ -106,9 +106,15 @@ def _splits(config: Config, start: weights.Weights | None, given: Mapping[str, A
     how: Start = "weights" if config.checkpoint.weights and config.checkpoint.load is None else "load"
     if isinstance(start, Grown) and encoding:
         before, how = {name: len(coder) for name, coder in encoding.coders.items()}, "extend"
-        start.growth = lambda: {name: (rows, len(splits.fitted().coders[name])) for name, rows in before.items()}
+        used = [name for name in before if _reaches_the_model(config.task, name)]
+        start.growth = lambda: {name: (before[name], len(splits.fitted().coders[name])) for name in used}
     splits = Splits(config.data, config.seed, encoding, given, _draw(config, start), how)
     return splits
+
+
+def _reaches_the_model(task: TaskConfig, field: str) -> bool:
+    inputs = list(task.inputs.values()) if isinstance(task.inputs, dict) else task.inputs
+    return inputs is None or bool(task.step) or field in (*inputs, task.target)
 
 
 def _draw(config: Config, start: weights.Weights | None) -> Draw:

@@ -3,15 +3,19 @@
 import contextlib
 import errno
 import fcntl
+import glob
 import json
 import logging
 import math
 import os
+import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from trainkit import environment
+from trainkit.base import signals
 from trainkit.errors import TrainkitError, one_line
 
 log = logging.getLogger(__name__)
@@ -40,21 +44,77 @@ def explaining(path: Path, fix: str = "Free some disk space, or write somewhere 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a name to write to, which becomes `path` only if all goes well."""
+    """Yields an empty file to write to, which becomes `path` only if all goes well."""
+    with replacing_together([path]) as (aside,):
+        yield aside
+
+
+@contextlib.contextmanager
+def replacing_together(paths: Sequence[Path], are_folders: bool = False) -> Iterator[list[Path]]:
+    """As `replacing`, for files that belong together. None is replaced until all are on the disk."""
+    with explaining(paths[0]), contextlib.ExitStack() as stack:
+        asides = [stack.enter_context(_partial(path, are_folders)) for path in paths]
+        yield asides
+        for aside in asides:
+            for each in (*aside.rglob("*"), aside):
+                sync(each)
+        with signals.postponed():
+            for aside, path in zip(asides, paths, strict=True):
+                aside.replace(path)
+
+
+def write_together(files: Mapping[Path, bytes]) -> None:
+    with replacing_together(list(files)) as asides:
+        for aside, contents in zip(asides, files.values(), strict=True):
+            aside.write_bytes(contents)
+
+
+@contextlib.contextmanager
+def _partial(path: Path, is_folder: bool) -> Iterator[Path]:
+    """A hidden file or folder beside `path`. Its lock tells it from one that a killed process has left."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    clear_partial_files(path.parent, glob.escape(path.name))
     aside = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    with explaining(path):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+    (aside.mkdir if is_folder else aside.touch)()
+    try:
+        with _flock(aside):
             yield aside
-            sync(aside)
-            aside.replace(path)
-        finally:
-            aside.unlink(missing_ok=True)
+    finally:
+        _remove(aside)
+
+
+def clear_partial_files(folder: Path, of: str = "*") -> None:
+    """Remove what killed processes were writing or removing in a folder, for the names that match a pattern."""
+    for path in (*folder.glob(f".{of}.*partial"), *folder.glob(f".{of}.removed")):
+        with contextlib.suppress(OSError), _flock(path):
+            _remove(path)
+
+
+@contextlib.contextmanager
+def _flock(path: Path) -> Iterator[None]:
+    """Raises BlockingIOError if another process has the lock. A file system without locks grants it."""
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_WRONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if isinstance(error, BlockingIOError):
+                raise
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def locked(folder: Path, key: str) -> Iterator[None]:
-    """Hold a lock on a folder. The system frees it when the process ends, however that happens."""
+    """Hold a lock on a folder. It ends with this process, even if forked children live on, unlike a `flock`."""
     with explaining(folder):
         folder.mkdir(parents=True, exist_ok=True)
         file = open(folder / ".lock", "w")  # noqa: SIM115
@@ -76,12 +136,19 @@ def _takes_lock(file: Any, folder: Path) -> bool:
 
 
 def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as aside:
-        aside.write_text(json.dumps(strict_json(value), indent=2) + "\n")
+    write_together({path: json_bytes(value)})
+
+
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(strict_json(value), indent=2).encode() + b"\n"
 
 
 def strict_json(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """JSON has no NaN or infinity, so they become null. Values from the environment are left out."""
     if isinstance(value, dict):
         return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [strict_json(item) for item in value]
+    if isinstance(value, str):
+        return environment.hidden(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value

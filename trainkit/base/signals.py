@@ -21,6 +21,16 @@ def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
             signal.signal(number, previous or signal.SIG_DFL)
 
 
+@contextlib.contextmanager
+def postponed() -> Iterator[None]:
+    """Stop signals that come during the block take effect after it."""
+    received: list[int] = []
+    with on_stop_signals(received.append):
+        yield
+    for number in received:
+        signal.raise_signal(number)
+
+
 def _is_ours(number: int) -> bool:
     """Whether to handle this signal. `nohup` ignores SIGHUP, and a program may have its own use for SIGUSR1."""
     handler = signal.getsignal(number)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from trainkit.config.changes import changes
 from trainkit.errors import TrainkitError, listing, one_line
 
 log = logging.getLogger(__name__)
@@ -38,11 +39,7 @@ def load_adapter(model: nn.Module, path: Path, tensors: dict[str, Any]) -> None:
     except ValueError as error:
         raise TrainkitError(f"{where} has a damaged {CONFIG} ({one_line(error)}). Export it again.") from None
     ours = holders[0].peft_config["default"].to_dict()
-    if changed := [
-        f"{key} is {theirs[key]} there and {ours[key]} here"
-        for key in _MEANING
-        if theirs.get(key, ours.get(key)) != ours.get(key)
-    ]:
+    if changed := changes(theirs, {key: ours[key] for key in _MEANING if key in ours}):
         raise TrainkitError(
             f"{where} is another kind of adapter ({listing(changed)}). Build the model with its values; in the lora "
             "recipe, they go under transforms.0."

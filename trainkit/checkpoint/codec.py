@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainkit import environment
 from trainkit.checkpoint.tensorfile import check_storable
 from trainkit.errors import TrainkitError
 
@@ -27,7 +28,9 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": str(value)}
-    if isinstance(value, str | int | float | None):
+    if isinstance(value, str):
+        return environment.hidden(value)
+    if isinstance(value, int | float | None):
         return value
     if isinstance(value, list | tuple):
         items = [each if type(each) is int else encode(each, f"{name}/{i}", tensors) for i, each in enumerate(value)]
@@ -64,6 +67,8 @@ def decode(value: Any, read: Callable[[str], Tensor]) -> Any:
             return dict(decode(pairs, read))
         case {"$counter": pairs}:
             return collections.Counter(dict(decode(pairs, read)))
+        case str():
+            return environment.revealed(value)
         case dict():
             return {key: decode(item, read) for key, item in value.items()}
     return value

@@ -3,7 +3,6 @@
 Old ids keep their rows, new ids follow them, and the row for unseen values moves to the new end.
 """
 
-import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -11,8 +10,7 @@ import torch
 from torch import Tensor
 
 from trainkit.checkpoint.reader import Checkpoint
-
-log = logging.getLogger(__name__)
+from trainkit.errors import TrainkitError
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -33,9 +31,10 @@ class Grown(Checkpoint):
                 self._grown[name], self.shapes[name] = (old, new[0]), new
         used = {(old[0], rows) for old, rows in self._grown.values()}
         for field in (field for field, rows in growth.items() if rows not in used):
-            log.warning(
-                f"checkpoint.extend: {field} has new ids, but no tensor of the model has grown with it. If it is "
-                f"looked up, size its table with ${{vocab:{field}}}, or a new id takes over the unseen row."
+            raise TrainkitError(
+                f"checkpoint.extend: {field} has new ids, but no tensor of the model has grown with it, so a new id "
+                f"would take over the row that was trained for unseen ones. Size its table with ${{vocab:{field}}}, "
+                "or keep the old vocabulary, with checkpoint.weights."
             )
 
     def read_into(self, name: str, out: Tensor, first_row: int = 0) -> None:

@@ -10,7 +10,7 @@ import xxhash
 from trainkit.checkpoint.blocks import Damaged, Record
 from trainkit.errors import TrainkitError
 
-FORMAT = 2  # the newest; a checkpoint that needs no shared file is of format 1
+FORMAT = 3
 SHARED = "shared"
 MANIFEST = "manifest.json"
 WEIGHTS = "model.safetensors"
@@ -19,9 +19,10 @@ STATE = "state.json"
 ENCODING = "encoding.json"
 
 
-class Shard(TypedDict):
+class Rows(TypedDict):
     file: str
     rows: list[int]  # the first, and the one after the last
+    shift: NotRequired[int]  # what to add to the file's ids; only `upgrade` sets it
 
 
 class TableEntry(TypedDict):
@@ -29,8 +30,8 @@ class TableEntry(TypedDict):
     optimizer: str
     steps: int
     state: list[str]
-    whole: list[Shard]
-    changed: list[Shard]
+    whole: list[Rows]
+    changed: list[Rows]
 
 
 class Manifest(TypedDict):
@@ -40,6 +41,15 @@ class Manifest(TypedDict):
     tables: dict[str, TableEntry]
     frozen: NotRequired[str]  # the file with the weights that model.safetensors lacks
     files: dict[str, Record]  # by their path from the checkpoint's folder
+
+
+def name_of(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def outside(checkpoint: str, file: str) -> str:
+    """The path of one of a checkpoint's files, as its neighbours name it."""
+    return file if file.startswith("../") else f"../{checkpoint}/{file}"
 
 
 def _checksum(manifest: Mapping[str, Any]) -> str:
@@ -59,13 +69,14 @@ def read(path: Path) -> Manifest:
         raise Damaged(path, "is missing") from None
     except (ValueError, KeyError, TypeError):
         raise Damaged(path, "is truncated or damaged") from None
+    if manifest.get("checksum") != _checksum(manifest):
+        newer = f", or it is of format {version}, newer than this trainkit reads" * (version > FORMAT)
+        raise Damaged(path, f"is damaged: its checksum does not match{newer}")
     if version > FORMAT:
         raise TrainkitError(
             f"{path} is of checkpoint format {version}, newer than format {FORMAT}, which this trainkit reads. "
             "Upgrade it."
         )
-    if manifest.get("checksum") != _checksum(manifest):
-        raise Damaged(path, "is damaged: its checksum does not match")
     return manifest
 
 

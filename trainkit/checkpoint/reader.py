@@ -11,19 +11,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.checkpoint import codec, manifest
-from trainkit.checkpoint.blocks import Reader
-from trainkit.checkpoint.manifest import MANIFEST, STATE, TENSORS, WEIGHTS
+from trainkit.checkpoint import codec, manifest, upgrade
+from trainkit.checkpoint.blocks import Damaged, Reader
+from trainkit.checkpoint.manifest import MANIFEST, STATE, TENSORS, WEIGHTS, Rows
 from trainkit.checkpoint.tensorfile import Stream, TensorFile, rows_at_once
 
 
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
-        self.manifest = manifest.read(self.path / MANIFEST)
+        self.manifest = upgrade.manifest(manifest.read(self.path / MANIFEST))
         self.step = self.manifest["step"]
         self.tables = self.manifest["tables"]
+        self._checked: set[tuple[str, str]] = set()  # each table, with a file of changes whose ids are in order
         for name in self.manifest["files"]:
+            if name.startswith("../") and not (self.path / name).parent.exists():
+                raise Damaged(
+                    Path(os.path.normpath(self.path / name)),
+                    f"is missing. {self.path.name} keeps some of its files beside it in its run folder, so copy that "
+                    "folder whole, or use command=export",
+                )
             self._reader(name)
 
     def _reader(self, name: str) -> Reader:
@@ -38,7 +45,7 @@ class Checkpoint:
     @functools.cached_property
     def state(self) -> dict[str, Any]:
         """Everything but the weights and tables, with tensors still as `codec` references."""
-        return self.json(STATE)
+        return upgrade.state(self.json(STATE), self.step)
 
     def config(self) -> dict[str, Any]:
         """The run's resolved settings, as plain values."""
@@ -60,6 +67,9 @@ class Checkpoint:
             reader = self._reader(name)
             for index in range(rank, len(reader.sums), world):
                 reader.block(index)
+        for name, table in self.tables.items():
+            for changes in table["changed"][rank::world]:
+                self._check_ids(name, changes)
 
     @functools.cached_property
     def _weights(self) -> dict[str, TensorFile]:
@@ -118,14 +128,31 @@ class Checkpoint:
 
     def changed_rows(self, name: str, rows: range) -> Iterator[tuple[TensorFile, int, Tensor]]:
         """Runs of changed rows within a range: their file, their place in it, and their ids."""
-        for shard in self.tables[name]["changed"]:
-            if shard["rows"][0] < rows.stop and rows.start < shard["rows"][1]:
-                file, id_file = self.file(shard["file"]), self.file(shard["file"])
-                count, step = file.shape(f"{name}/ids")[0], rows_at_once(self.shapes[name], torch.float32)
-                for start in range(0, count, step):
-                    ids = id_file.rows(f"{name}/ids", start, min(start + step, count))
-                    low, high = np.searchsorted(ids.numpy(), [rows.start, rows.stop]).tolist()
-                    if low < high:
-                        yield file, start + low, ids[low:high]
-                    if high < len(ids):
-                        break
+        for changes in self.tables[name]["changed"]:
+            if changes["rows"][0] >= rows.stop or changes["rows"][1] <= rows.start:
+                continue
+            self._check_ids(name, changes)
+            file = self.file(changes["file"])
+            for start, ids in self._ids(name, changes):
+                low, high = np.searchsorted(ids.numpy(), [rows.start, rows.stop]).tolist()
+                if low < high:
+                    yield file, start + low, ids[low:high]
+                if high < len(ids):
+                    break
+
+    def _ids(self, name: str, changes: Rows) -> Iterator[tuple[int, Tensor]]:
+        file = self.file(changes["file"])
+        count, step = file.shape(f"{name}/ids")[0], rows_at_once(self.shapes[name], torch.float32)
+        for start in range(0, count, step):
+            yield start, file.rows(f"{name}/ids", start, min(start + step, count)) + changes.get("shift", 0)
+
+    def _check_ids(self, name: str, changes: Rows) -> None:
+        if (name, changes["file"]) in self._checked:
+            return
+        lowest, stop = changes["rows"]
+        for _, ids in self._ids(name, changes):
+            if ids[0] < lowest or ids[-1] >= stop or (ids.diff() <= 0).any():
+                fault = f"is damaged: the ids of {name} are not in order, or not among the file's rows"
+                raise Damaged(self.path / changes["file"], fault)
+            lowest = int(ids[-1]) + 1
+        self._checked.add((name, changes["file"]))

@@ -33,7 +33,7 @@ class Retention:
 
     def tidy(self, also: Collection[int]) -> None:
         """Keep the last few, those of the steps in `also`, and whichever hold files that any of them needs."""
-        wanted = set(map(folder.name_of, also))
+        wanted = set(map(manifest.name_of, also))
         for name in self._older[::-1]:  # those that need others go first
             if name not in wanted and not self._needed[name]:
                 self._older.remove(name)

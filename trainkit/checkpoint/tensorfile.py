@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -52,7 +51,8 @@ def check_storable(name: str, dtype: torch.dtype) -> None:
         raise TrainkitError(f"{name} is {dtype}, which safetensors cannot store. Keep it in another type.")
 
 
-def write(path: Path, tensors: Mapping[str, Tensor | Stream]) -> blocks.Record:
+def pieces(tensors: Mapping[str, Tensor | Stream]) -> Iterator[object]:
+    """The buffers that make up a file."""
     streams = {name: each if isinstance(each, Stream) else Stream.of(each) for name, each in tensors.items()}
     streams = dict(sorted(streams.items(), key=lambda item: -item[1].dtype.itemsize))  # keeps each one aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -64,13 +64,9 @@ def write(path: Path, tensors: Mapping[str, Tensor | Stream]) -> blocks.Record:
         offset = end
     text = json.dumps(header).encode()
     text += b" " * (-(len(text) + 8) % blocks.PAGE)
-
-    def pieces() -> Iterator[object]:
-        yield len(text).to_bytes(8, "little") + text
-        for stream in streams.values():
-            yield from stream.pieces()
-
-    return blocks.write(path, pieces())
+    yield len(text).to_bytes(8, "little") + text
+    for stream in streams.values():
+        yield from stream.pieces()
 
 
 class TensorFile:

@@ -26,6 +26,11 @@ def encoding_beside(weights: Path) -> Path:
     return weights.with_suffix(".vocabularies.json")
 
 
+def extra_beside(weights: Path) -> Path:
+    """Where an export keeps the entries of the state dict that are plain values."""
+    return weights.with_suffix(".extra.json")
+
+
 class Foreign:
     """A safetensors or PyTorch file of weights from outside. It is mapped into memory, and nothing in it is run."""
 
@@ -64,7 +69,7 @@ class Foreign:
         out.detach().copy_(values[first_row : first_row + len(out)] if values.dim() else values)
 
     def extra_state(self) -> dict[str, Any]:
-        return {}
+        return _read_beside(extra_beside(self.path)) or {}
 
     def arrays(self, name: str) -> dict[str, Any]:
         raise TrainkitError(f"{encoding_beside(self.path)} names a file, {name}, in place of ids. Export it again.")
@@ -83,7 +88,10 @@ def open_weights(given: str) -> Weights:
 def saved_encoding(weights: Weights) -> dict[str, Any] | None:
     if isinstance(weights, Checkpoint):
         return weights.json(ENCODING)
-    beside = encoding_beside(weights.path)
+    return _read_beside(encoding_beside(weights.path))
+
+
+def _read_beside(beside: Path) -> Any:
     try:
         return json.loads(beside.read_bytes()) if beside.exists() else None
     except ValueError:

@@ -1,13 +1,15 @@
 """`command=export`: a checkpoint's weights as one safetensors file, for the bare model in plain PyTorch."""
 
+import json
 import logging
 from pathlib import Path
 
 from torch import Tensor
 
 from trainkit.assemble.context import Context
-from trainkit.base.files import replacing
-from trainkit.checkpoint import tensorfile, weights
+from trainkit.base.files import replacing_together
+from trainkit.base.nested import leaves
+from trainkit.checkpoint import blocks, tensorfile, weights
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.errors import TrainkitError, listing
 from trainkit.outputs import protection, serving
@@ -41,18 +43,26 @@ def _write_safetensors(context: Context, checkpoint: Checkpoint) -> Path:
         raise TrainkitError(
             f"output={output}: export writes safetensors. Use output={output.with_suffix('.safetensors')}."
         )
-    beside = [protection.checked(each, context) for each in (weights.encoding_beside(output), serving.beside(output))]
     extra = checkpoint.extra_state()
-    sparse = {
-        name: extra.pop(name)
-        for name in list(extra)
-        if isinstance(extra[name], Tensor) and extra[name].numel() < _LARGEST_SPARSE
-    }
-    if extra:
-        log.warning(
-            f"safetensors holds only dense tensors, so {listing(extra)} cannot be exported. Load with strict=False."
+    sparse = {name: each for name, each in extra.items() if isinstance(each, Tensor) and each.numel() < _LARGEST_SPARSE}
+    plain = {name: each for name, each in extra.items() if name not in sparse}
+    if left_out := [name for name, each in plain.items() if not _is_json(each)]:
+        raise TrainkitError(
+            f"command=export: safetensors holds only dense tensors, so the file would lack {listing(left_out)}. "
+            "Load the run itself with checkpoint.weights, or keep that state in buffers."
         )
-    with replacing(output) as aside:  # tied weights are written under each of their names, for a strict load
-        tensorfile.write(aside, {name: checkpoint.stream(name) for name in checkpoint.shapes} | sparse)
-    serving.write(checkpoint, *beside)
+    # Tied weights are written under each of their names, for a strict load.
+    tensors = {name: checkpoint.stream(name) for name in checkpoint.shapes} | sparse
+    writers = {output: lambda path: blocks.write(path, tensorfile.pieces(tensors))} | serving.files(checkpoint, output)
+    if plain or weights.extra_beside(output).exists():
+        writers[weights.extra_beside(output)] = lambda path: path.write_text(json.dumps(plain, indent=2))
+    with replacing_together([protection.checked(path, context) for path in writers]) as asides:
+        for write, aside in zip(writers.values(), asides, strict=True):
+            write(aside)
+    for path in list(writers)[1:]:
+        log.info(f"Wrote {path}, which belongs with the weights.")
     return output
+
+
+def _is_json(value: object) -> bool:
+    return all(isinstance(leaf, str | int | float | None) for leaf in leaves(value))

@@ -1,7 +1,9 @@
 """Hydra, taught trainkit's rules for recipes and overrides."""
 
+import contextlib
 import copy
 import dataclasses
+import itertools
 import os
 import re
 from pathlib import Path
@@ -16,11 +18,13 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
+from omegaconf.resolvers import oc
 
+from trainkit import environment, limits
 from trainkit.config import edits, saved
 from trainkit.config.schema import Config
 from trainkit.config.targets import LATE, placeholder
-from trainkit.config.yaml_files import load_yaml
+from trainkit.config.yaml_files import check_interpolations, load_yaml
 from trainkit.errors import TrainkitError, one_line, suggest
 from trainkit.internals.hydra import FileSource, Hydra, Loader, SourcesRegistry, create_config_search_path
 
@@ -49,6 +53,9 @@ def make_hydra(config_dir: str | None, config_name: str | None = None) -> Hydra:
 
 def for_hydra(override: str) -> str:
     """Spell an override so that Hydra parses it, whatever its glob or file name holds."""
+    depth = max(itertools.accumulate((each in "[{") - (each in "]}") for each in override), default=0)
+    depth += override.partition("=")[0].count(".")
+    limits.require(depth, limits.YAML_DEPTH, f"The nesting of the override {override[:40]}...", "Flatten it.")
     escaped = edits.escape(override)
     key, equals, value = escaped.partition("=")
     parser = OverridesParser.create()
@@ -75,6 +82,8 @@ def resolve(config: DictConfig) -> edits.Settings:
     """Plain settings. Values that depend on the data stay as placeholders until it is open."""
     register_resolvers()
     try:
+        with contextlib.suppress(RecursionError):  # OmegaConf names the key
+            check_interpolations(OmegaConf.to_container(config))
         settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         reason = one_line(str(error).splitlines()[0])
@@ -87,6 +96,13 @@ def register_resolvers() -> None:
         OmegaConf.register_new_resolver(name, lambda of="", name=name: placeholder(name, of), replace=True)
     OmegaConf.register_new_resolver("recipe_name", lambda name: name or "run", replace=True)
     OmegaConf.register_new_resolver("recipes", lambda: str(BUILT_IN.parent / "recipes"), replace=True)
+    OmegaConf.register_new_resolver("oc.env", _from_environment, replace=True)
+
+
+def _from_environment(name: str, *default: Any) -> str | None:
+    if os.environ.get(name):
+        environment.taken[name] = os.environ[name]
+    return oc.env(name, *default)
 
 
 class _YamlSource(FileSource):
@@ -129,6 +145,11 @@ class _Loader(Loader):
             try:
                 composed = super().load_configuration(config_name, theirs, run_mode, from_shell, False)
                 break
+            except RecursionError:
+                raise TrainkitError(
+                    "A config file's defaults list leads back to that file. Look for one that names itself, or a "
+                    "recipe of your own with the name of the built-in one that it extends, and rename it."
+                ) from None
             except ConfigCompositionException as error:  # a user's own config group needs no + either
                 wanted = re.search(r"To append to your default list use \+(\S+)", str(error))
                 if not wanted or wanted[1] not in theirs:
@@ -160,7 +181,8 @@ class _Loader(Loader):
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         """Sweepers reorder overrides, and then a mapping could wipe out the dotted key that followed it."""
-        places = {line.partition("=")[0]: index for index, line in enumerate(master_config.hydra.overrides.task)}
+        given: Any = OmegaConf.to_container(master_config.hydra.overrides.task)
+        places = {line.partition("=")[0]: index for index, line in enumerate(given)}
         ordered = sorted(sweep_overrides, key=lambda line: places.get(line.partition("=")[0], len(places)))
         return super().load_sweep_config(master_config, ordered)
 

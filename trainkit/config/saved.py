@@ -1,5 +1,6 @@
 """`from_run`: a run folder's own config, in place of the defaults."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from trainkit.config.yaml_files import load_yaml
 from trainkit.errors import TrainkitError
 
 _STARTS = "load", "weights", "extend"
+_FORMER_DEFAULTS = {("data", "file_order"): "name"}  # a recorded config spells out the defaults of its day
 
 
 def settings_of(given: str) -> Settings:
@@ -24,6 +26,15 @@ def settings_of(given: str) -> Settings:
     settings: Any = OmegaConf.to_container(load_yaml(record)[0])
     settings["checkpoint"] = (settings.get("checkpoint") or {}) | dict.fromkeys(_STARTS)
     return settings | {"command": "train", "output": None, "from_run": None}
+
+
+def with_todays_defaults(recorded: Settings) -> Settings:
+    """The settings that a recorded run's own command would give today."""
+    settings = copy.deepcopy(recorded)
+    for (section, key), former in _FORMER_DEFAULTS.items():
+        if settings.get(section, {}).get(key) == former:
+            del settings[section][key]
+    return settings
 
 
 def start_from(settings: Settings, given: str) -> None:

@@ -11,9 +11,7 @@ from trainkit.base.nested import leaves
 from trainkit.checkpoint.manifest import MANIFEST, STATE
 from trainkit.checkpoint.weights import encoding_beside
 from trainkit.data.files import list_files
-from trainkit.data.sources.arrays import ArraySource
 from trainkit.data.splits import Splits
-from trainkit.data.stores.parts import PartStore
 from trainkit.errors import TrainkitError
 
 _OF_A_RUN = {
@@ -59,11 +57,8 @@ def _inputs(context: Context, opened: Splits | None) -> Iterator[tuple[str, Iter
         for pattern in patterns if isinstance(patterns, list) else [patterns] * isinstance(patterns, str):
             with contextlib.suppress(TrainkitError):  # one that this command does not read
                 yield f"data.{name}", [file.path for file in list_files(pattern, "")]
-    for name, files in opened.files.items() if opened else ():
-        yield f"data.{name}", (file.path for file in files)
-        if opened and isinstance(source := opened.rows(name), ArraySource) and isinstance(source.store, PartStore):
-            parts = (part for part, _ in source.store.runs(source.in_store()) if part)
-            yield f"data.{name}", (stamp.path for part in parts for stamp in part.stamps)
+    for source in opened.opened() if opened else ():
+        yield source.reading.key, source.files()
     if context.weights:
         yield "checkpoint.weights", [context.weights.path, encoding_beside(context.weights.path)]
     for key, section in (dataclasses.asdict(config) | {"output": None}).items():

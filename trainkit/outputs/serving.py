@@ -1,45 +1,34 @@
 """What `export` writes beside the weights: all that turns a raw row into the model's input."""
 
 import json
-import logging
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from trainkit.base.files import replacing, write_json
+from trainkit.base.files import json_bytes
 from trainkit.checkpoint.manifest import ENCODING
 from trainkit.checkpoint.reader import Checkpoint
+from trainkit.checkpoint.weights import encoding_beside
 from trainkit.data.encoding import Encoding
-from trainkit.errors import listing
-
-log = logging.getLogger(__name__)
 
 _AT_ONCE = 1 << 16  # ids
 _HASH = "xxh3_64(utf8(id)) % rows, with seed 0, after an id such as 7.0 has become 7"
 
 
-def beside(weights: Path) -> Path:
-    return weights.with_suffix(".inputs.json")
-
-
-def write(checkpoint: Checkpoint, vocabularies: Path, inputs: Path) -> None:
+def files(checkpoint: Checkpoint, weights: Path) -> dict[Path, Callable[[Path], object]]:
+    """The files to put beside the weights, each with its writer. Those of an earlier export are always replaced."""
     saved = checkpoint.json(ENCODING)
     encoding = Encoding.from_json(saved, checkpoint.arrays)
-    if any(saved.values()) or vocabularies.exists():
-        with replacing(vocabularies) as aside, open(aside, "w") as file:
-            _write_encoding(encoding, file)
-        log.info(f"Wrote {vocabularies}: the vocabularies and statistics of its fields.")
-    if pointed := [name for name, each in encoding.vocabularies.items() if each.has_floats()]:
-        log.warning(
-            f"The vocabulary of {listing(pointed)} has integers that were saved as floats, such as 7.0 for 7. In "
-            "serving, look up an id that is missing in its other spelling too, as trainkit does."
-        )
-    if any(saved.values()) or inputs.exists():
-        write_json(inputs, _inputs(checkpoint, encoding))
-        log.info(f"Wrote {inputs}: how each field is made from a row.")
+    writers: dict[Path, Callable[[Path], object]] = {
+        encoding_beside(weights): lambda path: _write_encoding(encoding, path),
+        weights.with_suffix(".inputs.json"): lambda path: path.write_bytes(json_bytes(_inputs(checkpoint, encoding))),
+    }
+    has_fields = bool(encoding.coders or encoding.widths or encoding.statistics or encoding.floats)
+    return {path: write for path, write in writers.items() if has_fields or path.exists()}
 
 
-def _write_encoding(encoding: Encoding, file: TextIO) -> None:
+def _write_encoding(encoding: Encoding, path: Path) -> None:
     """Write the encoding as JSON, a slice of ids at a time, so that they never all become Python strings."""
     large: list[Any] = []
 
@@ -48,18 +37,18 @@ def _write_encoding(encoding: Encoding, file: TextIO) -> None:
         return f"\0{id(large)}"
 
     first, *rest = re.split(rf'"\\u0000{id(large)}"', json.dumps(encoding.to_json(mark), indent=2))
-    file.write(first)
-    for vocabulary, text in zip(large, rest, strict=True):
-        for start in range(0, len(vocabulary.words), _AT_ONCE):
-            file.write(
-                (", " if start else "[") + json.dumps(vocabulary.words[start : start + _AT_ONCE].to_pylist())[1:-1]
-            )
-        file.write("]" + text)
-    file.write("\n")
+    with open(path, "w") as file:
+        file.write(first)
+        for vocabulary, text in zip(large, rest, strict=True):
+            for start in range(0, len(vocabulary.words), _AT_ONCE):
+                words = vocabulary.words[start : start + _AT_ONCE].to_pylist()
+                file.write((", " if start else "[") + json.dumps(words)[1:-1])
+            file.write("]" + text)
+        file.write("\n")
 
 
 def _inputs(checkpoint: Checkpoint, encoding: Encoding) -> dict[str, Any]:
-    config, batches = checkpoint.config(), checkpoint.state.get("fields", {})
+    config, batches = checkpoint.config(), checkpoint.state["fields"]
     data, fields = config["data"], {}
     for name in data["fields"] or batches or [*encoding.coders, *encoding.widths]:
         settings = data["fields"].get(name, {})

@@ -1,81 +1,91 @@
 """Finding a trial's folder by its settings. Its number says only where it came in one grid."""
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import json
 import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
-import yaml
-
+from trainkit import environment
 from trainkit.base.files import explaining, write_json
-from trainkit.config.schema import CheckpointConfig
+from trainkit.config import saved
+from trainkit.config.compose import resolve
+from trainkit.config.parse import parse
+from trainkit.config.schema import CheckpointConfig, Config
+from trainkit.config.yaml_files import load_yaml
+from trainkit.errors import TrainkitError
 from trainkit.job import Job
 
 _CLAIM = ".trial"
-_NO_SETTINGS = "checkpoint.load", "trainer.epochs", "trainer.max_steps", "hydra"
 
 
 @dataclass(frozen=True)
 class Claim:
-    settings: str  # a digest of all that decides the result, but for the length
+    identity: str  # a digest of all that decides the result, but for the length
     length: list[int | None]  # epochs and steps
-    sweep: str  # made up anew by each command
-    number: int
+    sweep: str = ""  # made up anew by each command
+    number: int = 0
 
     @classmethod
-    def of(cls, job: Job, sweep: str, number: int) -> "Claim":
-        config, trainer = job.config, job.config.trainer
-        load = None if config.checkpoint.load == "auto" else config.checkpoint.load
+    def of(cls, config: Config, sweep: str = "", number: int = 0) -> "Claim":
+        trainer, load = config.trainer, None if config.checkpoint.load == "auto" else config.checkpoint.load
         start = CheckpointConfig(load=load, weights=config.checkpoint.weights, extend=config.checkpoint.extend)
         rest = replace(config, checkpoint=start, trainer=replace(trainer, epochs=None, max_steps=None, log_every=1))
-        digest = hashlib.sha256(json.dumps(asdict(rest), sort_keys=True, default=str).encode()).hexdigest()
+        digest = hashlib.sha256(json.dumps(_chosen(rest), sort_keys=True, default=str).encode()).hexdigest()
         return cls(digest, [trainer.last_epoch, trainer.max_steps], sweep, number)
 
     def carries_on(self, other: "Claim") -> bool:
         """Whether this trial is the other one, perhaps made longer."""
         lengths = zip(self.length, other.length, strict=True)
-        return self.settings == other.settings and all(_or_endless(a) >= _or_endless(b) for a, b in lengths)
+        return self.identity == other.identity and all(_or_endless(a) >= _or_endless(b) for a, b in lengths)
+
+
+def _chosen(value: Any) -> Any:
+    """Settings without their defaults, so that a new key changes no trial, and without values from the environment."""
+    if dataclasses.is_dataclass(value):
+        own, default = vars(value), vars(type(value)())  # type: ignore[operator]
+        return {name: _chosen(each) for name, each in own.items() if each != default[name]}
+    if isinstance(value, dict):
+        return {str(name): _chosen(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_chosen(each) for each in value]
+    return environment.hidden(value) if isinstance(value, str) else value
 
 
 def _or_endless(count: int | None) -> float:
     return math.inf if count is None else count
 
 
-def claim_of(folder: Path) -> Claim | None:
+def _claims_of(folder: Path) -> list[Claim]:
+    """The trials that a folder may stand for. If its claim is of another form or damaged, its config tells."""
     with contextlib.suppress(OSError, ValueError, TypeError):
-        return Claim(**json.loads((folder / _CLAIM).read_text()))
-    return None
+        return [Claim(**json.loads((folder / _CLAIM).read_text()))]
+    with contextlib.suppress(OSError, TrainkitError):
+        settings = resolve(load_yaml(folder / ".hydra" / "config.yaml")[0])
+        return [Claim.of(parse(each)) for each in (settings, saved.with_todays_defaults(settings))]
+    return []
 
 
 def settled(job: Job, root: Path, claim: Claim) -> Job:
     """The job in its own folder. One that has been requeued resumes there."""
-    others = {path.parent: each for path in sorted(root.rglob(_CLAIM)) if (each := claim_of(path.parent))}
-    if own := next((folder for folder, each in others.items() if each == claim), None):
+    folders = sorted({path.parent for name in (_CLAIM, ".hydra") for path in root.rglob(name)})
+    others = [(folder, each) for folder in folders for each in _claims_of(folder)]
+    if own := next((folder for folder, each in others if each == claim), None):
         checkpoint = job.config.checkpoint
         if any(own.glob("checkpoints/step-*")):
             checkpoint = replace(checkpoint, load="auto")
         return replace(job, folder=own, config=replace(job.config, checkpoint=checkpoint))
-    earlier = {folder: each for folder, each in others.items() if each.sweep != claim.sweep and claim.carries_on(each)}
+    earlier = {folder: each for folder, each in others if each.sweep != claim.sweep and claim.carries_on(each)}
     same = [folder for folder, each in earlier.items() if each.length == claim.length]
-    if job.folder in same or (not same and (job.folder in earlier or _has_our_overrides(job))):
+    if job.folder in same or (not same and job.folder in earlier):
         same = [job.folder]
     folder = same[0] if same else _free_folder(job.folder)
     write_json(folder / _CLAIM, asdict(claim))
     return replace(job, folder=folder)
-
-
-def _has_our_overrides(job: Job) -> bool:
-    """Whether the folder holds this trial, judged by its overrides, for one that has no claim file."""
-
-    def settings(text: str) -> set[str]:
-        return {each for each in yaml.safe_load(text) if not each.lstrip("+").startswith(_NO_SETTINGS)}
-
-    record = job.folder / ".hydra" / "overrides.yaml"
-    is_unclaimed = record.exists() and not (job.folder / _CLAIM).exists()
-    return is_unclaimed and settings(record.read_text()) == settings(job.record["overrides.yaml"])
 
 
 def _free_folder(first: Path) -> Path:

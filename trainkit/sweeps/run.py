@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import logging
 import os
 import sys
@@ -15,7 +14,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from trainkit.base.console import logging_to, say
-from trainkit.base.files import locked, replacing, write_json
+from trainkit.base.files import locked, write_json, write_together
 from trainkit.base.signals import pass_on
 from trainkit.config.compose import PRIMARY, quoted
 from trainkit.config.edits import unescape
@@ -28,7 +27,7 @@ from trainkit.job import Job, execute
 from trainkit.parallel.seats import given_seat, under_torchrun
 from trainkit.report.summary import Summary
 from trainkit.sweeps.claims import Claim, settled
-from trainkit.sweeps.table import TRIAL, ranked, report
+from trainkit.sweeps.table import TRIAL, ranked, read_trial, report
 
 log = logging.getLogger(__name__)
 
@@ -62,9 +61,7 @@ def sweep(hydra: Any, overrides: list[str], flags: list[str]) -> None:
                 raise
         finally:
             for path in folder.glob("*.yaml"):
-                text = unescape(path.read_text())
-                with replacing(path) as aside:
-                    aside.write_text(text)
+                write_together({path: unescape(path.read_text()).encode()})
             trials = [trial for trial in report(folder) if trial.get("sweep") == name]
     if failed := [trial for trial in trials if trial["error"]]:
         raise TrainkitError(f"{len(failed)} of {len(trials)} trials failed. The others' results are in {folder}.")
@@ -91,14 +88,15 @@ def _direction(config: DictConfig, overrides: list[str]) -> list[str]:
 def _trial(flags: list[str], root: Path, name: str, is_new: bool, composed: DictConfig) -> float | None:
     """Returns the best monitored value, for the sweeper. A failure is recorded, and the sweep goes on."""
     hydra = HydraConfig.get()
-    overrides = [each.replace("\\:", ":") for each in hydra.overrides.task]
+    unresolved: Any = OmegaConf.to_container(hydra.overrides.task)
+    overrides = [each.replace("\\:", ":") for each in unresolved]
     trial: dict[str, Any] = {"number": hydra.job.num, "overrides": overrides, "error": None, "sweep": name}
     folder, seat, summary = Path(hydra.runtime.output_dir), None, Summary()
     say(f"\nTrial {hydra.job.num}: {' '.join(overrides)}")
     try:
         job = Job.from_hydra(composed, flags, {}, is_new)
         if not (seat := given_seat(job.config.parallel)) or not seat.rank:
-            job = settled(job, root, Claim.of(job, name, hydra.job.num))
+            job = settled(job, root, Claim.of(job.config, name, hydra.job.num))
         folder = job.folder
         summary = execute(job, isolated=True)
     except TrainkitError as error:
@@ -121,8 +119,8 @@ def _trial(flags: list[str], root: Path, name: str, is_new: bool, composed: Dict
 
 
 def _record(folder: Path, trial: dict[str, Any]) -> None:
-    if (folder / TRIAL).exists():
-        earlier = json.loads((folder / TRIAL).read_text())
+    with contextlib.suppress(TrainkitError):  # there is no earlier record, or it is damaged
+        earlier = read_trial(folder / TRIAL)
         if trial["error"] and not earlier["error"]:  # a failure does not erase a result
             folder = folder.with_name(f"{folder.name}-failed")
         elif not trial["error"] and not trial["samples_per_second"]:  # it had finished already

@@ -9,25 +9,30 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.base.console import shown
-from trainkit.base.files import replacing, write_json
-from trainkit.errors import size
+from trainkit.base.files import json_bytes, replacing, write_together
+from trainkit.errors import TrainkitError, size
 from trainkit.report.records import Events
 from trainkit.report.text import columns, rate
 
 log = logging.getLogger(__name__)
 
 TRIAL = "trial.json"
+_KEYS = {"number", "overrides", "error", "metric", "value", "mode", "samples_per_second", "peak_bytes"}
+
+
+def read_trial(path: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        if (trial := json.loads(path.read_bytes())).keys() >= _KEYS:
+            return trial
+    raise TrainkitError(f"{path} is damaged. Run the sweep again with that trial's settings, or remove the file.")
 
 
 def ranked(folder: Path) -> list[dict[str, Any]]:
-    trials = [json.loads(path.read_text()) | {"folder": str(path.parent)} for path in folder.rglob(TRIAL)]
-
     def rank(trial: dict[str, Any]) -> tuple[float, int]:
-        return math.inf if trial["value"] is None else trial["value"] * (-1 if trial["mode"] == "max" else 1), trial[
-            "number"
-        ]
+        sign = -1 if trial["mode"] == "max" else 1
+        return math.inf if trial["value"] is None else sign * trial["value"], trial["number"]
 
-    return sorted(trials, key=rank)
+    return sorted((read_trial(path) | {"folder": str(path.parent)} for path in folder.rglob(TRIAL)), key=rank)
 
 
 def report(folder: Path) -> list[dict[str, Any]]:
@@ -45,9 +50,7 @@ def report(folder: Path) -> list[dict[str, Any]]:
         if trial["value"] is not None:
             _write_hparams(trial, own)
     table = columns(rows, right=(0, 2, 3))
-    write_json(folder / "sweep.json", trials)
-    with replacing(folder / "sweep.txt") as aside:
-        aside.write_text(table + "\n")
+    write_together({folder / "sweep.json": json_bytes(trials), folder / "sweep.txt": f"{table}\n".encode()})
     log.info(
         f"\n{table}\n\nThis table is in {shown(folder / 'sweep.txt')}. To compare the trials: "
         f"tensorboard --logdir {shown(folder)}"

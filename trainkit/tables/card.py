@@ -36,7 +36,7 @@ class Kernels(Protocol):
         """At each row's first place the sum of its gradients, and elsewhere zeros."""
 
     def update(self, group: Group, keys: Tensor, sums: Tensor, rates: Tensor, scale: Tensor) -> None:
-        """Step the rows wherever they are, and mark them as touched. `rates` has each owner's step size."""
+        """Step the rows wherever they are. `rates` has each owner's step size."""
 
     def move(self, group: Group, keys: Tensor, into_cache: bool) -> None:
         """Copy rows and their state between host memory and their slots."""
@@ -70,7 +70,7 @@ class CardStore(RowStore):
         self._only_read: dict[Table, list[Lookup]] = defaultdict(list)
         self._merged: tuple[list[Lookup], Runs, Tensor] | None = None  # the tables' lookups, their runs and sums
         self._faults: PendingScalar | None = None
-        self._has_updated, self._batches_without_cache = False, 0
+        self._batches_without_cache = 0
 
     @staticmethod
     def takes(table: Table) -> bool:
@@ -116,8 +116,8 @@ class CardStore(RowStore):
 
     def _report_faults(self) -> None:
         """Raise for ids that were outside their table. It waits for the forward pass only, as reading the loss does."""
-        arriving, self._faults = self._faults, None
-        for table, (kind, value) in zip(self.tables, arriving.read() if arriving else (), strict=False):
+        pending, self._faults = self._faults, None
+        for table, (kind, value) in zip(self.tables, pending.read() if pending else (), strict=False):
             if kind:
                 self._group.faults.zero_()
                 raise TrainkitError(
@@ -160,7 +160,7 @@ class CardStore(RowStore):
                 self._admit(runs)
             with self._in_kernel():
                 self._kernels.update(self._group, runs.keys, sums, rates, factor)
-        self._has_updated, self._cache.is_ahead = True, not self._cache.is_empty
+        self._cache.is_ahead = not self._cache.is_empty
 
     def _admit(self, runs: Runs) -> None:
         if shared := next((table for table in self._cached if pytorch.has_aliases(table.weight)), None):
@@ -197,9 +197,6 @@ class CardStore(RowStore):
 
     def flush(self) -> None:
         self._write_back()
-        if self._has_updated:
-            self._group.hand_over_touched()
-            self._has_updated = False
         self._faults = PendingScalar(self._group.faults)
         self._report_faults()
 

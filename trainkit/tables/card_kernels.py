@@ -113,8 +113,7 @@ def add_kernel(
 @_kernel
 def update_kernel(
     keys: tl.tensor, owners: tl.tensor, directory: tl.tensor, sums: tl.tensor, rates: tl.tensor, scale: tl.tensor,
-    touched: tl.tensor, tenants: tl.tensor, weight: tl.tensor, one: tl.tensor, other: tl.tensor, count: tl.tensor,
-    slots: tl.tensor,
+    tenants: tl.tensor, weight: tl.tensor, one: tl.tensor, other: tl.tensor, count: tl.tensor, slots: tl.tensor,
     RULE: tl.constexpr, EPS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`weight`, and `one` and `other` of the state, are the cache's."""
@@ -159,7 +158,6 @@ def update_kernel(
         tl.store(firsts, moment, exist)
         if RULE == "adam":
             tl.store(seconds, squares, exist)
-    tl.atomic_or(touched + key // 32, (1 << key % 32).to(tl.int32), live, sem="relaxed")
 
 
 @_kernel
@@ -213,7 +211,7 @@ def add_up(runs: Runs, grads: Tensor) -> Tensor:
 
 def update(group: Group, keys: Tensor, sums: Tensor, rates: Tensor, scale: Tensor) -> None:
     cache, rule = group.cache, group.rule
-    arrays = keys, group.owners(keys), group.directory(), sums, rates, scale, group.touched, cache.keys
+    arrays = keys, group.owners(keys), group.directory(), sums, rates, scale, cache.keys
     parts = [*cache.parts.values(), sums, sums][:3]  # a rule with less state ignores the rest
     _launch(update_kernel, len(keys), group.width, *arrays, *parts, len(keys), cache.slots, rule, rules.EPS[rule])
 

@@ -87,9 +87,6 @@ def update(group: Group, keys: Tensor, sums: Tensor, rates: Tensor, scale: Tenso
             change = rules.direction(group.rule, state, every, sums[places] * scale)
             for name, values in {"weight": rows.read("weight") - rate * change, **state}.items():
                 rows.write(name, values)
-    keys = keys[keys >= 0]
-    bits = (torch.ones_like(keys) << keys % 32).int()
-    group.touched.index_add_(0, keys // 32, bits & ~group.touched[keys // 32])
 
 
 def move(group: Group, keys: Tensor, into_cache: bool) -> None:

@@ -91,7 +91,7 @@ def merge(item: Sorted) -> Lookup:
     """Each distinct id once, with the sum of its gradients."""
     distinct = int(item.scratch[2 : 3 * item.parts : 3].numpy().sum())
     ids, sums = (torch.empty(distinct, dtype=torch.int64), torch.empty(distinct, item.table.width, dtype=torch.float32))
-    words = [item.parts, *_gradient_words(item), sums.data_ptr(), ids.data_ptr(), *[0] * 7]
+    words = [item.parts, *_gradient_words(item), sums.data_ptr(), ids.data_ptr(), *[0] * 6]
     threads.run(_kernels().update(item.table.width, "merge"), item.parts, words)
     return Lookup(ids, grad=sums, is_merged=True)
 
@@ -104,7 +104,7 @@ def update(items: Sequence[Sorted], lr: float, scale: float) -> None:
         state = [*map(_address, table.state.values()), 0, 0][:2]
         by_width.setdefault(table.width, []).extend(
             (
-                *(*_gradient_words(item), table.weight.data_ptr(), *state, table.touched.data_ptr()),
+                *(*_gradient_words(item), table.weight.data_ptr(), *state),
                 *(_word(rules.step_size(table.rule, lr, table.steps)), _word(rules.EPS[table.rule]), *constants),
             )
         )

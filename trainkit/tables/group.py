@@ -19,20 +19,19 @@ class Group:
     def __init__(self, tables: Sequence[Table], cache_bytes: int) -> None:
         self.tables, self.device = tables, tables[0].weight.device
         self.width, self.rule = tables[0].width, tables[0].rule
-        # Each table starts on a word of the bitmap, and is followed by a spare key for the ids that have no row.
+        # Each table is followed by a spare key for the ids that have no row.
         # A shard has keys for the whole table, since it also adds up the gradients that go to other processes.
-        *firsts, self.keys = itertools.accumulate((table.rows // 32 * 32 + 32 for table in tables), initial=0)
+        *firsts, self.keys = itertools.accumulate((table.rows + 1 for table in tables), initial=0)
         self.first = dict(zip(tables, firsts, strict=True))
         self.offloaded = [table for table in tables if is_mapped(table.weight)]
         self.cache = RowCache(cache_bytes, self.rule, self.width, self.device)
-        self.touched = torch.zeros(self.keys // 32, dtype=torch.int32, device=self.device)  # a bit for each key
         self.faults = torch.zeros(len(tables), 2, dtype=torch.int64, device=self.device)  # a kind, and the id
         self.fault_of = dict(zip(tables, self.faults, strict=True))
         self._firsts = send(torch.tensor(firsts), self.device)
         self._entries: list[list[int]] = []
 
     def owners(self, keys: Tensor) -> Tensor:
-        """For each key, one more than the number of its table."""
+        """The table that each key belongs to, counted from 1 so that 0 can mean no row."""
         return torch.searchsorted(self._firsts, keys, right=True)
 
     def directory(self) -> Tensor:
@@ -51,10 +50,3 @@ class Group:
                 f"{table.path} out of tables.modules."
             )
         return [self.first[table], weight.data_ptr(), *(each.data_ptr() for each in table.state.values()), 0, 0][:4]
-
-    def hand_over_touched(self) -> None:
-        """Move the bits to each table's own bitmap, on the host."""
-        octets = self.touched.cpu().view(torch.uint8)
-        for table, first in self.first.items():
-            table.touched |= octets[first // 8 :][: len(table.touched)]
-        self.touched.zero_()

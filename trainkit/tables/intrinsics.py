@@ -24,7 +24,6 @@ def _pointer_to(element: Any) -> Any:
 
 floats = _pointer_to(types.float32)
 ints = _pointer_to(types.int64)
-octets = _pointer_to(types.uint8)
 
 
 @intrinsic

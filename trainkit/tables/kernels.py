@@ -11,14 +11,15 @@ from typing import Any
 import numba
 import numpy as np
 
-from trainkit.tables.intrinsics import floats, ints, octets, prefetch, stack_counters, stack_floats, take_ticket
+from trainkit.base import jit
+from trainkit.tables.intrinsics import floats, ints, prefetch, stack_counters, stack_floats, take_ticket
 from trainkit.tables.threads import HEADER
 
 _AHEAD = 24  # rows between a prefetch and its use
 _RADIX = 11
 _SLOTS = 1 << _RADIX
 _LOW = 0xFFFFFFFF  # a key is (row << 32) | the index of its gradient
-SORT_WORDS, UPDATE_WORDS = 9, 12  # per table, in a job
+SORT_WORDS, UPDATE_WORDS = 9, 11  # per table, in a job
 _OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 _inline = numba.njit(forceinline=True, **_OPTIONS)
 
@@ -26,10 +27,7 @@ _inline = numba.njit(forceinline=True, **_OPTIONS)
 def _compile(function: Callable[[int], None], *variant: object) -> Any:
     # A name of its own gives each variant its own cache files, which processes can then write at once.
     function.__name__ = function.__qualname__ = "_".join(map(str, (function.__name__, *variant)))
-    try:
-        return numba.cfunc("void(int64)", cache=True, **_OPTIONS)(function)
-    except (RuntimeError, OSError):  # neither the package nor the user's cache folder can be written
-        return numba.cfunc("void(int64)", **_OPTIONS)(function)
+    return jit.cached(functools.partial(numba.cfunc, "void(int64)", **_OPTIONS), function)
 
 
 @_inline
@@ -85,7 +83,7 @@ def lookup(width: int) -> Any:
 
 @_inline
 def _part(row: int, parts: int) -> int:
-    """Scatter rows over parts in eights, so that one task owns each byte of the touched bitmap."""
+    """Scatter rows over parts in eights, so that threads seldom write to one cache line of row-wise state."""
     return ((((row >> 3) * 0x9E3779B1) & _LOW) * parts) >> 32
 
 
@@ -169,9 +167,9 @@ def update(width: int, rule: str) -> Any:
             if task >= ints(job)[1]:
                 return
             address, part = job + 8 * (HEADER + 1 + UPDATE_WORDS * (task // parts)), task % parts
-            words, numbers = ints(address), floats(address + 8 * 7)
+            words, numbers = ints(address), floats(address + 8 * 6)
             found, grads, stride = ints(words[0]), words[1], words[2] * 4
-            weight, first, second, touched = words[3], words[4], words[5], words[6]
+            weight, first, second = words[3], words[4], words[5]
             lr, eps, scale, beta1, beta2 = numbers[0], numbers[2], numbers[4], numbers[6], numbers[8]
             keys, length, done = ints(found[3 * part]), found[3 * part + 1], 0
             for earlier in range(part):
@@ -188,7 +186,6 @@ def update(width: int, rule: str) -> Any:
                             prefetch(grads + (coming & _LOW) * stride + offset)
                         if not merge and coming >> 32 != keys[i + _AHEAD - 1] >> 32:
                             _prefetch_row(weight, coming >> 32, width)
-                            prefetch(touched + (coming >> 35))
                             if rowwise:
                                 prefetch(first + 4 * (coming >> 32))
                             if adagrad or adam:
@@ -205,7 +202,6 @@ def update(width: int, rule: str) -> Any:
                         floats(weight + done * width * 4)[d] = total[d]
                     done += 1
                     continue
-                octets(touched)[row >> 3] |= np.uint8(1 << (row & 7))
                 values = floats(weight + row * width * 4)
                 if scale != 1:
                     for d in range(width):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trainkit.base.mapped import is_mapped
 from trainkit.base.norms import total_norm
+from trainkit.base.shards import Shard
 from trainkit.base.world import World
 from trainkit.tables import watch, whole
 from trainkit.tables.cache import slot_bytes
@@ -44,11 +45,13 @@ class RowOptimizer:
         self._read_directly: set[Table] = set()
         self._read_whole = functools.cache(self._whole)
 
-    def forward_pass(self, training: bool) -> contextlib.AbstractContextManager[None]:
-        """The model's own code runs inside this, and so never mistakes a shard for its table."""
-        if self._world.size == 1 or not self.tables:
-            return contextlib.nullcontext()
-        return whole.seen_whole(self.tables, whole.refuse if training else self._read_whole)
+    def forward_pass(self, training: bool) -> contextlib.AbstractContextManager[Any]:
+        """The model's own code runs inside this, so it neither mistakes a shard for its table nor reads old rows."""
+        with contextlib.ExitStack() as stack:
+            if self._world.size > 1 and self.tables:
+                stack.enter_context(whole.seen_whole(self.tables, whole.refuse if training else self._read_whole))
+            stack.enter_context(watch.closely())
+            return stack.pop_all()
 
     def for_callbacks(self) -> contextlib.AbstractContextManager[Any]:
         """Inside, every way of reading a weight gives its current rows."""
@@ -110,6 +113,13 @@ class RowOptimizer:
             for store in self._stores:
                 stack.callback(store.close)
                 stack.callback(store.flush)
+
+    def shards(self) -> list[Shard]:
+        return [table.shard() for table in self.tables]
+
+    def restore_shards(self, facts: Mapping[str, Mapping[str, Any]]) -> None:
+        for table in self.tables:
+            table.restore(facts[table.name])
 
     def zero_grad(self) -> None:
         for table in self.tables:

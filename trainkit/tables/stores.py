@@ -11,7 +11,7 @@ from torch import Tensor
 from trainkit.base import coarse
 from trainkit.base.devices import CPU
 from trainkit.tables import fused, rules
-from trainkit.tables.table import Lookup, Table, joined
+from trainkit.tables.table import Lookup, Table, concatenated
 
 
 class RowStore(abc.ABC):
@@ -41,7 +41,7 @@ class RowStore(abc.ABC):
         """Update the rows with their gradients, multiplied by `scale`."""
 
     def flush(self) -> None:  # noqa: B027
-        """Bring each table's `weight`, `state` and `touched` up to date, for code that reads them directly."""
+        """Bring each table's `weight` and `state` up to date, for code that reads them directly."""
 
     def close(self) -> None:  # noqa: B027
         """Leave the weights as ordinary parameters."""
@@ -78,7 +78,7 @@ class HostStore(RowStore):
             fused.update(items, lr, 1.0 if scale is None else float(scale))
 
     def _sorted(self) -> list[fused.Sorted]:
-        waiting = [(table, joined(table.lookups)) for table in self.tables if table.lookups]
+        waiting = [(table, concatenated(table.lookups)) for table in self.tables if table.lookups]
         early, self._early = self._early.result() if self._early else [], None
         return early if [(item.table, item.lookup) for item in early] == waiting else fused.sort(waiting)
 
@@ -94,7 +94,7 @@ class TorchStore(RowStore):
 
     def merge(self) -> None:
         for table in (table for table in self.tables if table.lookups):
-            table.lookups = [merged(joined(table.lookups), table.dtype)]
+            table.lookups = [merged(concatenated(table.lookups), table.dtype)]
 
     def apply(self, lr: float, scale: Tensor | None) -> None:
         self.merge()
@@ -106,7 +106,6 @@ class TorchStore(RowStore):
             is_audited = lr and change.dtype in coarse.HALVES and coarse.is_due(table.steps) and not self._has_warned
             before = table.weight.data[ids] if is_audited else None
             table.weight.data.index_add_(0, ids, change, alpha=-rules.step_size(table.rule, lr, table.steps))
-            table.touch(lookup.ids)
             if before is not None:
                 lost = coarse.lost_share(before, table.weight.data[ids], grads)
                 self._has_warned = coarse.warn(table.name, change.dtype, lost)

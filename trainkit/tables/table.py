@@ -1,6 +1,7 @@
 """A table: the rows that this process holds, their optimizer state, and the gradients waiting for them."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from trainkit.base import mapped
 from trainkit.base.memory import lazy_zeros
+from trainkit.base.shards import Shard
 from trainkit.errors import TrainkitError
 from trainkit.tables import rules
 
@@ -57,7 +59,7 @@ class Lookup:
         self.grad = grad if self.grad is None else self.grad + grad
 
 
-def joined(lookups: list[Lookup]) -> Lookup:
+def concatenated(lookups: list[Lookup]) -> Lookup:
     """Several lookups of one table, with their gradients, as one."""
     if len(lookups) == 1:
         return lookups[0]
@@ -82,7 +84,6 @@ class Table:
         self.dtype = torch.promote_types(weight.dtype, torch.float32)  # of gradients and state
         self.state: dict[str, Tensor] = {}
         self.steps = 0
-        self.touched = torch.zeros(-(-len(own) // 8), dtype=torch.uint8)  # a bit a row, since the last whole save
         self.lookups: list[Lookup] = []
         if weight.requires_grad:
             self.make_state()
@@ -94,9 +95,15 @@ class Table:
         shapes = rules.state_shapes(self.rule, len(self.own), self.width)
         self.state = self.state or {name: zeros(shape, dtype=self.dtype) for name, shape in shapes.items()}
 
-    def touch(self, ids: Tensor) -> None:
-        for bit in range(8):
-            self.touched[ids[ids & 7 == bit] >> 3] |= 1 << bit
+    def shard(self) -> Shard:
+        facts = {"optimizer": self.rule, "steps": self.steps}
+        return Shard(self.name, (self.rows, self.width), self.own.start, self.weight, self.state, facts)
+
+    def restore(self, facts: Mapping[str, Any]) -> None:
+        """Take back a shard's facts, and make room for the state that was saved with it."""
+        self.steps = facts["steps"]
+        if facts["state"] or self.steps:
+            self.make_state()
 
     def check(self, ids: Tensor) -> None:
         outside = ids[(ids < 0) | (ids >= self.rows)]

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -12,7 +13,7 @@ from trainkit.base.nested import tensors
 from trainkit.internals import pytorch
 from trainkit.tables.whole import SAME_FOR_A_SHARD, SHAPE, name_of
 
-_WITHOUT_VALUES = (SHAPE | SAME_FOR_A_SHARD | {"is_inference", "_version"}) - {"new_tensor"}
+_WITHOUT_VALUES = (SHAPE | SAME_FOR_A_SHARD | {"is_inference", "_version"}) - {"new_tensor", "new"}
 _callbacks: dict[int, Callable[[], None]] = {}  # by the id of the weight
 
 
@@ -30,8 +31,8 @@ def before_use(weight: Tensor, callback: Callable[[], None]) -> Callable[[], Non
 
 
 def closely() -> contextlib.AbstractContextManager[Any]:
-    """Also see `torch.tensor(weight)` and its kin, which ignore the weight's class. This slows every operator."""
-    return _EveryCall() if _callbacks else contextlib.nullcontext()
+    """Also see `torch.tensor(weight)` and its kin, which ignore the weight's class."""
+    return _Constructors() if _callbacks else contextlib.nullcontext()
 
 
 def _call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,9 +56,10 @@ class _Watched(nn.Parameter):
         return copy
 
 
-class _EveryCall(TorchFunctionMode):
+class _Constructors(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _call(func, *args, **kwargs or {})
+        is_blind = func in (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
+        return _call(func, *args, **kwargs or {}) if is_blind else func(*args, **kwargs or {})
 
 
 @functools.cache
