@@ -136,7 +136,8 @@ def test_replicas_have_parameters_attributes_and_working_lstms(cards):
 OVER_CARDS = "{tower:gpu:0,tower.5:gpu:1,default:cpu}"
 
 
-@pytest.mark.parametrize(("processes", "placement"), [(1, "cpu"), (1, OVER_CARDS), (2, "cpu"), (3, OVER_CARDS)])
+@pytest.mark.parametrize("processes", [1, 2, 3])
+@pytest.mark.parametrize("placement", ["cpu", OVER_CARDS])
 def test_ddp_is_a_plain_loop(processes, placement):
     """The last batch leaves some ranks without rows. Only some rows use a layer, a table and a sparse embedding."""
     plain = seeded(Branching)

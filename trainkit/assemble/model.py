@@ -12,16 +12,13 @@ from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.paths import Tree
 from trainkit.config.targets import call
 from trainkit.errors import TrainkitError, listing
-from trainkit.lightning import hooks
-from trainkit.lightning.data import open_module
-from trainkit.lightning.stand_in import StandIn
-from trainkit.lightning.task import LightningTask
+from trainkit.lightning import setup as lightning
 from trainkit.plan.inventory import Inventory, take_inventory
 from trainkit.plan.shape_only import ShapeOnly
 from trainkit.probes.built import BuiltModel
 from trainkit.tables import setup
 from trainkit.tables.construct import Construction
-from trainkit.tasks.make import make_task, make_turns
+from trainkit.tasks.make import make_optimizer_tasks, make_task
 from trainkit.tasks.method import Method
 
 log = logging.getLogger(__name__)
@@ -50,7 +47,16 @@ def build_model(context: Context, given: nn.Module | None) -> BuiltModel:
                 key = f"transforms.{index}"
                 changed = call(targets.function(spec, key), key, model)
                 model = model if changed is None else _module(changed, key)
-            lightning = _set_up_lightning(context, model)
+            own_task = lightning.make_task(
+                model,
+                config,
+                targets,
+                context.world,
+                context.folder,
+                context.splits,
+                context.datamodule,
+                context.cleanup,
+            )
         tables = setup.find(model, config.tables.modules)
         construction.finish([module.weight for module in tables.values()])
 
@@ -59,9 +65,11 @@ def build_model(context: Context, given: nn.Module | None) -> BuiltModel:
     for path in Tree(named).select_all(config.trainer.freeze, "trainer.freeze"):
         named[path].requires_grad_(False)
     method = config.predict.method if config.command == "predict" else None
-    task = Method(method, config.task, model) if method else lightning or make_task(config.task, targets, model)
-    turns = make_turns(config, targets, model) if config.command in ("train", "plan", "check") else {}
-    return BuiltModel(config, audited(model), tables, task, turns)
+    task = Method(method, config.task, model) if method else own_task or make_task(config.task, targets, model)
+    optimizer_tasks = (
+        make_optimizer_tasks(config, targets, model) if config.command in ("train", "plan", "check") else {}
+    )
+    return BuiltModel(config, audited(model), tables, task, optimizer_tasks)
 
 
 def changed_settings(context: Context, key: str) -> list[str]:
@@ -79,21 +87,6 @@ def _flat(value: Any, key: str) -> dict[str, Any]:
         return {key: value}
     items = value.items() if isinstance(value, dict) else enumerate(value)
     return {path: leaf for name, each in items for path, leaf in _flat(each, f"{key}.{name}").items()}
-
-
-def _set_up_lightning(context: Context, model: nn.Module) -> LightningTask | None:
-    """Call a LightningModule's `setup`, which may add modules, and take its loaders for splits that are not set."""
-    config, world = context.config, context.world
-    drives_itself = hooks.is_module(model) and hooks.drives_itself(model, config.task)
-    if context.datamodule:
-        called = (*hooks.TRANSFERS, "state_dict") if drives_itself else ()
-        hooks.warn_of_uncalled(context.datamodule, called, also=["state_dict"])
-    if not drives_itself:
-        return None
-    trainer = StandIn(model, config, world, context.folder, context.splits, context.datamodule)
-    task = context.cleanup.enter_context(LightningTask(config, context.targets, trainer, world).attached())
-    open_module(trainer, config, world, context.splits, context.cleanup)
-    return task
 
 
 def audited(model: nn.Module) -> Inventory:

@@ -19,10 +19,7 @@ from trainkit.checkpoint.reader import Checkpoint
 from trainkit.engine.engine import Engine
 from trainkit.engine.precision import PRECISIONS
 from trainkit.errors import TrainkitError, one_line, size
-from trainkit.internals.lightning import set_device
-from trainkit.lightning import hooks
-from trainkit.lightning.engine import LightningEngine
-from trainkit.lightning.task import LightningTask
+from trainkit.lightning import setup as lightning
 from trainkit.offload import state
 from trainkit.offload.weights import lent
 from trainkit.parallel.dp import DataParallel
@@ -58,12 +55,9 @@ def place_model(context: Context, planned: Planned) -> Engine:
     if context.weights:
         shards = {id(table.weight): (table.rows, table.own) for table in tables.tables}
         weights.load(built.model, context.weights, shards, strict=context.checkpoint is not None)
-    arguments = built.task, tables, plan.devices, PRECISIONS[config.trainer.precision], world
-    if not isinstance(built.task, LightningTask):
-        return Engine(*arguments)
-    engine = LightningEngine(*arguments)
+    engine = Engine(built.task, tables, plan.devices, PRECISIONS[config.trainer.precision], world)
     start = context.weights if isinstance(context.weights, Checkpoint) else None
-    engine.take_over(start, context.checkpoint is not None, context.cleanup)
+    context.cleanup.enter_context(built.task.placed(engine, start, context.checkpoint is not None))
     return engine
 
 
@@ -71,9 +65,7 @@ def apply_plan(inventory: Inventory, plan: Plan) -> None:
     offloaded = {path for path, module in plan.modules.items() if module.storage != module.compute}
     move_model(inventory, {path: module.compute for path, module in plan.modules.items()}, offloaded)
     route(inventory, plan)
-    for path, module in inventory.modules.items():
-        if hooks.is_module(module):
-            set_device(module, plan.modules[path].compute)
+    lightning.set_devices((module, plan.modules[path].compute) for path, module in inventory.modules.items())
 
 
 def _wrap(context: Context, planned: Planned) -> None:

@@ -1,4 +1,4 @@
-"""The last stage: the optimizers, and the exchange of gradients."""
+"""The last stage: the optimizers, the exchange of gradients, and the kind of step."""
 
 import copy
 import functools
@@ -12,24 +12,28 @@ from trainkit.assemble.planning import Planned
 from trainkit.base import randomness
 from trainkit.config.paths import Tree
 from trainkit.config.targets import call
+from trainkit.engine.closure import ClosureStep
 from trainkit.engine.dense import DenseOptimizer
 from trainkit.engine.ema import EMA
-from trainkit.engine.engine import Engine, Phase, Training
-from trainkit.engine.groups import Groups, Parameters, deal_out, make_groups
+from trainkit.engine.engine import Engine
+from trainkit.engine.groups import Groups, Parameters, assign_parameters, make_groups
 from trainkit.engine.optimizers import Optimizer, Optimizers
+from trainkit.engine.ordinary import OrdinaryStep
 from trainkit.engine.precision import LossScale
 from trainkit.engine.schedules import Schedule
+from trainkit.engine.state import Phase, TrainingState
+from trainkit.engine.step import Step
 from trainkit.errors import TrainkitError, suggest
-from trainkit.lightning.engine import LightningEngine
-from trainkit.lightning.optimizers import own_optimizers
+from trainkit.lightning import setup as lightning
 from trainkit.offload.state import being_made
-from trainkit.parallel.ddp import GradReducer
+from trainkit.parallel.ddp import ReplicatedReducer
+from trainkit.parallel.reducer import GradReducer
 from trainkit.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
 
-def prepare_training(context: Context, planned: Planned, engine: Engine, mode: str) -> None:
+def prepare_training(context: Context, planned: Planned, engine: Engine, mode: str) -> Step:
     """`mode` says whether the monitored value should fall or rise."""
     config, built, tables = context.config, planned.built, engine.tables
     rows = {table.weight for table in tables.tables}
@@ -38,11 +42,8 @@ def prepare_training(context: Context, planned: Planned, engine: Engine, mode: s
         raise TrainkitError(
             "The model has no trainable parameters. Check trainer.freeze, and that its layers are registered."
         )
-    if isinstance(engine, LightningEngine) and engine.task.makes_optimizers:
-        dense = own_optimizers(engine.task.trainer, rows)
-        parameters |= {name: each for own in dense.values() for name, each in own.parameters.items()}
-    else:
-        dense = dense_optimizers(context, engine.task, rows, mode)
+    dense = engine.task.make_optimizers(rows) or dense_optimizers(context, engine.task, rows, mode)
+    parameters |= {name: each for own in dense.values() for name, each in own.parameters.items()}
     _check_closures(context, list(dense.values()), has_tables=bool(rows))
     for line in (line for each in dense.values() for line in each.sizes()):
         log.info(line)
@@ -53,14 +54,19 @@ def prepare_training(context: Context, planned: Planned, engine: Engine, mode: s
             optimizers["tables"], tables.factor = tables, dense[""].factor
         return Phase(task, Optimizers(optimizers), _reducer(context, planned, own), prefix)
 
-    phases = [phase(task, [dense[name]], f"{name}/") for name, task in built.turns.items()]
-    phases.append(phase(engine.task, [each for name, each in dense.items() if name not in built.turns]))
+    phases = [phase(task, [dense[name]], f"{name}/") for name, task in built.optimizer_tasks.items()]
+    phases.append(phase(engine.task, [each for name, each in dense.items() if name not in built.optimizer_tasks]))
     loss_scale = LossScale() if config.trainer.precision == "fp16" else None
-    average = _average(context, engine, parameters)
-    training = Training(parameters, list(dense.values()), phases, config.trainer.clip_norm, loss_scale, average)
-    engine.start_training(training, [built.inventory.modules[path] for path in built.selected("eval")])
+    kept_in_eval = [built.inventory.modules[path] for path in built.selected("eval")]
+    ema = _ema(context, engine, parameters)
+    state = TrainingState(
+        engine, parameters, list(dense.values()), phases, kept_in_eval, config.trainer.clip_norm, loss_scale, ema
+    )
+    step = lightning.make_step(state) or (ClosureStep if dense[""].needs_closure else OrdinaryStep)(state)
+    context.cleanup.callback(step.close)
     if context.world.size > 1:
         randomness.seed_all(config.seed, 0, context.world.rank)  # each rank drops out its own units
+    return step
 
 
 def trainable(task: Task) -> Parameters:
@@ -79,9 +85,9 @@ def dense_optimizers(context: Context, task: Task, rows: Collection[Tensor], mod
     parameters = {name: each for name, each in trainable(task).items() if each not in rows}
     modules = dict(model.named_modules(remove_duplicate=False))
     every_name = Tree(modules | dict(model.named_parameters(remove_duplicate=False)))
-    dealt = deal_out(parameters, rows, every_name, config.optimizers)
-    groups = make_groups(dealt, Tree(modules | dict(model.named_parameters())), config.param_groups, context.targets)
-    return {name: _dense(context, name, dealt[name], groups[name], mode) for name in ("", *config.optimizers)}
+    assigned = assign_parameters(parameters, rows, every_name, config.optimizers)
+    groups = make_groups(assigned, Tree(modules | dict(model.named_parameters())), config.param_groups, context.targets)
+    return {name: _dense(context, name, assigned[name], groups[name], mode) for name in ("", *config.optimizers)}
 
 
 def _dense(context: Context, name: str, parameters: Parameters, groups: Groups, mode: str) -> DenseOptimizer:
@@ -111,19 +117,20 @@ def _check_closures(context: Context, dense: list[DenseOptimizer], has_tables: b
             )
 
 
-def _reducer(context: Context, planned: Planned, dense: list[DenseOptimizer]) -> GradReducer | None:
+def _reducer(context: Context, planned: Planned, dense: list[DenseOptimizer]) -> GradReducer:
     if context.world.size == 1:
-        return None
+        return GradReducer()
     modules, held, built = planned.plan.modules, planned.built.inventory.tensors, planned.built
     parameters = list(dict.fromkeys(parameter for each in dense for parameter in each.parameters.values()))
     during = {each for path in held if modules[path].parallel.reduction == "overlapped" for each in held[path]}
     overlapped = [each for each in parameters if each in during and each.requires_grad and not built.task.is_manual]
-    reducer = GradReducer(parameters, overlapped, built.model, context.world)
+    reducer = ReplicatedReducer(built.model, context.world)
     context.cleanup.callback(reducer.close)
+    reducer.set_parameters(parameters, overlapped)
     return reducer
 
 
-def _average(context: Context, engine: Engine, parameters: Parameters) -> EMA | None:
+def _ema(context: Context, engine: Engine, parameters: Parameters) -> EMA | None:
     if not (config := context.config.trainer.ema):
         return None
     if trained := [table.path for table in engine.tables.tables if table.weight.requires_grad]:

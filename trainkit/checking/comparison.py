@@ -11,7 +11,8 @@ from trainkit.checking.outputs import first_different, output_sums
 from trainkit.checking.reference import Reference
 from trainkit.config.paths import label, parent
 from trainkit.data.sources.source import Batch
-from trainkit.engine.engine import Engine
+from trainkit.engine.gradients import Gradients
+from trainkit.engine.state import TrainingState
 from trainkit.errors import TrainkitError, one_line
 from trainkit.probes.steady import no_dropout
 from trainkit.tables.table import Lookup
@@ -27,11 +28,12 @@ class Gap(NamedTuple):
 
 
 class Comparison:
-    def __init__(self, engine: Engine, reference: Reference, tolerance: float) -> None:
-        self._engine, self._reference, self._tolerance = engine, reference, tolerance
-        self._tables = {table.name: table for table in engine.tables.tables}
-        self._checks_updates = not engine.training.dense[0].needs_closure
-        self._phase = engine.training.phases[-1]
+    def __init__(self, state: TrainingState, reference: Reference, tolerance: float) -> None:
+        self._state, self._engine, self._reference, self._tolerance = state, state.engine, reference, tolerance
+        self._ours = Gradients(state)
+        self._tables = {table.name: table for table in state.engine.tables.tables}
+        self._checks_updates = not state.dense[0].needs_closure
+        self._phase = state.phases[-1]
         if not self._checks_updates:
             log.info("This optimizer computes the loss itself, so its update is not checked.")
 
@@ -43,7 +45,7 @@ class Comparison:
             expected = plain.task(whole[0].fields).loss
             expected.backward()
         with no_dropout(engine.model), output_sums(engine.model) as sums:
-            loss = engine.compute_gradients(self._phase, engine.weigh(own), number)
+            loss = self._ours.compute(self._phase, engine.weigh(own), number)
         gradients = self._gradients()
         loss_gap, gaps = abs(loss - expected.item()) / max(abs(expected.item()), 1e-6), self._gradient_gaps(gradients)
         if not (loss_gap <= self._tolerance and max(gaps).size <= self._tolerance):
@@ -55,7 +57,7 @@ class Comparison:
                 f"differs is {label(parent(first.name) if culprit is None else culprit)}. "
                 "Keep its batch whole, or check task.weight."
             )
-        update = self._update(gradients, number) if not engine.training.dense[0].needs_closure else None
+        update = self._update(gradients, number) if not self._state.dense[0].needs_closure else None
         log.info(
             f"step {number}: the loss differs by {loss_gap:.1e}, gradients by at most {max(gaps).size:.1e} "
             f"({max(gaps).name})" + (f", and updates by at most {update.size:.1e} ({update.name})" if update else "")
@@ -66,7 +68,7 @@ class Comparison:
     def _copy_dense_weights(self) -> None:
         """Each step starts from equal weights."""
         ours, plain = self._engine, self._reference
-        tensors = dict(ours.model.named_parameters()) | dict(ours.model.named_buffers()) | ours.training.parameters
+        tensors = dict(ours.model.named_parameters()) | dict(ours.model.named_buffers()) | self._state.parameters
         for name, theirs in (
             dict(plain.model.named_parameters()) | dict(plain.model.named_buffers()) | plain.parameters
         ).items():
@@ -76,7 +78,7 @@ class Comparison:
 
     def _gradients(self) -> dict[str, Tensor]:
         """Copies of the engine's gradients, on the host. A table's is sparse, with the rows of all processes."""
-        found = {name: each.grad for name, each in self._engine.training.parameters.items() if each.grad is not None}
+        found = {name: each.grad for name, each in self._state.parameters.items() if each.grad is not None}
         found = {name: grad.to("cpu", copy=True) for name, grad in found.items()}
         merged = {table: lookup.on_host() for table, lookup in self._engine.tables.merged().items()}
         own = {table.name: (ids + table.own.start, grads) for table, (ids, grads) in merged.items()}
@@ -109,7 +111,7 @@ class Comparison:
         }
         before = {name: plain[name].detach()[part].clone() for name, part in parts.items()}
         self._update_reference(gradients)
-        self._engine.update(self._phase, number)
+        self._ours.apply(self._phase, number)
         self._engine.settle()
         gaps = []
         with torch.no_grad():
@@ -146,7 +148,7 @@ class Comparison:
         """The engine's weights, and how far their update may be from the reference's."""
         if table := self._tables.get(name):
             return self._engine.tables.store_of[table].lookup(table, Lookup(part)).cpu(), _UPDATE_TOLERANCE
-        parameter = self._engine.training.parameters[name]
+        parameter = self._state.parameters[name]
         return parameter.cpu(), _UPDATE_TOLERANCE if parameter.is_cpu else _UPDATE_TOLERANCE_ON_CARDS
 
 

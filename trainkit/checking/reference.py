@@ -14,8 +14,6 @@ from trainkit.base.devices import CPU
 from trainkit.base.memory import lazy_zeros
 from trainkit.base.world import World
 from trainkit.checkpoint import weights
-from trainkit.lightning.optimizers import own_optimizers
-from trainkit.lightning.task import LightningTask
 from trainkit.placement.inputs import unroute
 from trainkit.placement.move import move_model
 from trainkit.tables import setup
@@ -38,10 +36,8 @@ class Reference:
         self._rules = {
             name: _RowRule(config.tables.optimizer) for name, each in self.parameters.items() if each in tables
         }
-        if isinstance(self.task, LightningTask) and self.task.makes_optimizers:
-            self._dense = list(own_optimizers(self.task.trainer, tables).values())
-        else:
-            self._dense = list(dense_optimizers(context, self.task, tables, "min").values())
+        dense = self.task.make_optimizers(tables) or dense_optimizers(context, self.task, tables, "min")
+        self._dense = list(dense.values())
 
     def update(self, gradients: Mapping[str, Tensor]) -> None:
         """Take a step with these gradients. A table's is sparse, with each row once."""

@@ -26,16 +26,15 @@ def run(context: Context) -> Summary:
     config, world = context.config, context.world
     reference = Reference(context)
     built, source = build_model(context, context.given.get("model")), context.splits.get("train")
-    if built.turns or built.task.is_manual:
+    if built.optimizer_tasks or built.task.is_manual:
         raise TrainkitError(
             "command=check compares one loss and one update in a step, but optimizers.<name>.step and Lightning's "
             "manual optimization make several. Compare the losses of a short run with those under placement=cpu."
         )
     planned = plan_model(context, built, source)
-    engine = place_model(context, planned)
-    prepare_training(context, planned, engine, "min")
-    engine.training.loss_scale = None
-    comparison = Comparison(engine, reference, _TOLERANCES[config.trainer.precision])
+    state = prepare_training(context, planned, place_model(context, planned), "min").state
+    state.loss_scale = None
+    comparison = Comparison(state, reference, _TOLERANCES[config.trainer.precision])
     wholes = source.batches(0, 0, 0, 1)
     shares = source.batches(0, 0, world.rank, world.size, config.trainer.micro_batches)
     with contextlib.closing(wholes), contextlib.closing(shares), _without_tf32():

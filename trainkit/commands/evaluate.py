@@ -14,7 +14,7 @@ from trainkit.errors import TrainkitError
 from trainkit.report.gauges import Gauges
 from trainkit.report.summary import Summary
 from trainkit.trainer.metrics import Metrics
-from trainkit.trainer.run import Position, Run, make_callbacks
+from trainkit.trainer.run import Run, make_callbacks
 from trainkit.trainer.scoring import score
 from trainkit.trainer.skipped import skipped
 
@@ -56,8 +56,8 @@ def _run_of(context: Context, engine: Engine) -> Run:
         return list(dense_optimizers(context, engine.task, rows, "min").values())
 
     run = Run(engine, callbacks, context.config, context.folder, optimizers)
+    run.start_at(context.checkpoint)
     if checkpoint := context.checkpoint:
-        run.at = Position(checkpoint.step, checkpoint.state["position"]["epoch"])
         for name in callbacks.keys() & checkpoint.state["callbacks"].keys():
             callbacks[name].load_state_dict(checkpoint.decode(checkpoint.state["callbacks"][name]))
     return run

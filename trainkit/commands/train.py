@@ -16,9 +16,8 @@ from trainkit.base.console import shown
 from trainkit.callback import Callback
 from trainkit.checkpoint.grown import Grown
 from trainkit.config.schema import TaskConfig
-from trainkit.engine.engine import Engine
+from trainkit.engine.step import Step
 from trainkit.errors import TrainkitError
-from trainkit.lightning.task import LightningTask
 from trainkit.probes.built import BuiltModel
 from trainkit.report.gauges import Gauges
 from trainkit.report.summary import Summary
@@ -41,18 +40,18 @@ def run(context: Context) -> Summary:
     has_val = splits.has("val") and bool(splits.get("val"))
     metrics = Metrics(config.task if has_val else TaskConfig(), context.targets)
     planned = plan_model(context, built, source)
-    best = Best(config.trainer.monitor, _rehearsed_mode(context, built, metrics) if has_val else "min")
+    best = Best(config.trainer.monitor, _monitor_mode(context, built, metrics) if has_val else "min")
     engine = place_model(context, planned)
-    prepare_training(context, planned, engine, best.mode)
+    step = prepare_training(context, planned, engine, best.mode)
     callbacks = make_callbacks(config, context.targets)
     if not has_val:
-        _do_without_validation(context, engine, callbacks)
+        _do_without_validation(context, step, callbacks)
 
     gauges = Gauges(engine.devices, context.watch)
     with _profiling(context, engine.devices) as profiler:
-        run = Run(engine, callbacks | profiler, config, context.folder, lambda: engine.training.dense)
+        run = Run(engine, callbacks | profiler, config, context.folder, lambda: step.state.dense)
         extended = context.weights if isinstance(context.weights, Grown) else None
-        summary = Trainer(engine, splits, metrics, best, run, config, gauges).fit(
+        summary = Trainer(step, splits, metrics, best, run, config, gauges).fit(
             context.checkpoint, extended, planned.text
         )
     summary |= gauges.summary(context.world) | skipped(splits, context.world)
@@ -63,8 +62,8 @@ def run(context: Context) -> Summary:
     return summary
 
 
-def _do_without_validation(context: Context, engine: Engine, callbacks: dict[str, Callback]) -> None:
-    if context.config.trainer.patience or context.config.trainer.val_every or engine.plateau_schedulers():
+def _do_without_validation(context: Context, step: Step, callbacks: dict[str, Callback]) -> None:
+    if context.config.trainer.patience or context.config.trainer.val_every or step.state.plateau_schedulers():
         raise TrainkitError(
             "trainer.patience, trainer.val_every and plateau schedules need validation. "
             "Set data.val, as in data.val=0.1."
@@ -74,18 +73,16 @@ def _do_without_validation(context: Context, engine: Engine, callbacks: dict[str
         log.warning(f"callbacks.{name} has on_validate, which is never called without data.val.")
 
 
-def _rehearsed_mode(context: Context, built: BuiltModel, metrics: Metrics) -> str:
+def _monitor_mode(context: Context, built: BuiltModel, metrics: Metrics) -> str:
     """Whether the monitored value should fall or rise. Mistakes in the metrics show now, not after an epoch."""
     config = context.config
     may_be_own = built.task.has_scalars and config.trainer.monitor != "val/loss"
     scalars = None
     if metrics.named or may_be_own:
-        scalars = context.world.first(lambda: metrics.rehearse(built, context.splits.get("val")))
+        scalars = context.world.first(lambda: metrics.check_in_probe(built, context.splits.get("val")))
     classes = {name: context.targets.partial(spec, f"callbacks.{name}").func for name, spec in config.callbacks.items()}
-    if isinstance(built.task, LightningTask):  # this and the next log under any name
+    if built.task.logs_any_name or with_hook(classes, "on_validate"):
         return monitor_mode(config, built.task.directed_metrics() | metrics.named, None)
-    if with_hook(classes, "on_validate"):
-        return monitor_mode(config, metrics.named, None)
     return monitor_mode(config, metrics.named, scalars if may_be_own else ())
 
 

@@ -97,10 +97,13 @@ class DenseOptimizer:
             if (own := group["params"])
         ]
 
-    def kinds(self) -> dict[str, str | None]:
-        scheduler = self.schedule.scheduler
-        schedule_key = f"{self.key}.scheduler" if self._name else "scheduler"
-        return {self.key: type(self.optimizer).__name__, schedule_key: scheduler and type(scheduler).__name__}
+    def kinds(self, with_schedule: bool = True) -> dict[str, str | None]:
+        """The class names of the optimizer and of its scheduler, by config key."""
+        kinds: dict[str, str | None] = {self.key: type(self.optimizer).__name__}
+        if with_schedule:
+            scheduler = self.schedule.scheduler
+            kinds[f"{self.key}.scheduler" if self._name else "scheduler"] = scheduler and type(scheduler).__name__
+        return kinds
 
     def _groups(self) -> dict[str, dict[str, Any]]:
         return dict(zip(self._names, self.optimizer.param_groups, strict=False))

@@ -17,7 +17,7 @@ Groups = dict[str, dict[str, Any]]  # torch's parameter groups, by pattern; "def
 Parameters = dict[str, nn.Parameter]
 
 
-def deal_out(
+def assign_parameters(
     parameters: Parameters, tables: Collection[Any], tree: Tree, optimizers: Mapping[str, OptimizerConfig]
 ) -> dict[str, Parameters]:
     """The parameters of each named optimizer, and then, under "", all others."""
@@ -34,21 +34,21 @@ def deal_out(
                 )
             if owners.setdefault(parameter, name) != name:
                 raise TrainkitError(f"{key} and optimizers.{owners[parameter]}.modules both take {path}. Narrow one.")
-    dealt: dict[str, Parameters] = {name: {} for name in (*optimizers, "")}
+    assigned: dict[str, Parameters] = {name: {} for name in (*optimizers, "")}
     for path, parameter in parameters.items():
-        dealt[owners.get(parameter, "")][path] = parameter
-    for name in (name for name in optimizers if not dealt[name]):
+        assigned[owners.get(parameter, "")][path] = parameter
+    for name in (name for name in optimizers if not assigned[name]):
         raise TrainkitError(f"optimizers.{name}.modules names no trainable parameter. Check it, and trainer.freeze.")
-    return dealt
+    return assigned
 
 
 def make_groups(
-    dealt: Mapping[str, Parameters], tree: Tree, specs: dict[str, Spec], targets: Targets
+    assigned: Mapping[str, Parameters], tree: Tree, specs: dict[str, Spec], targets: Targets
 ) -> dict[str, Groups]:
     """Each optimizer's parameter groups. A pattern names modules or parameters, and the deepest match decides."""
     deciding = tree.deciding(specs, "param_groups")
-    members: dict[str, dict[str, list[nn.Parameter]]] = {owner: {"default": []} for owner in dealt}
-    for owner, name, parameter in ((owner, *item) for owner, own in dealt.items() for item in own.items()):
+    members: dict[str, dict[str, list[nn.Parameter]]] = {owner: {"default": []} for owner in assigned}
+    for owner, name, parameter in ((owner, *item) for owner, own in assigned.items() for item in own.items()):
         pattern, *rivals = deciding[name][1] if name in deciding else ["default"]
         if rival := next((each for each in rivals if specs[each] != specs[pattern]), None):
             raise TrainkitError(

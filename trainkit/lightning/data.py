@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from trainkit.base import randomness
@@ -16,6 +17,13 @@ from trainkit.lightning import hooks
 from trainkit.lightning.stand_in import OfOneProcess, StandIn
 
 log = logging.getLogger(__name__)
+
+
+def set_up_datamodule(config: Config, world: World, folder: Path, splits: Splits, cleanup: contextlib.ExitStack) -> Any:
+    """The DataModule, if there is one. It is seeded, so a random split is the same in all processes and commands."""
+    if datamodule := make_datamodule(config, splits):
+        open_datamodule(StandIn(None, config, world, folder, splits, datamodule), config, world, splits, cleanup)
+    return datamodule
 
 
 def make_datamodule(config: Config, splits: Splits) -> Any:

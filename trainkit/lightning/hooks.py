@@ -54,7 +54,7 @@ def overridden(value: Any) -> set[str]:
     return {name for space in spaces for name, each in space.items() if callable(each)}
 
 
-def drives_itself(model: Any, task: TaskConfig) -> bool:
+def uses_own_steps(model: Any, task: TaskConfig) -> bool:
     """Whether the module's own step methods are to be used. If not, it is trained as a plain module."""
     own = overridden(model)
     if not (task.loss or task.step) and own & set(STEPS.values()):

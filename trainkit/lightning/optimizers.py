@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from trainkit.engine.dense import DenseOptimizer
 from trainkit.engine.schedules import Schedule
 from trainkit.errors import TrainkitError
-from trainkit.lightning.stand_in import Scheduled, StandIn
+from trainkit.lightning.stand_in import SchedulerConfig, StandIn
 from trainkit.offload.state import being_made
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,9 @@ def configure(trainer: StandIn) -> None:
             "Set self.automatic_optimization = False, or remove the method and use the key `optimizers`."
         )
     trainer.optimizers = optimizers
-    trainer.lr_scheduler_configs = [_scheduled(each, trainer.model.automatic_optimization) for each in schedulers]
+    trainer.lr_scheduler_configs = [
+        _scheduler_config(each, trainer.model.automatic_optimization) for each in schedulers
+    ]
 
 
 def _with_monitor(entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,11 +52,11 @@ def _with_monitor(entry: Mapping[str, Any]) -> dict[str, Any]:
     return {"monitor": entry.get("monitor")} | (dict(given) if isinstance(given, Mapping) else {"scheduler": given})
 
 
-def _scheduled(given: Any, is_automatic: bool) -> Scheduled:
+def _scheduler_config(given: Any, is_automatic: bool) -> SchedulerConfig:
     options = given if isinstance(given, Mapping) else {"scheduler": given}
-    if unknown := sorted(options.keys() - Scheduled.__annotations__.keys()):
+    if unknown := sorted(options.keys() - SchedulerConfig.__annotations__.keys()):
         log.warning(f"configure_optimizers: a scheduler's config has no key {unknown[0]}, so that has no effect.")
-    config = Scheduled(options.get("scheduler"))
+    config = SchedulerConfig(options.get("scheduler"))
     vars(config).update({key: options[key] for key in options if key not in unknown})
     config.reduce_on_plateau |= isinstance(config.scheduler, ReduceLROnPlateau)
     lacks_monitor = is_automatic and config.reduce_on_plateau and not config.monitor
@@ -91,7 +93,7 @@ def own_optimizers(trainer: StandIn, tables: Collection[Tensor]) -> dict[str, De
                 "placed nor saved. Make it an nn.Parameter of the module, in __init__ or setup."
             )
         name, groups = str(index or ""), ["default", *map(str, range(1, len(optimizer.param_groups)))]
-        schedule = functools.partial(_GivenSchedule, trainer=trainer)
+        schedule = functools.partial(_ModuleSchedule, trainer=trainer)
         dense[name] = DenseOptimizer(
             {names[p]: p for p in parameters}, optimizer, groups, type(optimizer), schedule, name
         )
@@ -108,7 +110,7 @@ def _one_row_each(tables: Collection[Tensor]) -> Iterator[None]:
         yield
 
 
-class _GivenSchedule(Schedule):
+class _ModuleSchedule(Schedule):
     """The module's schedulers of one optimizer. They are stepped at their own intervals, not by `advance`."""
 
     def __init__(self, optimizer: Any, trainer: StandIn) -> None:
@@ -147,8 +149,8 @@ class _GivenSchedule(Schedule):
             scheduler.load_state_dict(saved | {key: new[key] for key in new if repr(old.get(key)) != repr(new[key])})
 
 
-class Lent:
-    """An optimizer as the module gets it, whose `step` goes through the engine."""
+class OptimizerProxy:
+    """An optimizer as the module gets it, whose `step` goes through trainkit's."""
 
     def __init__(self, optimizer: Any, update: Callable[[Callable[[], Any] | None], Any]) -> None:
         vars(self).update(optimizer=optimizer, _update=update)

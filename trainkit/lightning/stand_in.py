@@ -21,7 +21,7 @@ class NoSuchAttribute(TrainkitError, AttributeError):
 
 
 @dataclass
-class Scheduled:
+class SchedulerConfig:
     """Lightning's scheduler config."""
 
     scheduler: Any
@@ -37,7 +37,7 @@ class StandIn:
     sanity_checking = fast_dev_run = should_stop = is_last_batch = False
     progress_bar_callback = checkpoint_callback = early_stopping_callback = None
     accumulate_grad_batches = 1  # micro-batches split a batch; they do not join several
-    current_epoch = global_step = 0
+    current_epoch = global_step = batch_index = 0
 
     def __init__(self, model: Any, config: Config, world: World, folder: Path, splits: Splits, datamodule: Any) -> None:
         self.model = self.lightning_module = model
@@ -50,10 +50,10 @@ class StandIn:
         self.precision = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}[config.trainer.precision]
         self.callbacks: list[Any] = []
         self.optimizers: list[Any] = []
-        self.lr_scheduler_configs: list[Scheduled] = []
+        self.lr_scheduler_configs: list[SchedulerConfig] = []
         self.callback_metrics: dict[str, torch.Tensor] = {}
         self.logged_metrics = self.progress_bar_metrics = self.callback_metrics
-        self.stage, self.is_probed = "train", True  # until the engine takes over
+        self.stage, self.is_probed = "train", True  # until the model is placed
         self.lengths_read: dict[str, Any] = {}  # a schedule may depend on them
         self._config, self._world, self._splits = config.trainer, world, splits
 

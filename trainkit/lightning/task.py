@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -11,52 +11,58 @@ from torch import Tensor
 from trainkit.base import norms
 from trainkit.base.nested import map_tensors
 from trainkit.base.world import World
+from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.schema import Config
 from trainkit.config.targets import Targets
+from trainkit.engine.dense import DenseOptimizer
 from trainkit.errors import TrainkitError
 from trainkit.internals import torchmetrics
 from trainkit.internals.lightning import trainer_of
 from trainkit.lightning import hooks
-from trainkit.lightning.journal import Journal
-from trainkit.lightning.optimizers import Lent, configure
+from trainkit.lightning.module_log import ModuleLog
+from trainkit.lightning.optimizers import OptimizerProxy, configure, own_optimizers
+from trainkit.lightning.stages import StageHooks
 from trainkit.lightning.stand_in import OfOneProcess, StandIn
+from trainkit.lightning.state import ModuleState
 from trainkit.tasks import weighting
 from trainkit.tasks.inputs import Inputs
-from trainkit.tasks.task import Result, Task, as_loss, pick, pick_output
+from trainkit.tasks.task import PlacedModel, Result, Task, as_loss, pick, pick_output
 
 log = logging.getLogger(__name__)
-_TAKEN_OVER = "log", "optimizers", "manual_backward", "clip_gradients", "all_gather"
+_REPLACED = "log", "optimizers", "manual_backward", "clip_gradients", "all_gather"
 
 
-class Stepper(Protocol):
-    """What manual optimization needs of the engine."""
+class ManualUpdates(Protocol):
+    """What the module's `manual_backward` and `optimizers` need of the manual step."""
 
     def backward(self, loss: Tensor, *arguments: Any, **keywords: Any) -> None: ...
 
-    def lend(self, optimizer: Any) -> Lent: ...
+    def proxy_for(self, optimizer: Any) -> OptimizerProxy: ...
 
 
 class LightningTask(Task):
     model: Any
-    has_scalars = True
+    callbacks: Mapping[str, StageHooks]
+    has_scalars = logs_any_name = True
 
     def __init__(self, config: Config, targets: Targets, trainer: StandIn, world: World) -> None:
         self.model, self.trainer, self.config, self._world = trainer.model, trainer, config, world
-        self.own = hooks.overridden(self.model)
-        self.journal = Journal(self.model, world, trainer.callback_metrics)
+        self.overridden = hooks.overridden(self.model)
+        self.log = ModuleLog(self.model, world, trainer.callback_metrics, config.trainer.monitor)
+        self.callbacks, self.predicts_from_all_fields = {}, config.task.inputs is None
         self.weighting = weighting.configured(config.task, targets) or weighting.Weighting(assumes_rows=True)
-        self.stepper: Stepper | None = None  # none in a probe, where nothing is updated
-        self.batch_index, self.returned = 0, None  # of the running step, and of the last
+        self.manual: ManualUpdates | None = None  # none in a probe, where nothing is updated
+        self.returned = None  # by the last training_step
         self._inputs = Inputs(config.task, self.model, passes_target=False)
         self._losses: list[Tensor] = []  # given to manual_backward
-        self._is_in_step, self._rehearsed = False, ""
+        self._is_in_step, self._probed_stage = False, ""
         of_data = hooks.overridden(trainer.datamodule)  # as in Lightning, these come before the module's
         self._transfers = [
             (trainer.datamodule if name in of_data else self.model, name)
             for name in hooks.TRANSFERS
-            if name in of_data | self.own
+            if name in of_data | self.overridden
         ]
-        self.makes_optimizers = self._makes_optimizers()
+        self._has_optimizers = self._uses_configure_optimizers()
         hooks.warn_of_uncalled(self.model, hooks.CALLED)
         if config.task.sample_weight is not None or (config.task.inputs is not None and config.command != "predict"):
             raise TrainkitError(
@@ -68,9 +74,9 @@ class LightningTask(Task):
     def is_manual(self) -> bool:  # type: ignore[override]
         return not self.model.automatic_optimization
 
-    def _makes_optimizers(self) -> bool:
+    def _uses_configure_optimizers(self) -> bool:
         config, name = self.config, type(self.model).__name__
-        if "configure_optimizers" not in self.own or config.command not in ("train", "plan", "check"):
+        if "configure_optimizers" not in self.overridden or config.command not in ("train", "plan", "check"):
             return False
         if config.optimizer != Config().optimizer or config.optimizers:
             log.warning(f"The config names an optimizer, so {name}.configure_optimizers is not used.")
@@ -90,16 +96,29 @@ class LightningTask(Task):
             for module in filter(hooks.is_module, self.model.modules()):
                 stack.callback(setattr, module, "trainer", trainer_of(module))
                 module.trainer = self.trainer
-                for name in _TAKEN_OVER:
-                    vars(module)[name] = getattr(self.journal if name == "log" else self, name)
+                for name in _REPLACED:
+                    vars(module)[name] = self.log.add if name == "log" else getattr(self, name)
                     stack.callback(vars(module).pop, name)
             if self.trainer.datamodule:
                 self.trainer.datamodule.trainer = OfOneProcess(self.trainer)
             yield self
 
+    @contextlib.contextmanager
+    def placed(self, engine: PlacedModel, checkpoint: Checkpoint | None, resumes: bool) -> Iterator[None]:
+        self.trainer.is_probed = False
+        with ModuleState(self.trainer, self.log, self._world) as state:
+            self.callbacks = {"lightning": StageHooks(state, engine)}
+            if checkpoint:
+                with engine.callback_context():
+                    state.call_load_hooks(checkpoint, resumes)
+            yield
+
+    def make_optimizers(self, tables: Collection[Tensor]) -> dict[str, DenseOptimizer]:
+        return own_optimizers(self.trainer, tables) if self._has_optimizers else {}
+
     def __call__(self, fields: Any) -> Result:
         if self.trainer.is_probed:
-            self._rehearse()
+            self._prepare_for_probe()
         stage, self._losses = self.trainer.stage, []
         returned = self._step(stage, fields)
         named = returned if isinstance(returned, Mapping) else {}
@@ -123,31 +142,34 @@ class LightningTask(Task):
         metrics = torchmetrics.metrics_in(self.model)
         return {path: each for path, each in metrics.items() if each.higher_is_better is not None}
 
-    def _rehearse(self) -> None:
+    def _prepare_for_probe(self) -> None:
         """Make a probe look to the module's steps like a run that has begun."""
         trainer = self.trainer
         self.model.trainer = trainer  # pickling drops it
         stages = ["train"] if self.model.training else ["val", "test", "train"]
-        trainer.stage = next(each for each in stages if hooks.STEPS[each] in self.own)
+        trainer.stage = next(each for each in stages if hooks.STEPS[each] in self.overridden)
         if trainer.stage == "train" and not trainer.optimizers:
-            if "configure_optimizers" in self.own:
+            if "configure_optimizers" in self.overridden:
                 configure(trainer)
             else:
                 trainer.optimizers = [torch.optim.SGD(self.model.parameters())]
-        if self._rehearsed != trainer.stage:
-            self._rehearsed, word = trainer.stage, hooks.WORDS[trainer.stage]
+        if self._probed_stage != trainer.stage:
+            self._probed_stage, word = trainer.stage, hooks.WORDS[trainer.stage]
             for name in ("on_fit_start", f"on_{word}_start", f"on_{word}_epoch_start")[trainer.stage != "train" :]:
                 getattr(self.model, name)()
 
     def _step(self, stage: str, batch: Any) -> Any:
-        word, index = hooks.WORDS[stage], self.batch_index
+        if stage != "train":
+            self.trainer.batch_index = self.log.batch = self.batch_info.index
+            self.log.rows = self.batch_info.rows
+        word, index = hooks.WORDS[stage], self.trainer.batch_index
         for holder, name in self._transfers:
             batch = hooks.call(getattr(holder, name), batch, 0)
-        if stage != "train":  # the engine calls those of training, once for all micro-batches
+        if stage != "train":  # the step calls those of training, once for all micro-batches
             self._hook(f"on_{word}_batch_start", batch, index, 0)
         self._is_in_step = True
         try:
-            if hooks.STEPS[stage] in self.own:
+            if hooks.STEPS[stage] in self.overridden:
                 returned = hooks.call(getattr(self.model, hooks.STEPS[stage]), batch, index)
             else:
                 returned = self._inputs.call_model(batch, has_target=False)
@@ -155,27 +177,27 @@ class LightningTask(Task):
             self._is_in_step = False
         if stage != "train":
             self._hook(f"on_{word}_batch_end", returned, batch, index, 0)
-        elif "on_train_batch_end" in self.own:
+        elif "on_train_batch_end" in self.overridden:
             self.returned = map_tensors(Tensor.detach, {"loss": returned} if isinstance(returned, Tensor) else returned)
         return returned
 
     def _hook(self, name: str, *arguments: Any) -> None:
-        if name in self.own:
+        if name in self.overridden:
             hooks.call(getattr(self.model, name), *arguments)
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
-        def idle(optimizer: Any) -> Lent:
-            return Lent(optimizer, lambda closure: closure and closure())
+        def idle(optimizer: Any) -> OptimizerProxy:
+            return OptimizerProxy(optimizer, lambda closure: closure and closure())
 
-        lent = list(map(self.stepper.lend if self.stepper else idle, self.trainer.optimizers))
-        return lent[0] if len(lent) == 1 else lent
+        proxies = list(map(self.manual.proxy_for if self.manual else idle, self.trainer.optimizers))
+        return proxies[0] if len(proxies) == 1 else proxies
 
     def manual_backward(self, loss: Tensor, *arguments: Any, **keywords: Any) -> None:
         if not self.is_manual:
             raise TrainkitError("manual_backward is for manual optimization. Set self.automatic_optimization = False.")
-        self._losses.append(loss.detach().sum() if self.stepper else loss.sum())
-        if self.stepper:
-            self.stepper.backward(loss, *arguments, **keywords)
+        self._losses.append(loss.detach().sum() if self.manual else loss.sum())
+        if self.manual:
+            self.manual.backward(loss, *arguments, **keywords)
 
     def clip_gradients(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None

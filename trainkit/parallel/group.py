@@ -5,10 +5,12 @@ import dataclasses
 import datetime
 import gc
 import hashlib
+import ipaddress
 import itertools
 import os
 import re
 import socket
+import urllib.parse
 from collections.abc import Iterator
 
 import torch.distributed as dist
@@ -16,7 +18,7 @@ import torch.distributed as dist
 from trainkit.base.world import World
 from trainkit.errors import TrainkitError, one_line, suggest
 from trainkit.internals import pytorch
-from trainkit.parallel.seats import Seat
+from trainkit.parallel.seats import LOOPBACK, Seat
 
 _JOBS = itertools.count()
 _UNFINISHED: set[str] = set()  # a job that failed leaves its group open, for `first_to_report`
@@ -28,7 +30,7 @@ class SetUpFailed(TrainkitError):
 
 @contextlib.contextmanager
 def joined(seat: Seat, timeout: float, address: str | None = None) -> Iterator[World]:
-    """Join the process group for the block. Ranks talk over gloo, and DDP adds a NCCL group for CUDA."""
+    """Join the process group for the block. Ranks talk over gloo, and DDP adds a group for its type of device."""
     if seat.size == 1:
         yield World()
         return
@@ -39,15 +41,24 @@ def joined(seat: Seat, timeout: float, address: str | None = None) -> Iterator[W
     world = World(seat.rank, seat.size, node=seat.node, timeout=limit)
     # torchrun's store outlives restarts, and a script may call `trainkit.run` more than once.
     job = f"trainkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOBS)}"
+    environment = contextlib.ExitStack()
     try:
+        host, port = _host_and_port(address or seat.address)
+        server = _serve_on_loopback(host, port) if _is_loopback(host) and seat.rank == 0 else None
         store, *_ = next(dist.rendezvous(address or seat.address, seat.rank, seat.size, timeout=patient))
+        del server  # the store keeps it running
         store = dist.PrefixStore(job, store)
         _check_interfaces(seat, store)
+        if not _is_loopback(host):
+            store.set("remote", "")
         _meet(store, "arrived", world, patient)
         if store.check(["unfit"]):
             raise TrainkitError(store.get("unfit").decode())
+        if not store.check(["remote"]):  # torchrun's first node may say localhost while the others name it
+            _prefer_loopback(environment)
         dist.init_process_group("gloo", store=store, rank=seat.rank, world_size=seat.size, timeout=limit)
     except (RuntimeError, ValueError) as error:
+        environment.close()
         raise SetUpFailed(
             f"Rank {seat.rank} cannot join the others: {one_line(error)[:400]}. Check MASTER_ADDR, MASTER_PORT and "
             "GLOO_SOCKET_IFNAME on its machine, and whether another rank has failed."
@@ -55,7 +66,8 @@ def joined(seat: Seat, timeout: float, address: str | None = None) -> Iterator[W
     local_rank, local_size = world.among((socket.gethostname(), seat.node))
     world = dataclasses.replace(world, local_rank=local_rank, local_size=local_size)
     _UNFINISHED.add(job)
-    yield world
+    with environment:
+        yield world
     _UNFINISHED.clear()
     # No rank may close its connections while another still reads. The last word goes through the store, and the groups
     # are collected now, because a gloo thread that is still busy when Python shuts down aborts the process.
@@ -63,6 +75,38 @@ def joined(seat: Seat, timeout: float, address: str | None = None) -> Iterator[W
     _meet(store, "leaving", world, patient, waits=world.rank == 0)  # it may be the store's host
     dist.destroy_process_group()
     gc.collect()
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    if address == "env://":
+        return os.environ.get("MASTER_ADDR", ""), int(os.environ.get("MASTER_PORT", 0))
+    parts = urllib.parse.urlparse(address)
+    return parts.hostname or "", parts.port or 0
+
+
+def _is_loopback(host: str) -> bool:
+    """A machine's own name does not count, even where it resolves to loopback, since other machines may use it."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _serve_on_loopback(host: str, port: int) -> dist.Store | None:
+    """Start the store's server, which torch would open to every interface. Torch's rendezvous then shares it."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return None
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError):  # the rendezvous shares this process's earlier server, or says what is wrong
+        return None
+    return dist.TCPStore(host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+
+
+def _prefer_loopback(cleanup: contextlib.ExitStack) -> None:
+    for name in {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - os.environ.keys():
+        os.environ[name] = LOOPBACK
+        cleanup.callback(os.environ.pop, name, None)
 
 
 def _check_interfaces(seat: Seat, store: dist.Store) -> None:

@@ -19,6 +19,7 @@ import cloudpickle
 
 from trainkit.base.signals import WARNINGS, on_stop_signals
 from trainkit.errors import Interrupted, TrainkitError
+from trainkit.parallel.seats import LOOPBACK
 
 _GRACE = 1.0  # seconds for the other ranks to say what they saw
 
@@ -67,7 +68,6 @@ def launch(work: Callable[[Any], Any], processes: int, timeout: float) -> Any:
 
 def _start(folder: Path, rank: int, processes: int) -> "subprocess.Popen[bytes]":
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {
         **os.environ,
         **{
@@ -76,7 +76,7 @@ def _start(folder: Path, rank: int, processes: int) -> "subprocess.Popen[bytes]"
             "WORLD_SIZE": str(processes),
             "LOCAL_WORLD_SIZE": str(processes),
         },
-        **{"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback},
+        **{"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK},
         "PYTHONPATH": os.pathsep.join([*(each or os.getcwd() for each in sys.path), str(Path(__file__).parents[2])]),
     }
     if processes > 1:

@@ -2,11 +2,13 @@
 
 import os
 import re
+import sys
 from dataclasses import dataclass
 
 from trainkit.config.schema import ParallelConfig
 from trainkit.errors import TrainkitError
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"  # the network interface
 _INTERACTIVE = 2**32 - 16  # SLURM's step numbers from here on are no steps of srun
 
 

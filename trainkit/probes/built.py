@@ -28,7 +28,7 @@ class BuiltModel:
     inventory: Inventory
     tables: dict[str, Stock]
     task: Task
-    turns: dict[str, Task] = field(default_factory=dict)  # the steps of `optimizers`
+    optimizer_tasks: dict[str, Task] = field(default_factory=dict)  # the steps of `optimizers`
 
     @property
     def model(self) -> nn.Module:

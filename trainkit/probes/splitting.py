@@ -17,7 +17,7 @@ from trainkit.internals import pytorch
 from trainkit.probes.built import BuiltModel
 from trainkit.probes.process import ProbeFailed
 from trainkit.probes.steady import agree, steadily
-from trainkit.tasks.task import Moment
+from trainkit.tasks.task import BatchInfo
 from trainkit.tasks.weighting import Weighting
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def check_splitting(built: BuiltModel, source: Source, processes: int) -> None:
         return [each for parts in (1, 2) for each in source.peek(min(_PROBE_ROWS, batch_size), parts)]
 
     try:
-        tasks = *built.turns.values(), built.task
+        tasks = *built.optimizer_tasks.values(), built.task
         findings = [dataclasses.replace(built, task=task).probe(_compare, read) for task in tasks]
     except ProbeFailed as failure:
         log.warning(f"The model was not checked for rows that affect each other: a test on the CPU failed ({failure}).")
@@ -114,7 +114,7 @@ class _Comparison:
 
     def __init__(self, built: BuiltModel, whole: Batch, split: Batch) -> None:
         self.built, self.whole, self.split = built, whole, split
-        built.task.moment = Moment(whole=whole[0].fields)
+        built.task.batch_info = BatchInfo(whole=whole[0].fields)
 
     def _start(self) -> contextlib.AbstractContextManager[None]:
         return Snapshot(self.built.model, _buffers(self.built).values()).rewound()

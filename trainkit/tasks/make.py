@@ -28,7 +28,7 @@ def make_task(config: TaskConfig, targets: Targets, model: nn.Module) -> Task:
     return OwnLoss(config, model, None, given)
 
 
-def make_turns(config: Config, targets: Targets, model: nn.Module) -> dict[str, Task]:
+def make_optimizer_tasks(config: Config, targets: Targets, model: nn.Module) -> dict[str, Task]:
     """A task for each optimizer with a step of its own. Its loss is a mean over rows, unless task.weight is set."""
     given = weighting.configured(config.task, targets) or weighting.Weighting(assumes_rows=True)
     keys = {name: (each.step, f"optimizers.{name}.step") for name, each in config.optimizers.items() if each.step}

@@ -34,6 +34,7 @@ class OwnLoss(Task):
         self._key, self._differentiates = step_key, False
         self._asked = _asked_for(step) if step else []
         self.needs_whole, self.has_scalars = "whole" in self._asked, bool(step)
+        self.predicts_from_all_fields = self.predict_needs_labels = bool(step) and config.inputs is None
 
     def __call__(self, fields: Any) -> Result:
         returned = self._with_derivatives(self._call_step if self._step else self._inputs.call_model, fields)
@@ -51,7 +52,7 @@ class OwnLoss(Task):
         return Result(as_loss(loss, who), self._output(returned), target, named, scalars)
 
     def predict(self, fields: Any) -> Any:
-        if self._step and self.config.inputs is None:
+        if self.predicts_from_all_fields:
             return self._output(self._with_derivatives(self._call_step, fields))
         return pick_output(self._inputs.call_model(fields, has_target=False), self.config.output)
 
@@ -71,7 +72,10 @@ class OwnLoss(Task):
 
     def _call_step(self, fields: Any) -> Any:
         assert self._step
-        known = {"step": self.moment.step, "whole": fields if self.moment.whole is None else self.moment.whole}
+        known = {
+            "step": self.batch_info.step,
+            "whole": fields if self.batch_info.whole is None else self.batch_info.whole,
+        }
         return self._step(self.model, fields, **{name: known[name] for name in self._asked})
 
     def _output(self, returned: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from trainkit.base import randomness
 from trainkit.base.nested import tensors
 from trainkit.errors import TrainkitError, listing
-from trainkit.tasks.task import Moment, Result, Task
+from trainkit.tasks.task import BatchInfo, Result, Task
 
 
 class WithPlaceholders(Task):
@@ -21,7 +21,7 @@ class WithPlaceholders(Task):
         self.model, self.weighting = task.model, task.weighting
 
     def predict(self, fields: Any) -> Any:
-        self._task.moment = Moment(self.moment.step)
+        self._task.batch_info = BatchInfo(self.batch_info.step)
         devices = {each.device for each in self.model.parameters()}
         with randomness.preserved(devices):
             other = self._task.predict(self._filled(fields, 1))

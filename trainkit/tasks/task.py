@@ -1,15 +1,20 @@
 """What all tasks have in common."""
 
 import abc
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from trainkit.callback import Run
+from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.kinds import Key
 from trainkit.errors import TrainkitError, suggest
 from trainkit.tasks.weighting import Weighting
+
+Stage = Literal["fit", "epoch", "val", "test", "predict"]
 
 
 class Result(NamedTuple):
@@ -21,21 +26,51 @@ class Result(NamedTuple):
     has_loss: bool = True  # a LightningModule's validation_step may give none
 
 
-class Moment(NamedTuple):
-    """What a step function may ask for besides its batch."""
+class BatchInfo(NamedTuple):
+    """What a task may want to know besides its micro-batch's fields."""
 
     step: int = 0  # that have been taken
     whole: Any = None  # the batch of all processes and micro-batches; None where this part is all of it
+    index: int = 0  # this and the next are for scoring and predicting: the batch's number in its split
+    rows: int | None = None  # of the micro-batch
+
+
+class StageCallback(Protocol):
+    """A task's own callback. Every process calls it, before the user's callbacks."""
+
+    def on_stage_start(self, run: Run, stage: Stage, batches_done: int) -> None:
+        """`batches_done` is more than 0 where a resumed run enters a stage in its middle."""
+
+    def on_stage_end(self, run: Run, stage: Stage) -> dict[str, float]:
+        """Returns the values that the model has logged for the stage."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class PlacedModel(Protocol):
+    """What a task may use of the engine."""
+
+    devices: list[torch.device]
+
+    def routed(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def callback_context(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class Task(abc.ABC):
     model: nn.Module
     weighting: Weighting
     loss: Any = None  # a function or module outside the model, whose tensors must be placed and trained too
-    moment = Moment()  # the engine keeps it current
-    needs_whole = False
+    batch_info = BatchInfo()  # the engine keeps it current
+    callbacks: Mapping[str, StageCallback] = {}  # by their keys in a checkpoint; set by `placed`
+    needs_whole = False  # it reads `batch_info.whole`
     has_scalars = False  # it may give values to log
+    logs_any_name = False  # its callbacks log values whose names only a validation shows
     is_manual = False  # it runs its own backward passes and updates
+    predicts_from_all_fields = False  # `predict` is given every field that the data has, labels too
+    predict_needs_labels = False  # `predict` also computes a loss, so missing labels need placeholders
 
     @abc.abstractmethod
     def __call__(self, fields: Any) -> Result:
@@ -45,14 +80,28 @@ class Task(abc.ABC):
     def predict(self, fields: Any) -> Any:
         """The output for fields that may lack the target."""
 
+    def placed(
+        self, engine: PlacedModel, checkpoint: Checkpoint | None, resumes: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """Entered once the model is on its devices. `checkpoint` is where its weights came from."""
+        return contextlib.nullcontext()
 
-def joined(parts: list[Any]) -> Any:
+    def make_optimizers(self, tables: Collection[Tensor]) -> dict[str, Any]:
+        """The model's own `DenseOptimizer`s by name, without `tables`. If there are none, the config's are used."""
+        return {}
+
+    def directed_metrics(self) -> dict[str, Any]:
+        """The model's own metrics that say which way is better, by the names that `trainer.monitor` may give."""
+        return {}
+
+
+def concatenate_fields(parts: list[Any]) -> Any:
     """The fields of several micro-batches, as those of one."""
     if len(parts) < 2:
         return next(iter(parts), None)
     first = parts[0]
     if isinstance(first, Mapping):
-        return {name: joined([part[name] for part in parts]) for name in first}
+        return {name: concatenate_fields([part[name] for part in parts]) for name in first}
     if isinstance(first, Tensor) and all(part.shape[1:] == first.shape[1:] for part in parts):
         return torch.cat(parts)
     if isinstance(first, Tensor):
@@ -61,7 +110,7 @@ def joined(parts: list[Any]) -> Any:
             "Give those fields a shape under data.fields."
         )
     if isinstance(first, list | tuple) and first and isinstance(first[0], Tensor):
-        return [joined(list(each)) for each in zip(*parts, strict=True)]
+        return [concatenate_fields(list(each)) for each in zip(*parts, strict=True)]
     return [item for part in parts for item in part]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from trainkit.base import coarse
 from trainkit.base.nested import nbytes
 from trainkit.config.paths import label, lineage
-from trainkit.engine.engine import Engine
+from trainkit.engine.state import TrainingState
 from trainkit.errors import TrainkitError, listing
 
 log = logging.getLogger(__name__)
@@ -18,9 +18,9 @@ _STATISTICS = 1 << 20  # bytes; a larger buffer is a constant
 
 
 class Audit:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self.steps = engine, 0
-        parameters = dict(engine.training.parameters)
+    def __init__(self, state: TrainingState) -> None:
+        self._state, self.steps = state, 0
+        engine, parameters = state.engine, dict(state.parameters)
         self._unused = {} if engine.task.is_manual else parameters  # such a step may clear its gradients
         self._halves = {name: each for name, each in parameters.items() if each.dtype in coarse.HALVES}
         self._before: dict[str, Tensor] = {}
@@ -67,7 +67,9 @@ class Audit:
             self._report_unused(self.steps)
 
     def _report_unused(self, steps: int) -> None:
-        idle = [table.name for table in self._engine.tables.tables if table.weight.requires_grad and not table.steps]
+        idle = [
+            table.name for table in self._state.engine.tables.tables if table.weight.requires_grad and not table.steps
+        ]
         if names := [*(name for name, each in self._unused.items() if each.requires_grad), *idle]:
             log.warning(
                 f"These trainable parameters have had no gradient in {steps} steps: {listing(names)}. "
@@ -78,8 +80,8 @@ class Audit:
         stepped = {
             name: each for name, each in self._halves.items() if each.grad is not None and not each.grad.is_sparse
         }
-        rates = self._engine.rates().values()
-        if not stepped or not any(rates) or self._engine.skipped_last_step():
+        rates = self._state.optimizers.rates().values()
+        if not stepped or not any(rates) or self._state.skipped_last_step():
             return
         before = torch.cat([self._before[name] for name in stepped])
         after, grads = (

@@ -15,7 +15,8 @@ from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.schema import Config
 from trainkit.data.sources.source import Batch
 from trainkit.data.splits import Splits
-from trainkit.engine.engine import Engine, Outcome, Weighed
+from trainkit.engine.engine import WeighedBatch
+from trainkit.engine.step import Outcome, Step
 from trainkit.errors import Interrupted, TrainkitError, listing
 from trainkit.report.gauges import Gauges
 from trainkit.report.summary import Summary
@@ -32,9 +33,10 @@ class Trainer:
     """Runs the epochs, and decides when to log, validate, save and stop."""
 
     def __init__(
-        self, engine: Engine, splits: Splits, metrics: Metrics, best: Best, run: Run, config: Config, gauges: Gauges
+        self, step: Step, splits: Splits, metrics: Metrics, best: Best, run: Run, config: Config, gauges: Gauges
     ) -> None:
-        self._engine = engine
+        self._step = step
+        self._engine = step.engine
         self._splits = splits
         self._metrics = metrics
         self._best = best
@@ -44,7 +46,7 @@ class Trainer:
         self._epochs = config.trainer.last_epoch or math.inf
         self._total_steps = config.trainer.total_steps(splits.get("train").steps)
         with gauges.paused():
-            self._saving = Saving(run.folder, engine, splits, run.callbacks, config)
+            self._saving = Saving(run.folder, step, splits, run.callbacks, config)  # type: ignore[arg-type]
         self._measured: dict[str, Any] = {}  # the rates and norms of the last step, if it was asked for them
         self._signal, self._signalled = 0, 0.0
 
@@ -66,10 +68,10 @@ class Trainer:
         with run.recording(marks), on_stop_signals(self._on_signal), self._progress:
             if run.records and not marks:
                 run.records.text(run.step, "plan", plan_text)
-            self._engine.begin("fit", run.step)
+            run.begin("fit", run.step)
             run.call("on_start")
             with self._gauges.paused():
-                self._audit = Audit(self._engine)
+                self._audit = Audit(self._step.state)
             with contextlib.suppress(Abandoned):
                 self._train()
             with self._gauges.paused():
@@ -104,7 +106,7 @@ class Trainer:
         batches = self._splits.get("train").batches(
             at.epoch, at.batch, world.rank, world.size, self._config.micro_batches
         )
-        self._engine.begin("epoch", at.batch)
+        self._run.begin("epoch", at.batch)
         with contextlib.closing(batches):
             asked = time.perf_counter()
             for batch in batches:
@@ -125,7 +127,7 @@ class Trainer:
         return True
 
     def _end_epoch(self) -> None:
-        if values := self._engine.end("epoch"):
+        if values := self._run.end("epoch"):
             log.info(f"step {self._at.step}  epoch {self._at.epoch}  {values_text(values)}")
             self._run.record(values)
 
@@ -140,7 +142,7 @@ class Trainer:
             return True
         logs = (at.step + 1) % config.log_every == 0
         measures = logs or at.step + 1 == self._total_steps
-        rates = self._engine.rates() if measures else {}
+        rates = self._step.state.optimizers.rates() if measures else {}
         outcome = self._audited_step(weighed, measures)
         at.metrics["train/loss"], self._measured = outcome.loss, rates | outcome.norms
         at.step, at.samples = at.step + 1, at.samples + weighed.rows
@@ -159,11 +161,11 @@ class Trainer:
             self._gauges.restart()  # the first step compiles and allocates
         return True
 
-    def _audited_step(self, batch: Weighed, measures: bool) -> Outcome:
+    def _audited_step(self, batch: WeighedBatch, measures: bool) -> Outcome:
         if is_audited := self._audit.is_due():
             with self._gauges.paused():
                 self._audit.before_step()
-        outcome = self._engine.train_batch(batch, self._at.step + 1, measures)
+        outcome = self._step.train(batch, self._at.step + 1, measures)
         if is_audited:
             with self._gauges.paused():
                 self._audit.after_step()
@@ -173,7 +175,7 @@ class Trainer:
     def _log_training(self) -> None:
         at, (gauges, words) = self._at, self._gauges.read()
         measured = {name: float(each) for name, each in self._measured.items()}
-        values = {"train/loss": at.metrics["train/loss"], **measured, **self._engine.step_values()}
+        values = {"train/loss": at.metrics["train/loss"], **measured, **self._step.logged_values()}
         loss = f"loss {values['train/loss']:.4g}"
         epoch = at.epoch - (not at.batch)  # the closing line may come after the epoch's end
         self._progress.note(f"step {at.step}  epoch {epoch}  {loss}  {words}", loss)
@@ -183,9 +185,9 @@ class Trainer:
         """Returns whether this is the best so far. With a `best` of its own, it changes nothing of the run."""
         if not self._splits.has("val"):
             return False
-        parts = self._config.micro_batches
+        parts, ema = self._config.micro_batches, self._step.state.ema
         values = score(
-            self._engine, self._splits.get("val"), self._metrics, self._run, parts, lambda: bool(self._signal)
+            self._engine, self._splits.get("val"), self._metrics, self._run, parts, lambda: bool(self._signal), ema=ema
         )
         log.info(f"step {self._at.step}  epoch {self._at.epoch}  {values_text(values)}")
         improved = self._has_monitored(values) and (best or self._best).consider(values, self._at.step)
@@ -193,14 +195,14 @@ class Trainer:
             (best or self._best).checkpoint = str(self._saving.path_of(self._at.step))
         if not best:
             self._at.validated = self._at.step
-            for scheduler in self._engine.plateau_schedulers():
+            for scheduler in self._step.state.plateau_schedulers():
                 scheduler.step(values[self._best.metric])
         self._run.record(values)
         return improved
 
     def _has_monitored(self, values: dict[str, float]) -> bool:
-        """A LightningModule need not give a validation loss. That is an error only if something depends on it."""
-        is_needed = self._best.metric != "val/loss" or self._config.patience or self._engine.plateau_schedulers()
+        """A task need not give a validation loss. That is an error only if something depends on it."""
+        is_needed = self._best.metric != "val/loss" or self._config.patience or self._step.state.plateau_schedulers()
         if not (is_needed or "val/loss" in values) and self._at.validated is None:
             log.warning(
                 f"There is no val/loss, so no best checkpoint. Set trainer.monitor to one of {listing(values)}."
@@ -228,7 +230,7 @@ class Trainer:
         self._end_if_signalled(path)
         if self._at.batch:
             self._end_epoch()
-        self._engine.end("fit")
+        self._run.end("fit")
         self._run.call("on_end")
         return best
 

@@ -40,7 +40,7 @@ class Metrics:
                 raise TrainkitError(f"task.metrics.{name} is a {type(metric).__name__}. Give a torchmetrics.Metric.")
             torchmetrics.keep_local(metric)
 
-    def rehearse(self, built: BuiltModel, source: Source) -> list[str] | None:
+    def check_in_probe(self, built: BuiltModel, source: Source) -> list[str] | None:
         """Refuse a metric that cannot take its inputs, in a probe. Returns the task's own scalars, if it ran."""
 
         def work(built: BuiltModel, batches: list[Batch]) -> list[str] | None:

@@ -1,4 +1,4 @@
-"""The `Run` that callbacks are given, under `train` and `evaluate`, and the calls to them."""
+"""The `Run` that callbacks are given, and the calls to them."""
 
 import contextlib
 import dataclasses
@@ -14,12 +14,14 @@ from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
 from trainkit.callback import Callback
+from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.schema import Config
 from trainkit.config.targets import Targets
 from trainkit.engine.dense import DenseOptimizer
 from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError
 from trainkit.report.records import Records
+from trainkit.tasks.task import Stage
 
 
 @dataclass
@@ -56,7 +58,7 @@ class Run:
         callbacks: Mapping[str, Callback],
         config: Config,
         folder: Path,
-        dense: Callable[[], list[DenseOptimizer]],
+        dense: Callable[[], list[DenseOptimizer]] = list,
     ) -> None:
         """`dense` is called only if a callback asks for an optimizer, which `evaluate` itself has no use for."""
         self.model, self.folder, self.rank = engine.model, folder, engine.world.rank
@@ -64,7 +66,11 @@ class Run:
         self.records: Records | None = None  # in the first process
         self._engine, self._config, self._dense = engine, config, functools.cache(dense)
         self._logged: dict[str, float] = {}
-        engine.follow(self)
+
+    def start_at(self, checkpoint: Checkpoint | None) -> None:
+        """For commands that do not train: show the checkpoint's step and epoch."""
+        if checkpoint:
+            self.at = Position(checkpoint.step, checkpoint.state["position"]["epoch"])
 
     @functools.cached_property
     def config(self) -> DictConfig:
@@ -127,6 +133,15 @@ class Run:
         self.at.metrics |= values
         if self.records and values:
             self.records.write(self.step, self.epoch if epoch is None else epoch, values, gauges)
+
+    def begin(self, stage: Stage, batches_done: int = 0) -> None:
+        for callback in self._engine.task.callbacks.values():
+            callback.on_stage_start(self, stage, batches_done)
+
+    def end(self, stage: Stage) -> dict[str, float]:
+        """Returns the values that the task's callbacks have logged for the stage."""
+        callbacks = self._engine.task.callbacks.values()
+        return dict(item for callback in callbacks for item in callback.on_stage_end(self, stage).items())
 
     def call(self, hook: str) -> None:
         if self.callbacks:

@@ -10,10 +10,12 @@ from typing import Any
 from trainkit.base import randomness
 from trainkit.config.schema import Config
 from trainkit.data.sources.source import Source
-from trainkit.engine.engine import Engine, Stage
-from trainkit.engine.means import Means
+from trainkit.engine.accumulator import Accumulator
+from trainkit.engine.ema import EMA
+from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError, listing, suggest
 from trainkit.report.summary import BestRecord
+from trainkit.tasks.task import Stage
 from trainkit.trainer.metrics import Metrics
 from trainkit.trainer.run import Run
 
@@ -82,24 +84,26 @@ def score(
     parts: int,
     stopping: Callable[[], bool] | None = None,
     is_last: bool = True,
+    ema: EMA | None = None,
 ) -> dict[str, float]:
-    """Score a split. Raises Abandoned, in all processes, once any of them is `stopping`."""
-    world, is_sum, means = engine.world, engine.task.weighting.is_sum, Means()
+    """Score a split, with the weights of `ema` if given. Raises Abandoned in all processes once one is `stopping`."""
+    world, is_sum, means = engine.world, engine.task.weighting.is_sum, Accumulator()
     prefix: Stage = "test" if source.reading.key == "data.test" else "val"
     metrics.reset()
     batches = source.batches(0, 0, world.rank, world.size, parts)
-    with engine.evaluating(run.step), randomness.preserved(engine.devices), contextlib.closing(batches):
-        engine.begin(prefix)
+    averaged = ema.in_use() if ema else contextlib.nullcontext()
+    with engine.evaluating(run.step), averaged, randomness.preserved(engine.devices), contextlib.closing(batches):
+        run.begin(prefix)
         for batch in batches:
             if stopping and world.sum(stopping())[0]:
                 raise Abandoned
             for micro_batch, result, count in engine.eval_batch(batch):
                 if count:
                     loss = {"loss": result.loss} if result.has_loss else {}
-                    means.add({**loss, **result.scalars}, 1 if is_sum else count, count)
+                    means.add_scaled({**loss, **result.scalars}, 1 if is_sum else count, count)
                 metrics.update(result, micro_batch.fields)
                 del result
-        own = engine.end(prefix) | (run.validating() if is_last else {})
+        own = run.end(prefix) | (run.validating() if is_last else {})
     found = ({} if own else {"loss": math.nan}) | means.read(world) | metrics.compute(world)
     values = {f"{prefix}/{name}": value for name, value in found.items()} | own
     if undefined := [name for name, value in values.items() if math.isnan(value)]:

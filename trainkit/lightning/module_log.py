@@ -1,6 +1,5 @@
 """`self.log`: values of a step and of an epoch, combined over micro-batches and processes as for one whole batch."""
 
-import copy
 import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,54 +8,33 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.base.world import World
+from trainkit.engine.accumulator import Accumulator, Tally
 from trainkit.errors import TrainkitError
 from trainkit.internals import torchmetrics
 
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "max": "max", "min": "min"}
-_UNREAD = 1000  # values that may wait on their devices
-
-
-@dataclass
-class _Tally:
-    reduction: str
-    entries: list[Any] = field(default_factory=list)  # pairs of a value and its weight
-    batch: int = 0  # for the value of a step: which one
-
-    def add(self, value: Tensor | float, weight: float) -> None:
-        self.entries.append((value, weight))
-        if len(self.entries) > _UNREAD:
-            self.fold()
-
-    def fold(self) -> "_Tally":
-        values, weights = [float(value) for value, _ in self.entries], [weight for _, weight in self.entries]
-        if self.reduction == "mean":
-            value = sum(value * weight for value, weight in zip(values, weights, strict=True)) / sum(weights)
-        else:
-            value = {"sum": sum, "max": max, "min": min}[self.reduction](values)  # type: ignore[operator]
-        self.entries = [(value, sum(weights))]
-        return self
 
 
 @dataclass
 class _Epoch:
-    tallies: dict[str, _Tally] = field(default_factory=dict)
+    values: Accumulator = field(default_factory=Accumulator)
     metrics: dict[str, tuple[str, bool]] = field(default_factory=dict)  # its path, and whether to compute it
 
 
-class Journal:
-    def __init__(self, model: nn.Module, world: World, latest: dict[str, Tensor]) -> None:
+class ModuleLog:
+    def __init__(self, model: nn.Module, world: World, latest: dict[str, Tensor], monitor: str) -> None:
         """`latest` is kept current, as Lightning keeps `callback_metrics`."""
-        self._model, self._world, self._latest = model, world, latest
+        self._model, self._world, self._latest, self._monitor = model, world, latest, monitor
         self.stage, self.batch = "train", 0
         self.rows: int | None = None  # of the running batch, if any
-        self.unwritten: set[str] = set()  # those with logger=False
-        self._steps: dict[str, dict[str, _Tally]] = {}  # this and the next are by stage
+        self._unwritten: set[str] = set()  # those with logger=False
+        self._steps: dict[str, Accumulator] = {}  # this and the next are by stage
         self._epochs: dict[str, _Epoch] = {}
-        self._forked: dict[str, str] = {}
+        self._forked: dict[str, str] = {}  # from a name with _step or _epoch to the plain one
         self._paths: dict[int, str] = {}
         self._computed: list[Any] = []
 
-    def log(
+    def add(
         self,
         name: str,
         value: Any,
@@ -73,7 +51,7 @@ class Journal:
         name = f"logged/{name}" if name in ("step", "epoch") else name  # each line of metrics.jsonl has its own
         of_step, of_epoch = (f"{name}_step", f"{name}_epoch") if on_step and on_epoch else (name, name)
         if logger is False:
-            self.unwritten |= {of_step, of_epoch}
+            self._unwritten |= {of_step, of_epoch}
         self._forked[of_step] = self._forked[of_epoch] = name
         epoch = self._epochs.setdefault(self.stage, _Epoch())
         if torchmetrics.is_metric(value):
@@ -83,13 +61,10 @@ class Journal:
             return
         value, reduction, weight = _scalar(name, value), _reduction(name, reduce_fx), batch_size or self.rows or 1
         if on_step:
-            steps = self._steps.setdefault(self.stage, {})
-            if of_step not in steps or steps[of_step].batch != self.batch:
-                steps[of_step] = _Tally(reduction, batch=self.batch)
-            steps[of_step].add(value, weight)
+            self._steps.setdefault(self.stage, Accumulator()).add(of_step, value, weight, reduction, self.batch)
             self._latest[of_step] = self._latest[name] = torch.as_tensor(value)
         if on_epoch:
-            epoch.tallies.setdefault(of_epoch, _Tally(reduction)).add(value, weight)
+            epoch.values.add(of_epoch, value, weight, reduction)
 
     def _path_of(self, name: str, metric: Any) -> str:
         if id(metric) not in self._paths:
@@ -100,50 +75,49 @@ class Journal:
 
     def read_step(self, stage: str, keep: bool = False) -> dict[str, float]:
         """The last value of each name since the last reading. Every process calls this, and the next."""
-        tallies = self._steps.get(stage, {}) if keep else self._steps.pop(stage, {})
-        return self._noted({name: each.entries[0][0] for name, each in self._joined(tallies).items()})
+        logged = self._steps.get(stage) if keep else self._steps.pop(stage, None)
+        return self._set_latest((logged or Accumulator()).read(self._world))
 
     def read_epoch(self, stage: str) -> dict[str, float]:
         """What was logged since the last reading. Its metrics are not reset until `reset_metrics`."""
-        epoch = self._epoch_of_all(self._epochs.pop(stage, _Epoch()))
-        values = {name: each.entries[0][0] for name, each in epoch.tallies.items()}
-        for name, (path, on_epoch) in epoch.metrics.items():
+        epoch = self._epochs.pop(stage, _Epoch())
+        values = epoch.values.read(self._world)
+        for name, (path, on_epoch) in self._gathered_metrics(epoch).items():
             metric: Any = self._model.get_submodule(path)
             self._computed.append(metric)
             if on_epoch:
                 values[name] = float(_scalar(name, metric.compute()))
-        return self._noted(values)
+        return self._set_latest(values)
 
     def reset_metrics(self) -> None:
         while self._computed:
             self._computed.pop().reset()
 
-    def _noted(self, values: dict[str, float]) -> dict[str, float]:
+    def _set_latest(self, values: dict[str, float]) -> dict[str, float]:
         for name, value in values.items():
             self._latest[name] = self._latest[self._forked.get(name, name)] = torch.tensor(value)
         return values
 
-    def _epoch_of_all(self, own: _Epoch) -> _Epoch:
-        metrics = dict(item for each in self._world.gather(own.metrics) for item in each.items())
-        return _Epoch(self._joined(own.tallies), metrics)
+    def to_write(self, values: dict[str, float]) -> dict[str, float]:
+        """The values without those that have logger=False, unless the trainer monitors them."""
+        return {name: each for name, each in values.items() if name not in self._unwritten or name == self._monitor}
 
-    def _joined(self, own: dict[str, _Tally]) -> dict[str, _Tally]:
-        joined: dict[str, _Tally] = {}
-        for tallies in self._world.gather({name: copy.copy(each).fold() for name, each in own.items()}):
-            for name, tally in tallies.items():
-                if name not in joined or joined[name].batch < tally.batch:
-                    joined[name] = tally
-                elif joined[name].batch == tally.batch:
-                    joined[name].entries += tally.entries
-        return {name: each.fold() for name, each in joined.items()}
+    def _gathered_metrics(self, epoch: _Epoch) -> dict[str, tuple[str, bool]]:
+        return dict(item for each in self._world.gather(epoch.metrics) for item in each.items())
 
     def state_dict(self) -> dict[str, Any]:
-        epoch = dataclasses.asdict(self._epoch_of_all(self._epochs.get("train", _Epoch())))
-        return epoch | {"forked": self._forked, "latest": {name: float(each) for name, each in self._latest.items()}}
+        epoch = self._epochs.get("train", _Epoch())
+        return {
+            "tallies": {name: dataclasses.asdict(each) for name, each in epoch.values.gathered(self._world).items()},
+            "metrics": self._gathered_metrics(epoch),
+            "forked": self._forked,
+            "latest": {name: float(each) for name, each in self._latest.items()},
+        }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        tallies = {name: _Tally(**each) for name, each in saved["tallies"].items() if self._world.rank == 0}
-        self._epochs["train"], self._forked = _Epoch(tallies, saved["metrics"]), saved["forked"]
+        self._epochs["train"], self._forked = _Epoch(metrics=saved["metrics"]), saved["forked"]
+        if self._world.rank == 0:  # they were saved as those of all processes together
+            self._epochs["train"].values.tallies = {name: Tally(**each) for name, each in saved["tallies"].items()}
         self._latest |= {name: torch.tensor(each) for name, each in saved["latest"].items()}
 
 

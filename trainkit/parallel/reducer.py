@@ -1,0 +1,27 @@
+"""How the processes' gradients become the whole batch's."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+
+class GradReducer:
+    """The interface, and all that one process needs. Every process makes the same calls, but for `before_backward`."""
+
+    parameters: Sequence[nn.Parameter] = ()  # those whose gradients are exchanged
+
+    def set_parameters(self, parameters: Sequence[nn.Parameter], overlapped: Sequence[nn.Parameter]) -> None:
+        """Reduce these from now on, the `overlapped` ones during the backward pass. Call it between steps."""
+
+    def before_backward(self, is_last: bool) -> None:
+        """A micro-batch's backward pass comes next. A process without rows has none."""
+
+    def reduce(self, loss: float) -> float:
+        """Sum the gradients and the loss. A parameter that no process used has no gradient, as in one process."""
+        return loss
+
+    def after_update(self) -> None:
+        """The optimizers have stepped."""
+
+    def close(self) -> None:
+        """Take all hooks off the parameters."""
