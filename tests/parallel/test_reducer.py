@@ -10,10 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from models import seeded, vectors
 from support import DDP, SGD, close, like_plain, on_cpu, plain_loop
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from zoo import seeded, vectors
 
 import trainkit
 from trainkit.parallel.ddp import ReplicatedReducer
