@@ -181,11 +181,10 @@ def on_checkpoint(prepare: Callable[[Function, bool], Function]) -> None:
     setattr(module, name, not_reentrant)
 
 
-def on_script_call(around: Callable[..., Any]) -> None:
-    """Send each call of a TorchScript function to `around(call, function, *args, **kwargs)`."""
-    script: Any = torch.jit.ScriptFunction
-    call = script.__call__
-    script.__call__ = lambda function, *args, **kwargs: around(call, function, *args, **kwargs)
+def on_script_call(around: Callable[..., Any], kind: Any = torch.jit.ScriptFunction) -> None:
+    """Send each call of a TorchScript function, or of a `torch.ScriptMethod`, to `around(call, function, ...)`."""
+    call = kind.__call__
+    kind.__call__ = lambda function, *args, **kwargs: around(call, function, *args, **kwargs)
 
 
 # Modules

@@ -10,7 +10,6 @@ from trainkit.base import randomness
 from trainkit.base.world import World
 from trainkit.config.schema import Config
 from trainkit.config.targets import Targets
-from trainkit.data.sources.loaders import SampledSource
 from trainkit.data.splits import Splits
 from trainkit.errors import TrainkitError
 from trainkit.lightning import hooks
@@ -67,8 +66,8 @@ def open_module(trainer: StandIn, config: Config, world: World, splits: Splits, 
     for name in _loader_hooks(model, config) if config.command != "predict" else ():
         if splits.has(name) and hooks.STEPS[name] not in hooks.overridden(model):
             _do_without(name, model, splits)
-    if config.command == "train" and isinstance(source := splits.rows("train"), SampledSource):
-        source.asks_past_the_end = False  # Lightning stops at the loader's length
+    if config.command == "train":
+        splits.rows("train").asks_past_the_end = False  # Lightning stops at the loader's length
 
 
 def _do_without(name: str, model: Any, splits: Splits) -> None:
