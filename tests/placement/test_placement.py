@@ -65,7 +65,7 @@ def grow(tree):
 
 
 @pytest.mark.slow
-@settings(max_examples=60)
+@settings(max_examples=120)
 @given(tree=TREES, data=st.data())
 def test_any_tree_under_any_map(cards, tree, data):
     def make():
@@ -204,11 +204,9 @@ def tied():
     return model
 
 
-def test_ties_survive_or_are_refused(cards):
+def test_auto_keeps_a_tie_together(cards):
     model = assert_like_plain(tied, {"0": cards[0], "1": "cpu"}, torch.arange(9))
     assert model[2].weight is model[0].weight and str(model[2].weight.device) == cards[0]
-    with pytest.raises(trainkit.TrainkitError, match=rf"placement.0=cpu and placement.2={cards[0]}"):
-        trainkit.place(tied(), {"0": "cpu", "2": cards[0]})
 
 
 @needs_script

@@ -289,7 +289,7 @@ KINDS = ["plain", "method", "closure", "weight norm", "pruning", "reentrant", "n
 
 
 @pytest.mark.slow
-@settings(max_examples=14)
+@settings(max_examples=20)
 @given(kinds=st.lists(st.sampled_from(KINDS), min_size=1, max_size=3), stop=st.integers(1, 5), data=st.data())
 def test_random_models_wrappers_placements_and_a_resume(kinds, stop, data):
     def make():

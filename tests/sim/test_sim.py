@@ -48,6 +48,11 @@ def test_gradients_are_the_cpus(cards, make, shape):
     close([each.grad.cpu() for each in moved.parameters()], [each.grad for each in plain.parameters()])
 
 
+def test_a_histogram_of_integers(cards):
+    counts = torch.tensor([0, 2, 2, 3], dtype=torch.int32, device=cards[0]).histc(4, 0, 3)
+    assert (counts.dtype, counts.tolist()) == (torch.int32, [1, 0, 2, 1])
+
+
 def test_memory_copies_and_syncs_are_counted(counters):
     values = torch.ones(1000).to("sim:0")
     view = values[:10]

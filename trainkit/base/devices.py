@@ -23,11 +23,13 @@ _REHEARSE = "To rehearse without the hardware, set simulate.devices={}; otherwis
 
 @dataclass(frozen=True)
 class Machine:
+    """The accelerators that this process sees, and those that it may use."""
+
     kind: str  # the type of its accelerators, if it has any
     count: int
     own: tuple[torch.device, ...]  # the accelerators dealt to this process
     simulate: SimulateConfig
-    shared_host: bool = False
+    shared_host: bool = False  # other processes of the run see the same accelerators
     was_dealt: bool = False  # so its first accelerator stands in for the current one
 
     def resolve(self, name: str, key: str) -> torch.device:
@@ -101,6 +103,11 @@ def survey(
     if not simulate.devices and kinds <= {"cpu", "sim"} and parallel.mode != "dp":
         return Machine("cpu", 0, (), simulate)
     kind, count = ("sim", simulate.devices) if simulate.devices else _real_accelerators()
+    if count and kind != "sim" and simulator() and (parallel.devices != [] or not kinds <= {"cpu", "auto", "sim"}):
+        raise TrainkitError(
+            f"This process has used simulated cards, which take the place of its {kind} devices for good. Start a new "
+            "process to use a real card, or go on with simulate.devices or placement=cpu."
+        )
     pool = tuple(torch.device(kind, index) for index in range(count))
     if parallel.devices != "auto":
         whole = Machine(kind, count, pool, simulate)
@@ -108,6 +115,12 @@ def survey(
         pool = tuple(dict.fromkeys(whole.resolve(name, "parallel.devices") for name in listed))
     pool = tuple(device for device in pool if device != CPU)
     place, sharers = world.among((socket.gethostname(), world.node, _identities(pool))) if world.size > 1 else (0, 1)
+    if 0 < len(pool) < sharers and kind != "sim" and parallel.devices == "auto" and kinds <= {"cpu", "auto"}:
+        log.warning(
+            f"{sharers} processes cannot share {len(pool)} {kind} devices, so they all work on the CPU. "
+            f"To use the cards, run at most {len(pool)} processes on this machine."
+        )
+        pool = ()
     was_dealt = world.size > 1 or parallel.devices != "auto"
     return Machine(kind, count, _deal(pool, place, sharers), simulate, sharers > 1, was_dealt)
 
@@ -115,7 +128,7 @@ def survey(
 def for_planning(placement: Mapping[str, str], simulate: SimulateConfig) -> SimulateConfig:
     """Settings that simulate the cards which the placement names and this machine lacks."""
     wanted = _count_named(placement, "cuda", "gpu") or int(bool(simulate.memory))
-    if simulate.devices or not wanted or wanted <= _real_accelerators()[1]:
+    if simulate.devices or not wanted or (wanted <= _real_accelerators()[1] and not simulator()):
         return simulate
     log.info(f"Planning for simulated cards, as with simulate.devices={wanted}.")
     return replace(simulate, devices=wanted)
@@ -132,13 +145,17 @@ def _real_accelerators() -> tuple[str, int]:
 def _identities(pool: tuple[torch.device, ...]) -> list[str]:
     """Tell physical cards apart. A launcher may show each process only its own, which is then always cuda:0."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [str(torch.cuda.get_device_properties(e).uuid) if e.type == "cuda" else f"{e} of {visible}" for e in pool]
+    return [
+        str(torch.cuda.get_device_properties(card).uuid) if card.type == "cuda" else f"{card} of {visible}"
+        for card in pool
+    ]
 
 
 def _deal(pool: tuple[torch.device, ...], place: int, sharers: int) -> tuple[torch.device, ...]:
-    each = len(pool) // sharers
-    if each or not pool:
-        return pool[place * each : (place + 1) * each]
+    """The accelerators of the process at this place, among those that see the same pool."""
+    share = len(pool) // sharers
+    if share or not pool:
+        return pool[place * share : (place + 1) * share]
     shortage = f"{sharers} processes have only {len(pool)} accelerators between them"
     if pool[0].type != "sim":
         raise TrainkitError(f"{shortage}. Lower parallel.processes, or set parallel.devices=[] to use none.")
@@ -148,7 +165,8 @@ def _deal(pool: tuple[torch.device, ...], place: int, sharers: int) -> tuple[tor
 
 def simulator() -> Any:
     """The simulator's module, if this process has started it."""
-    return sys.modules.get("trainkit.sim")
+    module = sys.modules.get("trainkit.sim")
+    return module if module and module.counters.count else None
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -1,6 +1,7 @@
 """Copies of tensors on other devices, made once and kept true to their originals."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,7 @@ class Copies:
     """The copies that routing has made. Each lasts as long as its original, and at most for one forward pass."""
 
     def __init__(self) -> None:
+        self.transfer: Callable[[Tensor, torch.device], Tensor] = transfer  # a pipeline has its own
         self._copies: dict[tuple[int, torch.device], _Copy] = {}
 
     def clear(self) -> None:
@@ -63,7 +65,7 @@ class Copies:
     def on(self, tensor: Tensor, device: torch.device) -> Tensor:
         found = self.find(tensor, device)
         if found is None:
-            found, key = transfer(tensor, device), (id(tensor), device)
+            found, key = self.transfer(tensor, device), (id(tensor), device)
             original = weakref.ref(tensor, lambda _: self._copies.pop(key, None))
             self._copies[key] = _Copy(original, found, version(tensor), version(found))
         return found

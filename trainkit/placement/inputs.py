@@ -49,17 +49,22 @@ def _route(inventory: Inventory, layout: Mapping[str, torch.device], named: set[
         for ancestor in lineage(path):
             below[ancestor].add(layout[path])
     devices = tuple(dict.fromkeys(layout.values()))
-    single, wrapped = set(), set()
+    single, wrapped, tied = set(), set(), inventory.replicas(layout)
     for path, module in inventory.modules.items():
         if path and parent(path) in single:
             single.add(path)
-        elif below[path] and wrappers.has_forward(module):
+            # These need a frame of their own: one for its replicas, and the other to keep the router on for it alone.
+            if path not in tied and not (isinstance(module, nn.RNNBase) and layout[path] != CPU):
+                continue
+        if below[path] and wrappers.has_forward(module):
             # A module that was given an accelerator computes there, even if all its weights are on the host.
             if len(below[path]) == 1 and (below[path] != {CPU} or layout[path] == CPU):
                 single.add(path)
             if module not in wrapped:
                 wrapped.add(module)
-                frame = Frame.on(*below[path]) if path in single else Frame.across(layout[path], devices)
+                frame = Frame.across(layout[path], devices)
+                if path in single:
+                    frame = Frame.on(next(iter(below[path])), module if path in tied else None)
                 wrappers.wrap(module, _MoveInputs(frame, _Placed(module)))
 
 
@@ -109,27 +114,27 @@ class _MoveInputs(Wrapper):
         return len(homes) > 1 or (homes != {CPU} and not self.placed.has_moved())
 
     def __call__(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        routing, frame, loan = router(), self.frame.again(), _Loan()
+        routing, frame, inputs = router(), self.frame.again(), _MovedInputs()
         if not routing.frames and self.placed.has_moved():
             self.placed.follow()
             return module(*args, **kwargs)
         with routing.running(frame, checked=False):
             if frame.is_single:
                 routing.latest = frame.device
-                args, kwargs = loan.lend((args, kwargs), lambda each: routing.copies.on(each, frame.device))
+                args, kwargs = inputs.move((args, kwargs), lambda each: routing.copies.on(each, frame.device))
             # An object that we cannot look into, such as a cache, has its tensors moved when they are used.
-            routing.check(not frame.is_single or loan.has_opaque or self.mixes_devices.get(module.training, True))
+            routing.check(not frame.is_single or inputs.has_opaque or self.mixes_devices.get(module.training, True))
             try:
                 output = call(*args, **kwargs)
             finally:
                 routing.check(False)
-                loan.take_back()
+                inputs.restore()
             self.mixes_devices[module.training] = self.mixes_devices.get(module.training, False) or frame.mixed
             originals = routing.copies.write_back()
             return map_tensors(lambda each: originals.get(id(each), each), output) if originals else output
 
 
-class _Loan:
+class _MovedInputs:
     """Moved tensors are swapped into the caller's own containers, so that the module's changes to those are seen."""
 
     def __init__(self) -> None:
@@ -137,17 +142,17 @@ class _Loan:
         self._containers: dict[int, Any] = {}
         self._originals: dict[int, tuple[Any, Any]] = {}  # by the id of the stand-in: it, and its original
 
-    def lend(self, value: Any, move: Callable[[Tensor], Tensor]) -> Any:
+    def move(self, value: Any, send: Callable[[Tensor], Tensor]) -> Any:
         if isinstance(value, Tensor):
-            return move(value)
+            return send(value)
         if isinstance(value, PackedSequence):  # its batch sizes stay on the host
             data, sizes, *indices = value
-            return PackedSequence(move(data), sizes, *self.lend(tuple(indices), move))
+            return PackedSequence(send(data), sizes, *self.move(tuple(indices), send))
         if not isinstance(value, list | tuple | dict) and not is_record(value):
             self.has_opaque |= not isinstance(value, _INERT)
             return value
         before = slots(value)
-        after = [self.lend(item, move) for _, item in before]
+        after = [self.move(item, send) for _, item in before]
         swaps = [(key, old, new) for (key, old), new in zip(before, after, strict=True) if new is not old]
         if isinstance(value, tuple):
             return retuple(value, after) if swaps else value
@@ -156,7 +161,7 @@ class _Loan:
             self._containers[id(value)], self._originals[id(new)] = value, (new, old)
         return value
 
-    def take_back(self) -> None:
+    def restore(self) -> None:
         for container in self._containers.values():
             for key, item in slots(container):
                 if id(item) in self._originals:

@@ -13,7 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from trainkit.base.devices import CPU
 from trainkit.base.nested import map_tensors, nbytes, tensors
+from trainkit.base.transfers import CARDS
 from trainkit.internals import pytorch
+from trainkit.placement import recurrent, ties
 from trainkit.placement.copies import Copies
 from trainkit.placement.move import PLACED
 
@@ -27,7 +29,7 @@ _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "
 _READ_ON_HOST = {"numpy", "__array__"}
 # Functions that want some arguments, if they hold integers, on the host: their places, and their names as keywords.
 _ON_HOST: dict[str, tuple[int | str, ...]] = {
-    **dict.fromkeys(("_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"), (1,)),
+    **dict.fromkeys(("_pack_padded_sequence", "_pad_packed_sequence", *recurrent.OPERATORS), (1,)),
     "tensor_split": (1, "tensor_indices_or_sections", "indices", "sections"),
     "ctc_loss": (2, 3, "input_lengths", "target_lengths"),
 }
@@ -40,19 +42,21 @@ class Frame:
     device: torch.device
     is_single: bool  # all of it lives on this device
     devices: tuple[torch.device, ...]  # on which its code may run
+    tied: nn.Module | None = None  # the module, if it has a parameter that is tied to one on another device
     checked: bool = True  # its operators go through the router
     mixed: bool = False  # one of them needed it
 
     @classmethod
-    def on(cls, device: torch.device) -> "Frame":
-        return cls(device, True, (device,))
+    def on(cls, device: torch.device, tied: nn.Module | None = None) -> "Frame":
+        return cls(device, True, (device,), tied)
 
     @classmethod
     def across(cls, device: torch.device, devices: tuple[torch.device, ...]) -> "Frame":
         return cls(device, False, devices)
 
     def again(self) -> "Frame":
-        return Frame(self.device, self.is_single, self.devices)
+        """A frame for another call of the same module."""
+        return Frame(self.device, self.is_single, self.devices, self.tied)
 
 
 class Router(TorchFunctionMode):
@@ -72,8 +76,15 @@ class Router(TorchFunctionMode):
     def running(self, frame: Frame, checked: bool = True) -> Iterator[None]:
         self.frames.append(frame)
         try:
-            self.check(checked)
-            yield
+            if frame.tied is None:
+                self.check(checked)
+                yield
+            else:
+                self.check(False)
+                with ties.replicated(frame.tied, frame.device, self.copies.transfer):
+                    self.check(checked)
+                    yield
+                    self.check(False)
         finally:
             self.frames.pop()
             self._refresh()
@@ -117,6 +128,8 @@ class Router(TorchFunctionMode):
     def call(self, frame: Frame, func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name == "binary_cross_entropy":
             func = functools.partial(_outside_autocast, frame, func)
+        elif name in recurrent.OPERATORS and not kwargs:
+            func = functools.partial(_around_cudnn, frame, func)
         if isinstance(generator := kwargs.get("generator"), torch.Generator) and generator.device == CPU:
             return self._draw_on_host(frame, func, name, args, kwargs)
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
@@ -193,6 +206,13 @@ def _outside_autocast(frame: Frame, func: Callable[..., Tensor], *args: Any, **k
     args, kwargs = map_tensors(lambda each: each.to(torch.promote_types(each.dtype, torch.float32)), (args, kwargs))
     with torch.autocast(kind, enabled=False):
         return func(*args, **kwargs)
+
+
+def _around_cudnn(frame: Frame, func: Callable[..., Any], *args: Any) -> Any:
+    if args[0].device.type not in CARDS:
+        return func(*args)
+    frame.mixed = True
+    return recurrent.run(func, *args)
 
 
 _local = threading.local()

@@ -49,4 +49,8 @@ def assign(inventory: Inventory, placement: Mapping[str, str], machine: Machine)
                     f"{label(decided[0])} and {path} {why}, but {first.reason} and {choice.reason} put them apart. "
                     f"Give them one device, for example with placement.{path}={first.device}."
                 )
+    for paths in inventory.ties.values():  # these may be put apart, but auto follows a module that was placed
+        decided = [path for path in paths if choices[path].device is not None]
+        for path in set(paths) - set(decided) if decided else ():
+            choices[path] = Choice(choices[decided[0]].device, f"it is tied to {label(decided[0])}")
     return choices

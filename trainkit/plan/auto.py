@@ -104,7 +104,7 @@ class _Planner:
 
     def _placed(self, decided: Choices, paths: Iterable[str], choice: Choice) -> Choices:
         added = {path: choice for path in paths if path not in decided}
-        for bonded, why in self.inventory.bonds:
+        for bonded, why in [*self.inventory.bonds, *((tied, "are tied") for tied in self.inventory.ties.values())]:
             if leader := next((path for path in bonded if path in added), None):
                 for path in bonded:
                     added.setdefault(path, Choice(choice.device, f"auto: it and {leader} {why}", by="auto"))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainkit.base.devices import CPU
 from trainkit.base.nested import nbytes
@@ -20,6 +20,7 @@ from trainkit.plan.trace import HOST, Site, Trace
 
 Layout = Mapping[str, torch.device]  # modules that it leaves out cost nothing
 Replicas = Mapping[str, Devices]
+_ROW_DIGEST = 9  # bytes on the host for each row of a table, by which a checkpoint finds those that changed
 _SORTED_ID = 100  # bytes that a card needs to sort and sum each id, beside its gradient
 
 
@@ -73,11 +74,19 @@ class Costs:
             spread |= dict.fromkeys(subtree, devices)
             for device in devices[1:]:
                 copied[device] += subtree
+        tied: dict[torch.device, set[Tensor]] = defaultdict(set)
+        for path, parameters in self.inventory.replicas(layout).items():
+            tied[layout[path]].update(parameters)
         timelines, copies = self._activity.under(self._where(spread | {HOST[1]: (CPU,)}))
-        memory = {each: self._memory(each, own[each], copied[each], timelines[each]) for each in [*(own | copied)]}
+        memory = {
+            device: _with_replicas(self._memory(device, own[device], copied[device], timelines[device]), tied[device])
+            for device in [*(own | copied)]
+        }
+        copies += [nbytes(weight) for weights in tied.values() for weight in weights for _ in ("there", "back")]
         offloaded = [path for path in self.offload if layout.get(path, CPU) != CPU]
         registered = int(sum(map(self._registered, offloaded)))
-        memory[CPU] = replace(memory[CPU], registered=registered, peak=memory[CPU].peak + registered)
+        host_peak = memory[CPU].peak + registered + self._digest_bytes
+        memory[CPU] = replace(memory[CPU], registered=registered, peak=host_peak)
         return Estimate(memory, len(copies), sum(copies), int(sum(map(self._crossing, offloaded))))
 
     def training_bytes(self, paths: Collection[str]) -> int:
@@ -113,10 +122,12 @@ class Costs:
             held[path] = own = held[path]._replace(state=0)
             if kind == "weights":
                 held[path] = own._replace(weights=own.weights - own.parameters, trained=0)
-        for path in (path for path in self.tables if held[path].parameters):
-            touched = len(self.inventory.tensors[path][0]) / 8  # a bit for each row
-            held[path] = held[path]._replace(weights=held[path].weights + touched)
         return held
+
+    @functools.cached_property
+    def _digest_bytes(self) -> int:
+        rows = sum(len(weight) for path in self.tables for weight in self.inventory.tensors[path][:1])
+        return _ROW_DIGEST * rows // self.processes if self.passes.trains else 0
 
     def _registered(self, path: str) -> float:
         held = self._held[path]
@@ -207,3 +218,14 @@ class Costs:
             return {spread.get(each, ()) for each in self._holders_below[path]}
 
         return lambda site: next(iter(places(site[0]))) if len(places(site[0])) == 1 else spread.get(site[1], ())
+
+
+def _with_replicas(memory: DeviceMemory, tied: Collection[Tensor]) -> DeviceMemory:
+    """Add the replicas of tied parameters that live on other devices, and their gradients."""
+    weights, gradients = sum(map(nbytes, tied)), sum(nbytes(weight) for weight in tied if weight.requires_grad)
+    return replace(
+        memory,
+        parameters=memory.parameters + weights,
+        gradients=memory.gradients + gradients,
+        peak=memory.peak + weights + gradients,
+    )

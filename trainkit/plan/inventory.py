@@ -4,9 +4,9 @@ import contextlib
 import functools
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +19,18 @@ from trainkit.internals.pytorch import MODULE_BOOKKEEPING, storage_key
 _DEPTH = 4  # of containers and closures within an attribute
 
 
+class _Slot(NamedTuple):
+    path: str
+    name: str
+    tensor: Tensor
+
+
 @dataclass(frozen=True)
 class Inventory:
     modules: dict[str, nn.Module]  # a shared module appears under each of its paths
     tensors: dict[str, list[Tensor]]  # each tensor once, under the first module that holds it
     bonds: list[tuple[list[str], str]]  # paths that need one device, and why
+    ties: dict[Tensor, list[str]]  # each parameter that several modules hold, and their paths; it lives with the first
     hidden: list[str]  # attributes holding modules that torch does not know of
 
     @property
@@ -37,7 +44,17 @@ class Inventory:
     @functools.cached_property
     def holders(self) -> set[str]:
         """Modules with tensors of their own."""
-        return {path for path, own in self.tensors.items() if own} | {p for paths, _ in self.bonds for p in paths}
+        sharers = [*(paths for paths, _ in self.bonds), *self.ties.values()]
+        return {path for path, own in self.tensors.items() if own}.union(*sharers)
+
+    def replicas(self, layout: Mapping[str, torch.device]) -> dict[str, list[Tensor]]:
+        """The tied parameters that each module needs replicas of, because they live on another device."""
+        found: dict[str, list[Tensor]] = {}
+        for parameter, (home, *others) in self.ties.items():
+            for path in others:
+                if home in layout and layout.get(path, layout[home]) != layout[home]:
+                    found.setdefault(path, []).append(parameter)
+        return found
 
     def holders_within(self, path: str) -> list[str]:
         return [each for each in self.tree.subtree(path) if each in self.holders]
@@ -57,7 +74,7 @@ class Inventory:
 def take_inventory(model: nn.Module) -> Inventory:
     modules = dict(model.named_modules(remove_duplicate=False))
     tensors: dict[str, list[Tensor]] = {path: [] for path in modules}
-    sharers: dict[int, dict[str, str]] = {}
+    sharers: dict[int, list[_Slot]] = {}  # by storage
     seen = {id(module) for module in modules.values()}
     for path, module in modules.items():
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
@@ -66,7 +83,7 @@ def take_inventory(model: nn.Module) -> Inventory:
                     f"model: {label(path)} has no values for its {name}, because it is lazy or on the meta device. "
                     "Give the module its sizes, or run it once in the function that builds the model."
                 )
-            sharers.setdefault(storage_key(tensor), {}).setdefault(path, name)
+            sharers.setdefault(storage_key(tensor), []).append(_Slot(path, name, tensor))
             if id(tensor) not in seen:
                 seen.add(id(tensor))
                 tensors[path].append(tensor)
@@ -80,13 +97,34 @@ def take_inventory(model: nn.Module) -> Inventory:
                 elif next(found.parameters(), None) is not None:
                     hidden.append(f"{path}.{name}".lstrip("."))
 
-    bonds = [(list(names), f"share their {next(iter(names.values()))}") for names in sharers.values() if len(names) > 1]
+    bonds, ties = _bonds_and_ties(modules, sharers.values())
     for path, module in modules.items():
         if isinstance(module, torch.jit.ScriptModule) and next(module.children(), None) is not None:
             bonds.append(
                 ([name for name, _ in module.named_modules(prefix=path)], "are compiled by TorchScript as one")
             )
-    return Inventory(modules, tensors, bonds, list(dict.fromkeys(hidden)))
+    return Inventory(modules, tensors, bonds, ties, list(dict.fromkeys(hidden)))
+
+
+def _bonds_and_ties(
+    modules: Mapping[str, nn.Module], sharers: Iterable[list[_Slot]]
+) -> tuple[list[tuple[list[str], str]], dict[Tensor, list[str]]]:
+    """Modules that hold the very same dense parameter are tied. Any others that share memory must stay together."""
+    bonds, ties = [], {}
+    for slots in sharers:
+        first, paths = slots[0], list(dict.fromkeys(slot.path for slot in slots))
+        if len(paths) < 2:
+            continue
+        is_parameter = isinstance(first.tensor, nn.Parameter) and first.tensor.layout == torch.strided
+        if not is_parameter or any(slot.tensor is not first.tensor for slot in slots):
+            bonds.append((paths, f"share the memory of their {first.name}"))
+            continue
+        ties[first.tensor] = paths
+        by_module: dict[nn.Module, list[str]] = {}
+        for path in paths:
+            by_module.setdefault(modules[path], []).append(path)
+        bonds += [(aliases, "are one module") for aliases in by_module.values() if len(aliases) > 1]
+    return bonds, ties
 
 
 def loose_tensors(holder: Any, known: set[int]) -> list[Tensor]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from trainkit.base.devices import CPU
 from trainkit.config.paths import label, parent
-from trainkit.errors import size
+from trainkit.errors import TrainkitError, size
 from trainkit.plan.assign import Choice
 from trainkit.plan.costs import Costs
 from trainkit.plan.offload import cache_sizes
@@ -25,6 +25,11 @@ def layout_of(choices: Mapping[str, Choice]) -> dict[str, torch.device]:
 
 def make_plan(choices: Mapping[str, Choice], costs: Costs, parallel: Mapping[str, Parallelism]) -> Plan:
     layout = layout_of(choices)
+    if path := next((path for path in costs.inventory.replicas(layout) if path in costs.tables), None):
+        raise TrainkitError(
+            f"tables.modules: the table {path} is tied to one on another device ({choices[path].reason}), and would "
+            "need a replica of all its rows. Give the two one device."
+        )
     offload = {path: kind for path, kind in costs.offload.items() if layout[path] != CPU}
     modules = {
         path: ModulePlan(
@@ -59,7 +64,7 @@ def with_caches(plan: Plan, asked: Literal["auto"] | int, tables: Mapping[str, i
 
 def _advice(choices: Mapping[str, Choice], costs: Costs, estimate: Estimate) -> tuple[str, ...]:
     advice = []
-    tied = {path for bonded, _ in costs.inventory.bonds for path in bonded}
+    tied = {path for paths in costs.inventory.ties.values() for path in paths}
     for path, module in costs.inventory.modules.items():
         is_dense = isinstance(module, nn.Embedding | nn.EmbeddingBag) and path not in costs.tables
         weight = costs.inventory.sizes[path][1]

@@ -67,6 +67,13 @@ def check(
 ) -> None:
     """Refuse a pattern that has no parameters on a card to act on."""
     holders = [path for path in offloads if next(inventory.modules[path].parameters(recurse=False), None) is not None]
+    for path in inventory.replicas({path: choice.device or CPU for path, choice in choices.items()}):
+        if path in offloads and offloads[path].kind == "weights":
+            raise TrainkitError(
+                f"{offloads[path]} keeps the weights of {label(path)} in host memory, but it is tied to a module on "
+                f"another device ({choices[path].reason}), and would need a replica. Give the tied modules one "
+                "device, or offload only their optimizer state."
+            )
     for pattern, kind in patterns.items():
         offload, named = Offload(kind, pattern), inventory.tree.select(pattern, "offload")
         inside = {path for each in named for path in inventory.tree.subtree(each)}

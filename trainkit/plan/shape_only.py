@@ -12,8 +12,10 @@ from torch import Tensor
 from trainkit.base.memory import lazy_zeros
 from trainkit.base.nested import map_tensors, tensors
 from trainkit.internals import pytorch
+from trainkit.plan.inventory import Inventory
 
 _LARGE = 1 << 19  # elements
+_FORGOTTEN = "is_forgotten"
 
 
 def _is_large(tensor: Tensor) -> bool:
@@ -27,6 +29,18 @@ def _shape_only(tensor: Tensor) -> Tensor:
 def _blank(like: Tensor) -> Tensor:
     length = like.untyped_storage().nbytes() // like.element_size()
     return lazy_zeros([length], like.dtype, huge_pages=False).as_strided(like.shape, like.stride())
+
+
+def forget_large_values(inventory: Inventory) -> None:
+    """Mark the model's tensors that a shape-only run does not read, so that nothing copies them for it."""
+    for own in inventory.tensors.values():
+        for tensor in own:
+            if tensor.layout == torch.strided and _is_large(tensor):
+                vars(tensor.untyped_storage())[_FORGOTTEN] = True
+
+
+def is_forgotten(storage: torch.UntypedStorage) -> bool:
+    return _FORGOTTEN in vars(storage)
 
 
 class ShapeOnly(pytorch.TorchDispatchMode):

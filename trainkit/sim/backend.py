@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +14,7 @@ from torch import Tensor
 from torch.nn.parallel import comm
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from trainkit.sim import composites, runtime, streams
+from trainkit.sim import composites, recurrent, runtime, streams
 from trainkit.sim.counters import counters
 from trainkit.sim.kernel import Kernel, each_tensor
 from trainkit.sim.storage import COMPRESSED_CPU, CPU, DENSE_CPU, SPARSE_CPU, adopt
@@ -46,6 +48,7 @@ def install() -> None:
     # Simulated devices need no threads, so let it start before they exist.
     with torch.inference_mode(False), torch.enable_grad():
         torch.zeros((), device=CPU, requires_grad=True).backward()
+    _hide_from_other_libraries()
     _setup_privateuseone_for_python_backend("sim", backend_module=runtime, device_guard=_Guard())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about replacing kernels
@@ -55,6 +58,22 @@ def install() -> None:
     _patch_single_device_assumptions()
     _patch_data_parallel()
     torch.serialization.register_package(15, lambda _: None, _unpickle)
+
+
+def _hide_from_other_libraries() -> None:
+    """Torch takes its spare backend for the machine's accelerator, and its DataParallel needs that answer.
+
+    Any other code that asks, to choose where to load weights for instance, gets the answer from before.
+    """
+    ask = _C._accelerator_getAccelerator
+    real = ask()
+
+    def accelerator() -> torch.device | None:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        caller = next((name for name in modules if not name.startswith("torch.accelerator")), "")
+        return ask() if caller.startswith("torch.") else real
+
+    _C._accelerator_getAccelerator = accelerator
 
 
 def _unpickle(storage: Any, where: str) -> Any:
@@ -112,7 +131,7 @@ def _register_operators() -> None:
                 aten.impl(full, _lazily(make, full), f"{layout}PrivateUse1")
     aten.impl("_copy_from", lambda source, target, non_blocking=False: target.copy_(source), "PrivateUse1")
     aten.impl("record_stream", lambda tensor, stream: None, "PrivateUse1")
-    for name, composite in composites.BY_NAME.items():
+    for name, composite in (composites.BY_NAME | recurrent.BY_NAME).items():
         aten.impl(name, composite, "AutogradPrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):  # lets `tensor.data = ...` change device, as with CUDA
         aten.impl("_has_compatible_shallow_copy_type", _can_swap_data, key)

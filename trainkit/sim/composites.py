@@ -1,4 +1,7 @@
-"""Operators that torch would decompose differently for an unknown backend, written to round as on the CPU."""
+"""Operators that need more than the CPU's kernel.
+
+Most are ones that torch would decompose differently for an unknown backend, written to round as on the CPU.
+"""
 
 from typing import Any
 
@@ -57,6 +60,12 @@ def gru_cell(
     return (state - candidate) * update + candidate, state.new_empty(0)
 
 
+def histogram(values: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    """CUDA's `histc` takes integers too."""
+    return torch.histc(values if values.is_floating_point() else values.double(), bins, low, high).to(values.dtype)
+
+
+HOST_KERNELS = {"histc.default": histogram}  # to run on the host's aliases, in place of the operator
 BY_NAME = {
     "scaled_dot_product_attention": attention,
     "dropout": dropout,

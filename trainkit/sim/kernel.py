@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainkit.internals.pytorch import stored_values
-from trainkit.sim import generators, link, runtime, streams
+from trainkit.sim import composites, generators, link, runtime, streams
 from trainkit.sim.counters import counters
 from trainkit.sim.storage import CPU, follow, on_device, on_host
 
@@ -74,6 +74,7 @@ def _is_non_blocking(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 class Kernel:
     def __init__(self, operator: Any) -> None:
         self.operator, self.name = operator, operator._opname
+        self.compute = composites.HOST_KERNELS.get(operator.__name__, operator)
         arguments = list(enumerate(operator._schema.arguments))
         self.written = [(i, each.name) for i, each in arguments if each.alias_info and each.alias_info.is_write]
         self.takes_scalars = torch.Tag.pointwise in operator.tags or self.name.rstrip("_") in _TAKE_HOST_SCALARS
@@ -133,7 +134,7 @@ class Kernel:
             host_kwargs.pop("non_blocking", None)
             host_kwargs.pop("pin_memory", None)
         with torch._C._DisableAutocast(), self._generator(device, kwargs):
-            result = (self.operator if exact else self.operator.overloadpacket)(*host_args, **host_kwargs)
+            result = (self.compute if exact else self.operator.overloadpacket)(*host_args, **host_kwargs)
 
         for alias, tensor in aliases.values() if written else ():
             if any(tensor is each for each in written):

@@ -124,4 +124,4 @@ def get_rng_state(where: Any = "sim") -> torch.Tensor:
 
 
 def set_rng_state(state: torch.Tensor, where: Any = "sim") -> None:
-    generators.of(indexed(where).index).set_state(state)
+    generators.set_state(indexed(where).index, state)
