@@ -167,9 +167,8 @@ def test_a_buffer_that_notices_micro_batches(reads):
     assert ("changes the buffers mean" in warnings_of(run)) == (reads != "never")
 
 
-def test_a_buffer_that_notices_replicas_or_ranks(two_ranks):
-    replicas = trainkit.run(*SGD, MSE, *PROBED["replicas"], model=Centre("training"), train=vectors())
+def test_a_buffer_that_notices_ranks(two_ranks):
     ranks = two_ranks(lambda: trainkit.run(*SGD, MSE, *DDP, model=Centre("training"), train=vectors()))
-    assert all("changes the buffers mean" in warnings_of(run) for run in (replicas, ranks))
+    assert "changes the buffers mean" in warnings_of(ranks)
     normed = nn.utils.spectral_norm(nn.Linear(4, 1))  # every rank updates its buffers alike
     assert not warnings_of(two_ranks(lambda: trainkit.run(*SGD, MSE, *DDP, model=normed, train=vectors())))

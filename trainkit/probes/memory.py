@@ -17,6 +17,7 @@ from trainkit.offload import slices, weights
 from trainkit.placement.recompute import Recompute
 from trainkit.plan import trace
 from trainkit.plan.costs import OptimizerCost
+from trainkit.plan.shape_only import forget_large_values
 from trainkit.probes.built import BuiltModel
 from trainkit.probes.process import ProbeFailed, apart
 
@@ -44,8 +45,13 @@ def trace_step(
     if source is None:
         log.warning("There is no data, so the plan leaves activations out. Set data.train to count them.")
         return None
+
+    def read() -> list[Batch]:
+        forget_large_values(built.inventory)
+        return _largest_batch(built, source, processes)
+
     try:
-        return built.probe(functools.partial(_record, offloaded), lambda: _largest_batch(built, source, processes))
+        return built.probe(functools.partial(_record, offloaded), read)
     except ProbeFailed as failure:
         log.warning(f"The plan leaves activations out, because a test step on the CPU failed: {failure}.")
         return None

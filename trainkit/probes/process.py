@@ -17,12 +17,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 
+from trainkit.base.memory import lazy_zeros
 from trainkit.errors import TrainkitError, one_line
-from trainkit.internals import pytorch
+from trainkit.internals import pytorch, storages
+from trainkit.plan.shape_only import is_forgotten
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -123,27 +124,30 @@ def _read_positions_kept() -> Iterator[None]:
 
 
 def _in_new_interpreter(work: Callable[[T], U], given: T) -> U:
-    """Run a probe where a fork won't do. The model must be picklable, and is mapped from a file, not copied."""
-    with tempfile.TemporaryDirectory(prefix="trainkit-") as folder:
-        torch.save((work, given), f"{folder}/work", pickle_module=cloudpickle)
-        paths = [
-            *(each or os.getcwd() for each in sys.path),
-            os.path.dirname(os.path.dirname(os.path.dirname(__file__))),
-        ]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": ""}
-        done = subprocess.run([sys.executable, "-P", "-c", _SCRIPT, folder], env=environment, stdout=subprocess.DEVNULL)
-        with contextlib.suppress(FileNotFoundError), open(f"{folder}/answer", "rb") as answer:
-            return _unpacked(answer.read(), done.returncode)
-        return _unpacked(b"", done.returncode)
+    """Run a probe where a fork won't do. The model must be picklable, and goes through a pipe."""
+    project = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    paths = [*(path or os.getcwd() for path in sys.path), project]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": ""}
+    with tempfile.TemporaryFile() as answer:
+        command = [sys.executable, "-P", "-c", _SCRIPT, str(answer.fileno())]
+        with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, pass_fds=[answer.fileno()]) as child:
+            assert child.stdin
+            storages.send((work, given), child.stdin, is_forgotten)
+        answer.seek(0)
+        return _unpacked(answer.read(), child.returncode)
 
 
-_SCRIPT = "import sys; from trainkit.probes.process import answer_from_file; answer_from_file(sys.argv[1])"
+_SCRIPT = "import sys; from trainkit.probes.process import answer_from_pipe; answer_from_pipe(int(sys.argv[1]))"
 
 
-def answer_from_file(folder: str) -> None:
+def answer_from_pipe(answer_descriptor: int) -> None:
+    def allocate(length: int) -> torch.UntypedStorage:
+        return lazy_zeros([length], torch.uint8, huge_pages=False).untyped_storage()
+
     def work() -> Any:
-        function, given = torch.load(f"{folder}/work", weights_only=False, mmap=True)
+        with open(sys.stdin.fileno(), "rb", closefd=False) as pipe:
+            function, given = storages.receive(pipe, allocate)
         return function(given)
 
-    with open(f"{folder}/answer", "wb") as answer:
+    with open(answer_descriptor, "wb") as answer:
         answer.write(_packed(work))
