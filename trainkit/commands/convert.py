@@ -12,14 +12,13 @@ import numpy as np
 
 from trainkit.assemble.context import Context
 from trainkit.base.console import Progress
-from trainkit.base.files import replacing
 from trainkit.config.data_schema import FieldConfig, PatchConfig, WindowConfig
 from trainkit.data.readers.hdf5.parts import RENAMED, SOURCE_KEYS, VOCABULARIES
 from trainkit.data.splits import Splits
 from trainkit.data.stores.columns import count_of, objects
 from trainkit.errors import TrainkitError
 from trainkit.outputs import protection
-from trainkit.outputs.predictions import storable
+from trainkit.outputs.hdf5 import storable, writing
 from trainkit.report.summary import Summary
 from trainkit.trainer.skipped import skipped
 
@@ -43,7 +42,7 @@ def run(context: Context) -> Summary:
     is_known = source.samples is not None and not splits.skipped.allowed and not source.runs_user_code
     total = source.samples if is_known else sum(map(count_of, source.scan()))
     done, datasets = 0, dict[str, str]()
-    with replacing(output) as aside, h5py.File(aside, "w") as file, Progress("converting", total) as progress:
+    with writing(output) as file, Progress("converting", total) as progress:
         for rows in filter(count_of, source.scan()):
             datasets = datasets or _dataset_names(rows)
             for name, values in rows.items():
@@ -85,14 +84,8 @@ def _write_words(file: h5py.File, name: str, words: Any) -> None:
 def _write(file: h5py.File, name: str, values: np.ndarray, start: int, total: int) -> None:
     is_ragged = values.dtype == object and isinstance(values[0], np.ndarray)
     if name not in file:
-        dtype = (
-            h5py.vlen_dtype(values[0].dtype)
-            if is_ragged
-            else h5py.string_dtype()
-            if values.dtype == object
-            else values.dtype
-        )
-        file.create_dataset(name, (total, *values.shape[1:]), dtype)
+        dtype = h5py.string_dtype() if values.dtype == object else values.dtype
+        file.create_dataset(name, (total, *values.shape[1:]), h5py.vlen_dtype(values[0].dtype) if is_ragged else dtype)
     dataset = file[name]
     if values.shape[1:] != dataset.shape[1:]:
         raise TrainkitError(

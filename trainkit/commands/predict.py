@@ -22,7 +22,6 @@ from trainkit.data.splits import Splits
 from trainkit.data.stores.columns import Rows, count_of, objects
 from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError, listing
-from trainkit.lightning.task import LightningTask
 from trainkit.outputs import protection
 from trainkit.outputs.predictions import appending, is_table
 from trainkit.probes.built import BuiltModel
@@ -30,6 +29,7 @@ from trainkit.report.gauges import Gauges
 from trainkit.report.summary import Summary
 from trainkit.tasks.method import Method
 from trainkit.tasks.placeholders import WithPlaceholders
+from trainkit.trainer.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -77,15 +77,14 @@ def _inputs(context: Context, built: BuiltModel) -> Splits:
     unread = [name for name in (task.target, task.sample_weight) if name not in inputs]
     if isinstance(built.task, Method) and (taken := built.task.takes(fields)):
         unread = [name for name in fields if name not in taken]
-    is_by_step = isinstance(built.task, LightningTask) or (task.step and not isinstance(built.task, Method))
-    is_by_step = is_by_step and task.inputs is None
-    return context.splits.for_predicting(unread, list(fields) if is_by_step else [], context.config.predict.keep)
+    optional = list(fields) if built.task.predicts_from_all_fields else []
+    return context.splits.for_predicting(unread, optional, context.config.predict.keep)
 
 
 def _with_placeholders(context: Context, built: BuiltModel, source: Source) -> BuiltModel:
     """Stand in for the fields that the step may ask for and that the files of data.test lack."""
     config, encoding = context.config, context.splits.encoding
-    if not source.reading.purpose.optional or not source.fields or isinstance(built.task, LightningTask):
+    if not source.reading.purpose.optional or not source.fields or not built.task.predict_needs_labels:
         return built
     saved = context.checkpoint.state.get("fields", {}) if context.checkpoint else {}
     missing = {}
@@ -115,8 +114,10 @@ def _outputs(context: Context, engine: Engine, source: Source, with_labels: bool
     labels = vocabulary.words if vocabulary and with_labels and not config.predict.method else None
     batches = source.batches(0, 0, world.rank, world.size, config.trainer.micro_batches)
     progress = Progress("predicting", source.samples, visible=world.rank == 0)
-    with progress, engine.evaluating(context.checkpoint.step if context.checkpoint else 0), contextlib.closing(batches):
-        engine.begin("predict")
+    predicting = Run(engine, {}, config, context.folder)
+    predicting.start_at(context.checkpoint)
+    with progress, engine.evaluating(predicting.step), contextlib.closing(batches):
+        predicting.begin("predict")
         for batch in batches:
             outputs = engine.predict_batch(batch)
             own = [
@@ -125,7 +126,7 @@ def _outputs(context: Context, engine: Engine, source: Source, with_labels: bool
             for kept, rows in itertools.chain.from_iterable(world.gather(own)):
                 progress.advance(done := done + count_of(rows))
                 yield kept, rows
-        engine.end("predict")
+        predicting.end("predict")
 
 
 def _columns(output: Any, rows: int, labels: Any) -> Rows:

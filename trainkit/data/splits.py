@@ -15,7 +15,6 @@ from trainkit.config.kinds import Key
 from trainkit.config.targets import Targets
 from trainkit.data import fitting
 from trainkit.data.encoding import Encoding
-from trainkit.data.files import File
 from trainkit.data.sampling.holdouts import Draw, held_out
 from trainkit.data.sampling.order import choose
 from trainkit.data.sources.opening import open_source
@@ -78,10 +77,6 @@ class Splits:
     def loaders(self) -> dict[str, Any]:
         """The DataLoader of each open split that was given as one, and otherwise None."""
         return {name: source.reading.loader for name, source in self._rows.items() if not self._holdout(name)}
-
-    @property
-    def files(self) -> dict[str, list[File]]:
-        return {name: [File(path, "") for path in source.reading.paths] for name, source in self._rows.items()}
 
     def has(self, name: str) -> bool:
         return name in self.given or getattr(self.config, name) is not None

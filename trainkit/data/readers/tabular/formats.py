@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from trainkit.data.stores.columns import KEPT, BadData
 from trainkit.errors import TrainkitError, one_line
 
 
-def blocks(file: File, request: Request) -> Iterator[Block]:
+def blocks(file: File, request: Request) -> Generator[Block, None, None]:
     try:
         with unchanged([Stamp.of(file.path)]):
             yield from _by_format(file, request)

@@ -1,5 +1,6 @@
 """Parsing tables, a block at a time, into a `Parsed` file."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -39,10 +40,11 @@ class Parser:
     def parse(self, files: Sequence[File], source: str) -> Index:
         sizes, done, parts = [os.path.getsize(file.path) for file in files], 0, []
         total = sum(sizes)
-        with Progress("parsing, in MB", total // 10**6, visible=total > _ANNOUNCED) as progress:
+        with contextlib.ExitStack() as stack:
+            progress = stack.enter_context(Progress("parsing, in MB", total // 10**6, visible=total > _ANNOUNCED))
             for file, size in zip(files, sizes, strict=True):
                 row = 0
-                for block in blocks(file, self._request):
+                for block in stack.enter_context(contextlib.closing(blocks(file, self._request))):
                     parts += self._parts(file.path, block, row)
                     row += len(block.lines)
                     progress.advance((done + block.position) // 10**6)
