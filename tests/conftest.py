@@ -20,7 +20,8 @@ import trainkit
 
 # Configs name models by their test's module, here and in the processes that tests start.
 TESTS = Path(__file__).parent
-FOLDERS = [str(each) for each in (TESTS.parent, TESTS, *sorted({path.parent for path in TESTS.glob("*/test_*.py")}))]
+MODULES, PACKAGES = ({path.parent for path in TESTS.glob(f"*/{name}.py")} for name in ("test_*", "__init__"))
+FOLDERS = [str(each) for each in (TESTS.parent, TESTS, *sorted(MODULES - PACKAGES))]
 sys.path[:0] = FOLDERS
 os.environ["PYTHONPATH"] = os.pathsep.join(FOLDERS)
 

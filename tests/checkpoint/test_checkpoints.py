@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from models import CLICKS, TABLES, Clicks, click_loss, seeded, vectors
 from safetensors.torch import load_file, save_file
+from stored import contents
 from support import ROOT, cli, close, lines, on_cpu, plain_loop, refusal, start, wait_for, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -32,21 +33,6 @@ LAYOUTS = {
     "ddp2": ("parallel.mode=ddp", "parallel.processes=2"),
     "ddp3": ("parallel.mode=ddp", "parallel.processes=3"),
 }
-
-
-def contents(checkpoint):
-    """All weights and optimizer state, read by the documented format with the safetensors library alone."""
-    checkpoint = Path(checkpoint).resolve()
-    state = {
-        name: each for name, each in load_file(checkpoint / "state.safetensors").items() if name.startswith("optimizer")
-    }
-    found = load_file(checkpoint / "model.safetensors") | state
-    for name, table in json.loads((checkpoint / "manifest.json").read_text())["tables"].items():
-        for key in (f"{name}/{part}" for part in ("weight", *table["state"])):
-            found[key] = torch.cat([load_file(checkpoint / shard["file"])[key] for shard in table["whole"]])
-            for changes in (load_file(checkpoint / shard["file"]) for shard in table["changed"]):
-                found[key][changes[f"{name}/ids"]] = changes[key]
-    return found
 
 
 class Snapshot:

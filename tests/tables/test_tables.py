@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import CLICKS, TABLES, Clicks, click_loss, clicks, ids, seeded
+from row_optimizers import REFERENCES
 from support import DDP, SGD, close, like_plain, logged, on_cpu, plain_loop, refusal, weights
 from torch import nn
 
@@ -18,26 +19,6 @@ from trainkit.config.schema import TablesConfig
 from trainkit.tables import setup
 
 RULES = ["sgd", "adagrad", "rowwise_adagrad", "adam"]
-
-
-class RowwiseAdagrad(torch.optim.Optimizer):
-    def __init__(self, parameters, lr):
-        super().__init__(parameters, {"lr": lr})
-
-    @torch.no_grad()
-    def step(self):
-        for weight in self.param_groups[0]["params"]:
-            grad = weight.grad.to_dense()
-            total = self.state[weight]["sum"] = self.state[weight].get("sum", 0) + grad.square().mean(1, keepdim=True)
-            weight -= self.param_groups[0]["lr"] * grad / (total.sqrt() + 1e-8)
-
-
-REFERENCES = {
-    "sgd": torch.optim.SGD,
-    "adagrad": torch.optim.Adagrad,
-    "rowwise_adagrad": RowwiseAdagrad,
-    "adam": torch.optim.SparseAdam,
-}
 
 
 @pytest.mark.slow

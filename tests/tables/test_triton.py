@@ -7,8 +7,9 @@ import sys
 import pytest
 import torch
 from models import seeded
+from row_optimizers import REFERENCES
 from support import close
-from test_tables import REFERENCES, RULES
+from test_tables import RULES
 from torch import nn
 
 import trainkit
