@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import ROOT, close, weights
+from support import ROOT, cli, close, weights
 
 import trainkit
 
@@ -70,3 +70,24 @@ def test_it_exports(words):
     for path in Path("expected").glob("*.vocabularies.json"):
         then, now = json.loads(path.read_text()), json.loads(Path(path.name).read_text())
         assert {key: now[key] for key in then} == then
+
+
+@pytest.mark.parametrize("then", ["export", "resume"])
+def test_rows_that_three_processes_stored_under_shifted_ids_are_put_right(then):
+    """What is expected comes from the same job in one process, which the fault did not reach."""
+    unpack("shifted-rows")
+    if then == "export":
+        close(weights("run"), load_file("expected/stopped.safetensors"))
+    else:
+        trainkit.run("from_run=run", "hydra.run.dir=run", "trainer.max_steps=null", "parallel={}")
+        close(weights("run"), load_file("expected/finished.safetensors"), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_sweep_knows_its_finished_trials():
+    unpack("sweep")
+    before = {path: path.read_bytes() for path in Path("sweep").glob("*/checkpoints/step-*/*")}
+    trial = json.loads(Path("sweep/1/trial.json").read_text())
+    cli("-m", *trial["overrides"], "hydra.sweep.dir=sweep", "checkpoint.load=auto")
+    assert {path: path.read_bytes() for path in Path("sweep").glob("*/checkpoints/step-*/*")} == before
+    assert [each["value"] for each in json.loads(Path("sweep/sweep.json").read_text())][1:] == [trial["value"]]

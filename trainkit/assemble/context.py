@@ -20,8 +20,7 @@ from trainkit.data.encoding import Encoding
 from trainkit.data.sampling.holdouts import Draw
 from trainkit.data.splits import Splits, Start
 from trainkit.errors import TrainkitError
-from trainkit.lightning.data import make_datamodule, open_datamodule
-from trainkit.lightning.stand_in import StandIn
+from trainkit.lightning.data import set_up_datamodule
 from trainkit.parallel.hosts import Hosts
 
 log = logging.getLogger(__name__)
@@ -70,8 +69,7 @@ def opened(config: Config, folder: Path, run_folder: Path, world: World, given: 
                 "total_steps": lambda _: _known_total_steps(config, splits),
             }
         )
-        if datamodule := make_datamodule(config, splits):
-            open_datamodule(StandIn(None, config, world, folder, splits, datamodule), config, world, splits, cleanup)
+        datamodule = set_up_datamodule(config, world, folder, splits, cleanup)
         yield Context(
             config, folder, given, world, hosts, machine, checkpoint, start, splits, targets, watch, cleanup, datamodule
         )

@@ -64,4 +64,5 @@ class _Constructors(TorchFunctionMode):
 
 @functools.cache
 def _see_torchscript() -> None:
-    pytorch.on_script_call(_call)
+    for kind in (torch.jit.ScriptFunction, torch.ScriptMethod):
+        pytorch.on_script_call(_call, kind)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from trainkit.config.changes import changes
 from trainkit.config.schema import Config, TaskConfig
 from trainkit.data.sources.source import Source
 from trainkit.data.splits import Splits
-from trainkit.engine.engine import Engine
+from trainkit.engine.step import Step
 from trainkit.errors import TrainkitError, listing
 from trainkit.internals.pytorch import stored_values
 from trainkit.probes.process import ProbeFailed, apart
@@ -32,20 +32,20 @@ from trainkit.trainer.run import Position
 from trainkit.trainer.scoring import Best
 
 log = logging.getLogger(__name__)
-_LEARNT = "state", "own", "attributes", "inner"  # of a dense optimizer
 
 
 class Saving:
     def __init__(
-        self, run_folder: Path, engine: Engine, splits: Splits, callbacks: Mapping[str, Callback], config: Config
+        self, run_folder: Path, step: Step, splits: Splits, callbacks: Mapping[str, Callback], config: Config
     ) -> None:
-        self._engine, self._world, self._splits = engine, engine.world, splits
+        engine = self._engine = step.engine
+        self._state, self._world, self._splits = step.state, engine.world, splits
         self._source, self._callbacks, self._config = splits.get("train"), callbacks, config
         self._store: Store = DiskStore(run_folder / "checkpoints", config.checkpoint.keep, engine.world)
         self._stager = Stager(self._store, engine.world)
         self._last_step: int | None = None
         # A model may start with infinities on purpose, as in a mask that is added to scores.
-        self._infinities = {name: _infinities(each) for name, each in engine.training.parameters.items()}
+        self._infinities = {name: _infinities(each) for name, each in step.state.parameters.items()}
         if self._source.runs_user_code:
             _ = self._conditions  # before the Dataset is in use
         for name, state in self._components().items():  # rather now than at the first save
@@ -54,7 +54,7 @@ class Saving:
     def save(self, position: Position, best: Best, marks: list[int] | None) -> Path:
         if self._last_step != position.step:
             self._engine.settle()
-            for name, parameter in self._engine.training.parameters.items():
+            for name, parameter in self._state.parameters.items():
                 if _infinities(parameter) > self._infinities[name]:
                     raise not_finite(name)
             state = self._components() | {
@@ -82,16 +82,14 @@ class Saving:
 
     def _components(self) -> dict[str, Any]:
         states = {name: each.state_dict() for name, each in self._callbacks.items() if hasattr(each, "state_dict")}
-        return self._engine.state_dict() | {"callbacks": states, "data": self._source.state_dict()}
+        return self._state.state_dict() | {"callbacks": states, "data": self._source.state_dict()}
 
     @functools.cached_property
     def _conditions(self) -> dict[str, Any]:
         """What must not change for the saved position and optimizer state to mean the same."""
         return self._world.first(lambda: _conditions_of(self._source)) | {
             "seed": self._config.seed,
-            "tables.optimizer": {table.name: table.rule for table in self._engine.tables.tables},
-            **{key: kind for each in self._engine.training.dense for key, kind in each.kinds().items()},
-            "optimizers": [each.key for each in self._engine.training.dense[1:]],
+            **self._state.conditions(),
         }
 
     def restore(self, checkpoint: Checkpoint, best: Best) -> tuple[Position, Best, list[int] | None]:
@@ -99,7 +97,7 @@ class Saving:
         saved, decode = checkpoint.state, checkpoint.decode
         self._check_conditions(checkpoint, self._conditions, "load")
         self._warn_of_changes(checkpoint.config())
-        self._engine.load_state_dict(saved, decode)
+        self._state.load_state_dict(saved, decode)
         self._restore_tables(checkpoint)
         self._source.load_state_dict(decode(saved["data"]))
         for name in self._callbacks.keys() & saved["callbacks"].keys():
@@ -131,15 +129,8 @@ class Saving:
 
     def inherit(self, checkpoint: Checkpoint) -> None:
         """For `checkpoint.extend`: what the optimizers have learnt. Steps, schedules and settings start afresh."""
-        kinds = [key for key in self._conditions if key.startswith(("optimizer", "tables.")) and "scheduler" not in key]
-        self._check_conditions(checkpoint, kinds, "extend")
-        state, saved = self._engine.state_dict(), checkpoint.state
-        for name, fresh in state.items():
-            if name in saved and isinstance(fresh, dict) and "configured" in fresh:
-                state[name] = fresh | {key: each for key, each in saved[name].items() if key in _LEARNT}
-            elif name in saved and name not in ("tables", "average", "lightning", "data"):
-                state[name] = saved[name]
-        self._engine.load_state_dict(state, checkpoint.decode)
+        self._check_conditions(checkpoint, self._state.conditions(with_schedules=False), "extend")
+        self._state.inherit(checkpoint.state, checkpoint.decode)
         self._restore_tables(checkpoint)
 
     def _restore_tables(self, checkpoint: Checkpoint) -> None:
@@ -148,9 +139,9 @@ class Saving:
             for part in checkpoint.tables[shard.name]["state"]:
                 checkpoint.read_table(shard.name, part, shard.state[part], shard.offset)
 
-    def _check_conditions(self, checkpoint: Checkpoint, keys: Iterable[str], how: str) -> None:
+    def _check_conditions(self, checkpoint: Checkpoint, now: Mapping[str, Any], how: str) -> None:
         then = checkpoint.decode(checkpoint.state["resumes_only_with"])
-        if differences := changes(then, {key: self._conditions[key] for key in keys}):
+        if differences := changes(then, now):
             raise TrainkitError(
                 f"checkpoint.{how}: {checkpoint.path} cannot be resumed, because {listing(differences)}. Restore "
                 "those settings, or start a new run from its weights with checkpoint.weights"
