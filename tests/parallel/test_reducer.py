@@ -22,6 +22,7 @@ from trainkit.parallel.seats import Seat
 
 MSE = "task.loss=torch.nn.MSELoss"
 THREE = "parallel.mode=ddp", "parallel.processes=3", "parallel.timeout=60"
+COLLECTIVES = "all_reduce", "all_to_all_single", "broadcast"
 ON_CARDS = "placement={default:gpu:0,late:gpu:1,first:cpu}", "simulate.devices=4"
 
 
@@ -98,16 +99,17 @@ def test_three_processes_resume_to_the_bit(ranks):
 
 
 def exchanges_of_a_step():
-    """In order: the size of each sum between the processes, and when the backward pass reached the first layer."""
-    events, all_reduce, model = [], dist.all_reduce, Wide()
+    """In order: the size of each exchange between the processes, and when the backward pass reached the first layer."""
+    events, model = [], Wide()
 
-    def counted(tensor, **options):
-        events.append(tensor.numel())
-        return all_reduce(tensor, **options)
+    def counted(collective):
+        return lambda tensor, *others, **options: (
+            events.append(tensor.numel()) or collective(tensor, *others, **options)
+        )
 
     model.first.bias.register_hook(lambda _: events.append("first layer"))
     model.register_forward_pre_hook(lambda *_: events.append("forward"))
-    with mock.patch.object(dist, "all_reduce", counted):
+    with mock.patch.multiple(dist, **{name: counted(getattr(dist, name)) for name in COLLECTIVES}):
         trainkit.run(*SGD, MSE, *DDP, model=model, train=vectors(24))
     starts = [index for index, event in enumerate(events) if event == "forward"]
     return events[starts[-2] + 1 : starts[-1]]

@@ -1,14 +1,14 @@
-"""The second stage: making the model, doing surgery on it, and checking what came out."""
+"""The second stage: making the model, applying its transforms, and checking what came out."""
 
 import contextlib
 import logging
-from typing import Any
 
 from torch import nn
 
 from trainkit.assemble.context import Context
 from trainkit.base import randomness
 from trainkit.checkpoint.reader import Checkpoint
+from trainkit.config.changes import changes
 from trainkit.config.paths import Tree
 from trainkit.config.targets import call
 from trainkit.errors import TrainkitError, listing
@@ -31,9 +31,9 @@ def build_model(context: Context, given: nn.Module | None) -> BuiltModel:
             "There is no model. Choose a recipe, as in recipe=recsys (--help lists them), or set model._target_."
             + " A model that was given to trainkit.run as an object must be given again." * bool(context.checkpoint)
         )
-    if given is None and (changes := changed_settings(context, "model") + changed_settings(context, "transforms")):
+    if given is None and (edits := changed_settings(context, "model") + changed_settings(context, "transforms")):
         log.warning(
-            f"The checkpoint's weights were trained with other settings: {listing(changes, 4)}. The new ones apply. "
+            f"The checkpoint's weights were trained with other settings: {listing(edits, 4)}. The new ones apply. "
             "If that is not meant, use from_run=<run folder>, which takes the run's own."
         )
     is_real = config.command != "plan"
@@ -77,16 +77,7 @@ def changed_settings(context: Context, key: str) -> list[str]:
     saved = context.weights.config() if isinstance(context.weights, Checkpoint) else {}
     if not saved.get("model"):  # it was given as an object
         return []
-    then, now = _flat(saved[key], key), _flat(getattr(context.config, key), key)
-    changed = (name for name in then | now if then.get(name) != now.get(name))
-    return [f"{name} ({then.get(name, 'unset')} then, {now.get(name, 'unset')} now)" for name in changed]
-
-
-def _flat(value: Any, key: str) -> dict[str, Any]:
-    if not isinstance(value, dict | list):
-        return {key: value}
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    return {path: leaf for name, each in items for path, leaf in _flat(each, f"{key}.{name}").items()}
+    return changes(saved, {key: getattr(context.config, key)})
 
 
 def audited(model: nn.Module) -> Inventory:

@@ -63,13 +63,13 @@ def plan_model(context: Context, built: BuiltModel, source: Source | None) -> Pl
     choices = auto.complete(choices, context.machine.own[:count], room, costs)
     layout = layout_of(choices)
     offload.check(built.inventory, config.offload, offloads, choices)
-    lent = [path for path, kind in kinds.items() if kind == "weights" and layout[path] != CPU]
-    _check_wrappers(built, layout, lent)
+    offloaded = [path for path, kind in kinds.items() if kind == "weights" and layout[path] != CPU]
+    _check_wrappers(built, layout, offloaded)
     parallel: dict[str, Parallelism] = {}
     if config.parallel.mode == "dp":
-        parallel = _data_parallel(built, source, layout, lent, context.machine)
+        parallel = _data_parallel(built, source, layout, offloaded, context.machine)
     elif config.parallel.mode == "ddp":
-        parallel = _distributed(built, layout, lent)
+        parallel = _distributed(built, layout, offloaded)
     plan = with_caches(make_plan(choices, costs, parallel), config.tables.cache, _cacheable(built, processes))
     if source and not only_planning:
         world.first(lambda: check_splitting(built, source, processes))
@@ -113,8 +113,12 @@ def _costs(
         makers = [context.targets.partial(spec, key) for key, spec in {"optimizer": config.optimizer, **specs}.items()]
         optimizer = world.first(lambda: max(map(optimizer_cost, makers), key=lambda each: each.state))
     ratios = {path: rules.state_ratio(table_rule(built), each.embedding_dim) for path, each in built.tables.items()}
-    lent = [path for path, kind in kinds.items() if kind == "weights"]
-    trace = world.first(lambda: trace_step(built, source, processes, lent)) if any(world.gather(bool(traced))) else None
+    offloaded = [path for path, kind in kinds.items() if kind == "weights"]
+    trace = (
+        world.first(lambda: trace_step(built, source, processes, offloaded))
+        if any(world.gather(bool(traced)))
+        else None
+    )
     # Weights that were never written, as in `plan` or with tables.init_scale, take no memory yet.
     resident = sum(memory.resident(each) for own in inventory.tensors.values() for each in own)
     overhead = max(0, memory.usage()[0] - resident)
@@ -156,10 +160,10 @@ def _least_of(context: Context, accelerators: tuple[torch.device, ...]) -> tuple
     return min(counts), min(rooms)
 
 
-def _check_wrappers(built: BuiltModel, layout: Layout, lent: Collection[str]) -> None:
+def _check_wrappers(built: BuiltModel, layout: Layout, offloaded: Collection[str]) -> None:
     built.selected("eval")
     for path in built.selected("compile"):
-        if related := [each for each in (*built.inventory.tree.subtree(path), *lineage(path)) if each in lent]:
+        if related := [each for each in (*built.inventory.tree.subtree(path), *lineage(path)) if each in offloaded]:
             raise TrainkitError(
                 f"trainer.compile: {label(related[0])} is under offload with its weights, which come to the card "
                 "one operator at a time, and compiled code has no such steps. Offload only its optimizer state, or "
@@ -180,7 +184,7 @@ def _check_wrappers(built: BuiltModel, layout: Layout, lent: Collection[str]) ->
 
 
 def _data_parallel(
-    built: BuiltModel, source: Source | None, layout: Layout, lent: Collection[str], machine: Machine
+    built: BuiltModel, source: Source | None, layout: Layout, offloaded: Collection[str], machine: Machine
 ) -> dict[str, Parallelism]:
     if len(machine.own) < 2:
         raise TrainkitError(
@@ -188,7 +192,7 @@ def _data_parallel(
             "To rehearse, set simulate.devices=2; on CPUs, use parallel.mode=ddp."
         )
     decided = {}
-    for path, verdict in replicas.choose(built, source, layout, lent).items():
+    for path, verdict in replicas.choose(built, source, layout, offloaded).items():
         decided[path] = Parallelism("none", verdict.reason)
         if verdict.is_wrapped:
             home = layout[next(iter(built.inventory.holders_within(path)), path)]
@@ -196,11 +200,11 @@ def _data_parallel(
     return decided
 
 
-def _distributed(built: BuiltModel, layout: Layout, lent: Collection[str]) -> dict[str, Parallelism]:
+def _distributed(built: BuiltModel, layout: Layout, offloaded: Collection[str]) -> dict[str, Parallelism]:
     inventory, wanted = built.inventory, built.config.parallel.modules
     named = inventory.tree.select_all(wanted, "parallel.modules") if isinstance(wanted, list) else [""]
     allowed = {path for each in named for path in inventory.tree.subtree(each)}
-    allowed -= set(lent)  # a bucket would hold their gradients on the card
+    allowed -= set(offloaded)  # a bucket would hold their gradients on the card
     own = {
         path: [each for each in held if isinstance(each, nn.Parameter) and each.requires_grad]
         for path, held in inventory.tensors.items()

@@ -37,11 +37,12 @@ class World:
         return keys[: self.rank].count(key), keys.count(key)
 
     def sum(self, *values: float) -> list[float]:
+        """For a few numbers. Each rank sends them to all others at once, where gloo's all_reduce takes many rounds."""
         if self.size == 1:
             return list(values)
-        total = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(total)
-        return total.tolist()
+        sent = torch.tensor([values] * self.size, dtype=torch.float64)
+        dist.all_to_all_single(received := torch.empty_like(sent), sent)
+        return [sum(column) for column in zip(*received.tolist(), strict=True)]
 
     def together(self, action: Callable[[], T]) -> list[T]:
         """Run an action on every rank and gather the results. Bad input on one rank is an error on all."""

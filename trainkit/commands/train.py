@@ -24,7 +24,7 @@ from trainkit.report.summary import Summary
 from trainkit.report.text import rate
 from trainkit.trainer.loop import Trainer
 from trainkit.trainer.metrics import Metrics
-from trainkit.trainer.run import Run, make_callbacks, with_hook
+from trainkit.trainer.run import Run, make_callbacks, overriding
 from trainkit.trainer.scoring import Best, monitor_mode
 from trainkit.trainer.skipped import skipped
 
@@ -45,7 +45,7 @@ def run(context: Context) -> Summary:
     step = prepare_training(context, planned, engine, best.mode)
     callbacks = make_callbacks(config, context.targets)
     if not has_val:
-        _do_without_validation(context, step, callbacks)
+        _check_without_validation(context, step, callbacks)
 
     gauges = Gauges(engine.devices, context.watch)
     with _profiling(context, engine.devices) as profiler:
@@ -62,14 +62,14 @@ def run(context: Context) -> Summary:
     return summary
 
 
-def _do_without_validation(context: Context, step: Step, callbacks: dict[str, Callback]) -> None:
+def _check_without_validation(context: Context, step: Step, callbacks: dict[str, Callback]) -> None:
     if context.config.trainer.patience or context.config.trainer.val_every or step.state.plateau_schedulers():
         raise TrainkitError(
             "trainer.patience, trainer.val_every and plateau schedules need validation. "
             "Set data.val, as in data.val=0.1."
         )
     log.info("There is no data.val, so no validation and no best checkpoint. data.val=0.1 holds out a tenth.")
-    for name in with_hook(callbacks, "on_validate"):
+    for name in overriding(callbacks, "on_validate"):
         log.warning(f"callbacks.{name} has on_validate, which is never called without data.val.")
 
 
@@ -81,7 +81,7 @@ def _monitor_mode(context: Context, built: BuiltModel, metrics: Metrics) -> str:
     if metrics.named or may_be_own:
         scalars = context.world.first(lambda: metrics.check_in_probe(built, context.splits.get("val")))
     classes = {name: context.targets.partial(spec, f"callbacks.{name}").func for name, spec in config.callbacks.items()}
-    if built.task.logs_any_name or with_hook(classes, "on_validate"):
+    if built.task.logs_any_name or overriding(classes, "on_validate"):
         return monitor_mode(config, built.task.directed_metrics() | metrics.named, None)
     return monitor_mode(config, metrics.named, scalars if may_be_own else ())
 

@@ -16,6 +16,7 @@ from trainkit.offload.state import OffloadedState
 
 log = logging.getLogger(__name__)
 Options = dict[str, dict[str, Any]]  # by group
+_SMALL = 1 << 17  # numbers. Smaller gradients are checked in one call; for larger ones, a sum each is quicker.
 
 
 class DenseOptimizer:
@@ -42,6 +43,8 @@ class DenseOptimizer:
         self._state = DenseState(self.optimizer, parameters, make, key)
         self._configured = self._options()
         self._has_quick_check = all(each.is_cpu for each in self._listed)
+        self._small = [each for each in self._listed if each.numel() < _SMALL]
+        self._large = {name: each for name, each in parameters.items() if each.numel() >= _SMALL}
         self.schedule = make_schedule(self.optimizer)
         first = self._configured["default"]
         self._full_lr = self.optimizer.param_groups[0].get("max_lr", first.get("initial_lr", first.get("lr")))
@@ -53,25 +56,21 @@ class DenseOptimizer:
     def unchecked_gradients(self) -> list[tuple[str, Tensor]]:
         if self._has_quick_check:
             try:
-                if are_finite([grad for each in self._listed if (grad := each.grad) is not None]):
-                    return []
+                if are_finite([grad for each in self._small if (grad := each.grad) is not None]):
+                    return _gradients(self._large) if self._large else []
             except RuntimeError:  # sparse or complex
                 self._has_quick_check = False
-        return self._gradients()
-
-    def _gradients(self) -> list[tuple[str, Tensor]]:
-        grads = [(name, each.grad) for name, each in self.parameters.items()]
-        return [(name, stored_values(grad)) for name, grad in grads if grad is not None]
+        return _gradients(self.parameters)
 
     def norm(self) -> Tensor:
         for parameter in self._listed:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()
-        return norms.total_norm([grad for _, grad in self._gradients()])
+        return norms.total_norm([grad for _, grad in _gradients(self.parameters)])
 
     def step(self, scale: Tensor | None = None) -> None:
         if scale is not None:
-            norms.multiply([grad for _, grad in self._gradients()], scale)
+            norms.multiply([grad for _, grad in _gradients(self.parameters)], scale)
         self._offloaded.step(self.optimizer)
 
     def advance(self) -> None:
@@ -160,6 +159,10 @@ class DenseOptimizer:
             keys = {"lr", *_differences(first, now), *now.keys() - first.keys()}
             scheduled[name] = {key: value for key, value in now.items() if key in keys}
         return scheduled
+
+
+def _gradients(parameters: Mapping[str, nn.Parameter]) -> list[tuple[str, Tensor]]:
+    return [(name, stored_values(grad)) for name, each in parameters.items() if (grad := each.grad) is not None]
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

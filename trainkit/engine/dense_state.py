@@ -48,14 +48,16 @@ class DenseState:
             for name, each in vars(optimizer).items()
             if isinstance(each, torch.optim.Optimizer) and each.state is not getattr(optimizer, "state", None)
         }
-        self._first = copy.deepcopy({name: each for name, each in self._attributes().items() if not _has_tensors(each)})
+        self._initial = copy.deepcopy(
+            {name: each for name, each in self._attributes().items() if not _has_tensors(each)}
+        )
 
     def state_dict(self) -> dict[str, Any]:
         own, state = self._split(self._optimizer.state_dict())
         changed = {
             name: each
             for name, each in self._attributes().items()
-            if _has_tensors(each) or name not in self._first or each != self._first[name]
+            if _has_tensors(each) or name not in self._initial or each != self._initial[name]
         }
         extra = {
             "own": own,
@@ -79,7 +81,7 @@ class DenseState:
                 f"checkpoint.load: {self._key} cannot take its saved state ({one_line(error)}). Restore trainer.freeze "
                 "and param_groups as they were, or start a new run from the weights with checkpoint.weights."
             ) from error
-        self._keep_identities(groups, slots)
+        self._restore_containers(groups, slots)
         if not indices and slots is not None:  # as for a checkpoint that holds only the state of each parameter
             slots.update({self._parameters[name]: values for name, values in state.items()})
         for name, values in state.items():  # torch casts all state to the parameter's type, and mangles text
@@ -161,7 +163,7 @@ class DenseState:
             return self._placed(item, like)
         return map_tensors(lambda each: self._placed(each, mirrored if each.shape == mirrored.shape else None), item)
 
-    def _keep_identities(self, groups: list[dict[str, Any]], slots: Any) -> None:
+    def _restore_containers(self, groups: list[dict[str, Any]], slots: Any) -> None:
         """Torch loads into new containers, which would cut a wrapper off from the optimizer inside it."""
         optimizer = self._optimizer
         sharers = [optimizer, *(each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer))]

@@ -114,11 +114,3 @@ class Engine:
         """Finish what the steps so far have left open, so that the weights can be read or saved."""
         self.finite.settle()
         self.tables.flush()
-
-    def begin(self, stage: Any) -> None:
-        for callback in self.task.callbacks.values():
-            callback.on_stage_start(None, stage, 0)  # type: ignore[arg-type]
-
-    def end(self, stage: Any) -> None:
-        for callback in self.task.callbacks.values():
-            callback.on_stage_end(None, stage)  # type: ignore[arg-type]

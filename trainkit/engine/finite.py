@@ -14,13 +14,13 @@ _ADVICE = "Lower optimizer.lr, set trainer.clip_norm, or look for extreme values
 
 
 class FiniteCheck:
-    """Gradients on the host are checked at once. A card's verdict is read a step later, to save waiting."""
+    """Gradients on the host are checked at once. For a card, the result is read a step later, to save waiting."""
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[int, list[str], PendingScalar]] = []
+        self._pending: list[tuple[int, list[str], PendingScalar]] = []
 
     def loss(self, loss: float, step: int) -> None:
-        if self._waiting:
+        if self._pending:
             self.settle()
         if not math.isfinite(loss):
             raise TrainkitError(
@@ -39,21 +39,21 @@ class FiniteCheck:
                 faulty.append(name)
         for named in on_cards.values():
             largest = torch.stack([each.float() for each in pytorch.norms(list(named.values()), math.inf)])
-            self._waiting.append((step, list(named), PendingScalar(largest)))
-        if faulty or (wait and self._waiting):
-            self._stop(faulty + self._arrived(), step, "before that step's update")
+            self._pending.append((step, list(named), PendingScalar(largest)))
+        if faulty or (wait and self._pending):
+            self._stop(faulty + self._read_pending(), step, "before that step's update")
 
     def settle(self) -> None:
-        """Read the last step's verdict. Call this before the weights are used or saved."""
-        if self._waiting:
-            step = self._waiting[0][0]
+        """Read the last step's result. Call this before the weights are used or saved."""
+        if self._pending:
+            step = self._pending[0][0]
             self._stop(
-                self._arrived(), step, "and no checkpoint has that step's update, though the model in memory does"
+                self._read_pending(), step, "and no checkpoint has that step's update, though the model in memory does"
             )
 
-    def _arrived(self) -> list[str]:
-        waiting, self._waiting = self._waiting, []
-        pairs = (pair for _, names, largest in waiting for pair in zip(names, largest.read(), strict=True))
+    def _read_pending(self) -> list[str]:
+        pending, self._pending = self._pending, []
+        pairs = (pair for _, names, largest in pending for pair in zip(names, largest.read(), strict=True))
         return [name for name, value in pairs if not math.isfinite(value)]
 
     def _stop(self, names: list[str], step: int, when: str) -> None:

@@ -65,12 +65,12 @@ def open_module(trainer: StandIn, config: Config, world: World, splits: Splits, 
         model.trainer = trainer
     for name in _loader_hooks(model, config) if config.command != "predict" else ():
         if splits.has(name) and hooks.STEPS[name] not in hooks.overridden(model):
-            _do_without(name, model, splits)
+            _drop_split(name, model, splits)
     if config.command == "train":
         splits.rows("train").asks_past_the_end = False  # Lightning stops at the loader's length
 
 
-def _do_without(name: str, model: Any, splits: Splits) -> None:
+def _drop_split(name: str, model: Any, splits: Splits) -> None:
     lack = f"{type(model).__name__} has no {hooks.STEPS[name]}"
     if name == "train" or name not in splits.offered:
         raise TrainkitError(f"There is data.{name}, but {lack}. Write that method, or remove data.{name}.")

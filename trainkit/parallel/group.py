@@ -37,7 +37,7 @@ def joined(seat: Seat, timeout: float, address: str | None = None) -> Iterator[W
     if _UNFINISHED and dist.is_initialized():  # the caller has caught that error, and runs another job
         dist.destroy_process_group()
     limit = datetime.timedelta(seconds=timeout)
-    patient = max(limit, datetime.timedelta(minutes=5))  # processes start at different speeds
+    long_limit = max(limit, datetime.timedelta(minutes=5))  # processes start at different speeds
     world = World(seat.rank, seat.size, node=seat.node, timeout=limit)
     # torchrun's store outlives restarts, and a script may call `trainkit.run` more than once.
     job = f"trainkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOBS)}"
@@ -45,15 +45,15 @@ def joined(seat: Seat, timeout: float, address: str | None = None) -> Iterator[W
     try:
         host, port = _host_and_port(address or seat.address)
         server = _serve_on_loopback(host, port) if _is_loopback(host) and seat.rank == 0 else None
-        store, *_ = next(dist.rendezvous(address or seat.address, seat.rank, seat.size, timeout=patient))
+        store, *_ = next(dist.rendezvous(address or seat.address, seat.rank, seat.size, timeout=long_limit))
         del server  # the store keeps it running
         store = dist.PrefixStore(job, store)
         _check_interfaces(seat, store)
         if not _is_loopback(host):
             store.set("remote", "")
-        _meet(store, "arrived", world, patient)
-        if store.check(["unfit"]):
-            raise TrainkitError(store.get("unfit").decode())
+        _barrier(store, "arrived", world, long_limit)
+        if store.check(["refused"]):
+            raise TrainkitError(store.get("refused").decode())
         if not store.check(["remote"]):  # torchrun's first node may say localhost while the others name it
             _prefer_loopback(environment)
         dist.init_process_group("gloo", store=store, rank=seat.rank, world_size=seat.size, timeout=limit)
@@ -69,10 +69,10 @@ def joined(seat: Seat, timeout: float, address: str | None = None) -> Iterator[W
     with environment:
         yield world
     _UNFINISHED.clear()
-    # No rank may close its connections while another still reads. The last word goes through the store, and the groups
+    # No rank may close its connections while another still reads. The barrier goes through the store, and the groups
     # are collected now, because a gloo thread that is still busy when Python shuts down aborts the process.
-    _meet(store, "finished", world, patient)
-    _meet(store, "leaving", world, patient, waits=world.rank == 0)  # it may be the store's host
+    _barrier(store, "finished", world, long_limit)
+    _barrier(store, "leaving", world, long_limit, waits=world.rank == 0)  # it may be the store's host
     dist.destroy_process_group()
     gc.collect()
 
@@ -117,19 +117,19 @@ def _check_interfaces(seat: Seat, store: dist.Store) -> None:
             f"GLOO_SOCKET_IFNAME={named} on rank {seat.rank}, but {socket.gethostname()} has no network interface "
             f"{wrong[0]}. {suggest(wrong[0], present, 'interfaces there')}"
         )
-        store.set("unfit", message)
+        store.set("refused", message)
         store.set(f"arrived{seat.rank}", "")
         raise SetUpFailed(message)
 
 
-def _meet(store: dist.Store, point: str, world: World, timeout: datetime.timedelta, waits: bool = True) -> None:
+def _barrier(store: dist.Store, point: str, world: World, timeout: datetime.timedelta, waits: bool = True) -> None:
     store.set(f"{point}{world.rank}", "")
     if waits:
         store.wait([f"{point}{rank}" for rank in range(world.size)], timeout)
 
 
 def lost_a_peer(error: BaseException) -> bool:
-    """Whether this is only the echo of another rank's fault."""
+    """Whether this error only says that another rank has failed."""
     signs = r"Connection (closed|reset)|Timed out|Broken pipe|gloo/transport|Application timeout"
     return isinstance(error, RuntimeError) and bool(re.search(signs, str(error)))
 

@@ -29,7 +29,7 @@ class RankFailed(TrainkitError):
 
 
 class RankLost(TrainkitError):
-    """A process ended or hung without a word."""
+    """A process ended or hung without reporting an error."""
 
 
 def launch(work: Callable[[Any], Any], processes: int, timeout: float) -> Any:

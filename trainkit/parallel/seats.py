@@ -14,11 +14,13 @@ _INTERACTIVE = 2**32 - 16  # SLURM's step numbers from here on are no steps of s
 
 @dataclass(frozen=True)
 class Seat:
+    """A process's rank, the number of ranks, and where they meet."""
+
     launcher: str
     rank: int
     size: int
     node: int = 0
-    address: str = "env://"  # where the ranks meet
+    address: str = "env://"
 
     @classmethod
     def of_torchrun(cls) -> "Seat":

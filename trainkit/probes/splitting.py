@@ -30,11 +30,11 @@ class _Finding(NamedTuple):
     buffers: Sequence[str] = ()  # that the model reads, and that end up otherwise when the batch is split
 
 
-class _Outcome(NamedTuple):
+class _ForwardResult(NamedTuple):
     outputs: list[list[Tensor]]  # of each micro-batch
     loss: Tensor
 
-    def agrees_with(self, other: "_Outcome") -> bool:
+    def agrees_with(self, other: "_ForwardResult") -> bool:
         return agree(self.loss, other.loss) and all(map(agree, self.outputs[0], other.outputs[0]))
 
 
@@ -119,7 +119,7 @@ class _Comparison:
     def _start(self) -> contextlib.AbstractContextManager[None]:
         return Snapshot(self.built.model, _buffers(self.built).values()).rewound()
 
-    def run(self, batch: Batch) -> _Outcome:
+    def run(self, batch: Batch) -> _ForwardResult:
         weighting = Weighting() if self.built.config.command == "predict" else self.built.task.weighting
         weights = [weighting.of(each) for each in batch]
         outputs, loss = [], torch.zeros(())
@@ -128,7 +128,7 @@ class _Comparison:
                 result = self.built.run(micro_batch.fields)
             outputs.append([each.detach() for each in tensors(result.output)])
             loss = loss + result.loss.detach() * share if share else loss
-        return _Outcome(outputs, loss)
+        return _ForwardResult(outputs, loss)
 
     def coupling(self) -> _Finding:
         whole = self.run(self.whole)

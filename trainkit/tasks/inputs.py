@@ -14,7 +14,7 @@ from trainkit.tasks.task import pick
 Binding = tuple[list[Key], dict[str, Key]]  # positional, and by keyword
 
 
-def _from_start(key: Key | None, count: int) -> Key | None:
+def _positive_index(key: Key | None, count: int) -> Key | None:
     return key % count if isinstance(key, int) else key
 
 
@@ -40,19 +40,19 @@ class Inputs:
 
     def _bind(self, fields: Any, has_target: bool) -> Binding:
         names: list[Any] = list(fields) if isinstance(fields, Mapping) else list(range(len(fields)))
-        names = [name for name in names if name not in (self._weight, _from_start(self._weight, len(names)))]
+        names = [name for name in names if name not in (self._weight, _positive_index(self._weight, len(names)))]
         if self._target is None and not self._passes_target and not isinstance(fields, Mapping):
             # Samples to predict on may come with or without their target.
-            self._target = names[-1] if has_target or self._misfit(names, {}) else None
+            self._target = names[-1] if has_target or self._binding_error(names, {}) else None
         if self._target is not None and has_target:
             pick(fields, self._target, "task.target")
         inputs = self._default(names, isinstance(fields, Mapping)) if self._listed is None else self._listed
         binding: Binding = ([], inputs) if isinstance(inputs, dict) else (inputs, {})
         for key in (*binding[0], *binding[1].values()):
             pick(fields, key, "task.inputs")
-        if misfit := self._misfit(*binding):
+        if error := self._binding_error(*binding):
             raise TrainkitError(
-                f"task.inputs: the model's forward cannot take the fields {listing(inputs)} ({misfit}). "
+                f"task.inputs: the model's forward cannot take the fields {listing(inputs)} ({error}). "
                 "List them in forward's order, or map its argument names to them."
             )
         self._binding = binding
@@ -62,11 +62,11 @@ class Inputs:
         rest = [name for name in names if name != self._target or self._passes_target]
         unpadded = [name for name in rest if not (str(name).endswith("_lengths") and name[:-8] in names)]
         for attempt in (rest, unpadded) if are_named else ():
-            if not self._misfit([], by_name := {name: name for name in attempt}):
+            if not self._binding_error([], by_name := {name: name for name in attempt}):
                 return by_name
         return unpadded
 
-    def _misfit(self, positional: list[Key], keywords: dict[str, Key]) -> str | None:
+    def _binding_error(self, positional: list[Key], keywords: dict[str, Key]) -> str | None:
         try:
             inspect.signature(self._model.forward).bind(*positional, **keywords)
         except TypeError as error:

@@ -34,7 +34,7 @@ class Supervised(Task):
         self._kind = loss.func if is_function else type(loss)
         self._options = loss.keywords if is_function else getattr(loss, "__dict__", {})
         self._is_elementwise = self._kind in _ELEMENTWISE
-        self._is_torchs = getattr(self._kind, "__module__", "").startswith("torch.nn")
+        self._is_torch_loss = getattr(self._kind, "__module__", "").startswith("torch.nn")
         self._is_over_classes = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or self._kind in _OVER_CLASSES
         weights = self._options.get("weight", getattr(loss, "weight", None)) if self._is_over_classes else None
         self._class_weights = None if weights is None else weights.double().numpy(force=True).copy()
@@ -44,13 +44,13 @@ class Supervised(Task):
         returned = self._inputs.call_model(fields)
         output, target = self._output(returned), self._inputs.target(fields)
         if self.config.sample_weight is None:
-            loss = as_loss(self.loss(output, self._fitted(target, output)), "task.loss")
+            loss = as_loss(self.loss(output, self._matched_target(target, output)), "task.loss")
         else:
-            loss = self._weighted(output, self._fitted(target, output), fields, self.config.sample_weight)
+            loss = self._weighted(output, self._matched_target(target, output), fields, self.config.sample_weight)
         return Result(loss, output, target, returned if isinstance(returned, Mapping) else {})
 
     def _weighted(self, output: Any, target: Any, fields: Any, key: Key) -> Tensor:
-        if "reduction" not in self._options and not (self._is_torchs and isinstance(self.loss, functools.partial)):
+        if "reduction" not in self._options and not (self._is_torch_loss and isinstance(self.loss, functools.partial)):
             losses = self.loss(output, target)
         elif isinstance(self.loss, functools.partial):
             losses = self.loss(output, target, reduction="none")
@@ -70,7 +70,7 @@ class Supervised(Task):
         output = pick_output(returned, self.config.output)
         if (
             output is returned
-            and self._is_torchs
+            and self._is_torch_loss
             and not isinstance(output, Tensor)
             and isinstance(output, tuple | Mapping)
         ):
@@ -79,10 +79,10 @@ class Supervised(Task):
             )
         return output
 
-    def _fitted(self, target: Any, output: Any) -> Any:
+    def _matched_target(self, target: Any, output: Any) -> Any:
         """Match the target's shape to the output's. Torch would broadcast [n] against [n, 1], and learn the mean."""
         if not isinstance(target, Tensor):
-            if self._is_torchs and isinstance(target, list) and target and isinstance(target[0], str):
+            if self._is_torch_loss and isinstance(target, list) and target and isinstance(target[0], str):
                 name = self.config.target
                 raise TrainkitError(f"task.target: {name} is text. Set data.fields.{name}.category=true.")
             return target
@@ -100,7 +100,7 @@ class Supervised(Task):
             return Weighting(is_sum=True)
         if self._is_over_classes or self.config.sample_weight is not None:
             return Weighting(self._count)
-        return Weighting(assumes_rows=not self._is_torchs)
+        return Weighting(assumes_rows=not self._is_torch_loss)
 
     def _counts_classes(self, target: Any) -> bool:
         """A target of probabilities counts by its rows."""

@@ -22,7 +22,7 @@ class Audit:
         self._state, self.steps = state, 0
         engine, parameters = state.engine, dict(state.parameters)
         self._unused = {} if engine.task.is_manual else parameters  # such a step may clear its gradients
-        self._halves = {name: each for name, each in parameters.items() if each.dtype in coarse.HALVES}
+        self._half_precision = {name: each for name, each in parameters.items() if each.dtype in coarse.HALVES}
         self._before: dict[str, Tensor] = {}
         trained = {*parameters.values(), *(table.weight for table in engine.tables.tables)}
         self._frozen = {name: each for name, each in engine.model.named_parameters() if each not in trained}
@@ -39,10 +39,10 @@ class Audit:
 
     def is_due(self) -> bool:
         """Whether the next step needs `before_step` and `after_step`."""
-        return self.steps < _STEPS or bool(self._halves and coarse.is_due(self.steps + 1))
+        return self.steps < _STEPS or bool(self._half_precision and coarse.is_due(self.steps + 1))
 
     def before_step(self) -> None:
-        self._before = {name: _sample(each) for name, each in self._halves.items()}
+        self._before = {name: _sample(each) for name, each in self._half_precision.items()}
 
     def after_step(self) -> None:
         self._unused = {name: each for name, each in self._unused.items() if each.grad is None}
@@ -78,7 +78,9 @@ class Audit:
 
     def _check_updates(self) -> None:
         stepped = {
-            name: each for name, each in self._halves.items() if each.grad is not None and not each.grad.is_sparse
+            name: each
+            for name, each in self._half_precision.items()
+            if each.grad is not None and not each.grad.is_sparse
         }
         rates = self._state.optimizers.rates().values()
         if not stepped or not any(rates) or self._state.skipped_last_step():
@@ -89,7 +91,7 @@ class Audit:
         )
         name, first = next(iter(stepped.items()))
         if coarse.warn(f"The model, from {name} on,", first.dtype, coarse.lost_share(before, after, grads)):
-            self._halves = {}
+            self._half_precision = {}
 
     def _check_frozen_modules(self) -> None:
         drifting = [
@@ -102,7 +104,7 @@ class Audit:
                 f"{listing(map(label, paths), 4)}: frozen, but in training mode, so the running statistics there "
                 f"change. To keep them, set trainer.eval=[{paths[0]}], or name the whole frozen part."
             )
-        elif paths := [path for path, each in self._was_in_eval.items() if each.training and _drops_out(each)]:
+        elif paths := [path for path, each in self._was_in_eval.items() if each.training and _is_active_dropout(each)]:
             log.warning(
                 f"{listing(paths, 4)}: frozen and given in eval mode, but now in training mode, so dropout is on "
                 f"there. To keep it off, set trainer.eval=[{paths[0]}], or name the whole frozen part."
@@ -122,7 +124,7 @@ def _frozen_modules(model: nn.Module) -> dict[str, nn.Module]:
     return {path: module for path, module in modules.items() if not nearest[path]}
 
 
-def _drops_out(module: nn.Module) -> bool:
+def _is_active_dropout(module: nn.Module) -> bool:
     return "Drop" in type(module).__name__ and getattr(module, "p", 1) != 0
 
 

@@ -24,7 +24,7 @@ from trainkit.trainer.audits import Audit
 from trainkit.trainer.metrics import Metrics
 from trainkit.trainer.run import Position, Run
 from trainkit.trainer.saving import Saving
-from trainkit.trainer.scoring import Abandoned, Best, score
+from trainkit.trainer.scoring import Best, ValidationInterrupted, score
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Trainer:
             run.call("on_start")
             with self._gauges.paused():
                 self._audit = Audit(self._step.state)
-            with contextlib.suppress(Abandoned):
+            with contextlib.suppress(ValidationInterrupted):
                 self._train()
             with self._gauges.paused():
                 best = self._finish()
@@ -82,12 +82,12 @@ class Trainer:
         every, at = self._config.val_every, self._at
         if every and at.step % every == 0 and at.validated != at.step > 0:  # a signal cut it short
             with self._gauges.paused():
-                self._validate_and_keep()
+                self._validate_and_save_best()
         self._gauges.restart()
         while self._has_more() and self._run_epoch():
             pass
 
-    def _validate_and_keep(self) -> None:
+    def _validate_and_save_best(self) -> None:
         if self._validate():
             self._save()
 
@@ -132,7 +132,7 @@ class Trainer:
             self._run.record(values)
 
     def _train_on(self, batch: Batch) -> bool:
-        """One step, and what falls due after it. All processes decide together whether to take it."""
+        """One step, then any logging, validation and saving. Returns False if a process has asked to stop."""
         at, config = self._at, self._config
         weighed = self._engine.weigh(batch, self._run.is_stopping)
         if weighed.stop:
@@ -224,7 +224,7 @@ class Trainer:
         if self._at.step % self._config.log_every:
             self._log_training()
         best = dataclasses.replace(self._best)
-        with contextlib.suppress(Abandoned):
+        with contextlib.suppress(ValidationInterrupted):
             if self._at.validated != self._at.step and self._validate(best):
                 self._saving.arrange(best, self._best)
         self._end_if_signalled(path)
@@ -240,7 +240,7 @@ class Trainer:
             raise Interrupted(number)
 
     def _on_signal(self, number: int) -> None:
-        """The first finishes the step and saves. A later Ctrl-C stops at once; launchers repeat the first."""
+        """The first signal finishes the step and saves. Ctrl-C a second later stops at once; sooner, it is an echo."""
         if not self._signal:
             self._run.is_stopping, self._signal, self._signalled = True, number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() > self._signalled + 1:

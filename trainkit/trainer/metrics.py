@@ -61,7 +61,7 @@ class Metrics:
 
     def update(self, result: Result, fields: Any) -> None:
         for name, metric in self.named.items():
-            arguments = _fitted(metric, self._arguments(name, metric, result, fields))
+            arguments = _converted(metric, self._arguments(name, metric, result, fields))
             positional = [arguments.pop(key) for key in list(arguments) if isinstance(key, int)]
             try:
                 metric.update(*positional, **arguments)
@@ -113,7 +113,7 @@ def _find(key: Key, result: Result, fields: Any, setting: str) -> Any:
     return found
 
 
-def _fitted(metric: Any, arguments: dict[Any, Any]) -> dict[Any, Any]:
+def _converted(metric: Any, arguments: dict[Any, Any]) -> dict[Any, Any]:
     """The arguments on one device, in full precision, and in the shapes and types that torchmetrics wants."""
     device = next((each.device for each in tensors(arguments)), metric.device)
     if metric.device != device:

@@ -45,8 +45,8 @@ def make_callbacks(config: Config, targets: Targets) -> dict[str, Callback]:
     return callbacks
 
 
-def with_hook(callbacks: Mapping[str, Any], hook: str) -> list[str]:
-    """The names of the callbacks, or classes of them, that do something there."""
+def overriding(callbacks: Mapping[str, Any], hook: str) -> list[str]:
+    """The names of the callbacks, or classes of them, that override the hook."""
     idle = None, getattr(Callback, hook)
     return [name for name, each in callbacks.items() if inspect.getattr_static(each, hook, None) not in idle]
 
@@ -150,7 +150,7 @@ class Run:
 
     def validating(self) -> dict[str, float]:
         """Call `on_validate`, and return what the first process logged there."""
-        if not with_hook(self.callbacks, "on_validate"):
+        if not overriding(self.callbacks, "on_validate"):
             return {}
         with self._engine.callback_context():
             self._call("on_validate")

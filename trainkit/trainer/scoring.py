@@ -22,7 +22,7 @@ from trainkit.trainer.run import Run
 log = logging.getLogger(__name__)
 
 
-class Abandoned(Exception):
+class ValidationInterrupted(Exception):
     """A signal cut a validation short."""
 
 
@@ -86,7 +86,7 @@ def score(
     is_last: bool = True,
     ema: EMA | None = None,
 ) -> dict[str, float]:
-    """Score a split, with the weights of `ema` if given. Raises Abandoned in all processes once one is `stopping`."""
+    """Score a split, with the weights of `ema` if given. It is interrupted in all processes once one is `stopping`."""
     world, is_sum, means = engine.world, engine.task.weighting.is_sum, Accumulator()
     prefix: Stage = "test" if source.reading.key == "data.test" else "val"
     metrics.reset()
@@ -96,7 +96,7 @@ def score(
         run.begin(prefix)
         for batch in batches:
             if stopping and world.sum(stopping())[0]:
-                raise Abandoned
+                raise ValidationInterrupted
             for micro_batch, result, count in engine.eval_batch(batch):
                 if count:
                     loss = {"loss": result.loss} if result.has_loss else {}
