@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import trainkit
 from trainkit.parallel.ddp import ReplicatedReducer
-from trainkit.parallel.group import joined
+from trainkit.parallel.group import process_group
 from trainkit.parallel.seats import Seat
 
 MSE = "task.loss=torch.nn.MSELoss"
@@ -98,8 +98,8 @@ def test_three_processes_resume_to_the_bit(ranks):
     close(ranks[3](lambda: train("checkpoint.load=auto", "hydra.run.dir=run")), ranks[3](train), tolerance=0)
 
 
-def exchanges_of_a_step():
-    """In order: the size of each exchange between the processes, and when the backward pass reached the first layer."""
+def exchanges():
+    """The sizes of the exchanges before the first step, and in the second, where the first layer's turn is marked."""
     events, model = [], Wide()
 
     def counted(collective):
@@ -112,22 +112,28 @@ def exchanges_of_a_step():
     with mock.patch.multiple(dist, **{name: counted(getattr(dist, name)) for name in COLLECTIVES}):
         trainkit.run(*SGD, MSE, *DDP, model=model, train=vectors(24))
     starts = [index for index, event in enumerate(events) if event == "forward"]
-    return events[starts[-2] + 1 : starts[-1]]
+    return events[: starts[0]], events[starts[1] + 1 : starts[2]]
 
 
 def test_a_step_has_one_small_exchange_beside_its_gradients(two_ranks):
-    sizes = [event for event in two_ranks(exchanges_of_a_step) if event != "first layer"]
+    sizes = [event for event in two_ranks(exchanges)[1] if event != "first layer"]
     assert len([size for size in sizes if size < 100]) == 1
 
 
 def test_gradients_leave_while_the_backward_pass_runs(two_ranks):
-    events = two_ranks(exchanges_of_a_step)
+    events = two_ranks(exchanges)[1]
     assert sum(events[: events.index("first layer")]) >= 520 * 520
+
+
+def test_the_buckets_have_met_before_the_first_step(two_ranks):
+    """NCCL's first collective blocks the host, which within a step could deadlock with a table's exchange."""
+    before, in_step = two_ranks(exchanges)
+    assert sum(size for size in in_step if size != "first layer" and size > 100) in before
 
 
 def test_the_reducer_takes_further_parameters(two_ranks):
     def work():
-        with joined(Seat.of_torchrun(), 60) as world:
+        with process_group(Seat.of_torchrun(), 60) as world:
             model = nn.ParameterList([torch.full([2], world.rank + 1.0) for _ in range(2)])
             with contextlib.closing(ReplicatedReducer(model, world)) as reducer:
                 for trained in ([model[0]], list(model)):

@@ -96,7 +96,7 @@ class DenseOptimizer:
             if (own := group["params"])
         ]
 
-    def kinds(self, with_schedule: bool = True) -> dict[str, str | None]:
+    def kinds(self, with_schedule: bool) -> dict[str, str | None]:
         """The class names of the optimizer and of its scheduler, by config key."""
         kinds: dict[str, str | None] = {self.key: type(self.optimizer).__name__}
         if with_schedule:

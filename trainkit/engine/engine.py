@@ -90,9 +90,9 @@ class Engine:
     def _eval_micro_batches(self, batch: Batch) -> Iterator[MicroBatch]:
         before, whole = self.task.batch_info, self._whole(batch, self.task)
         for micro_batch in batch:
-            self.task.batch_info = BatchInfo(before.step, whole, before.index, micro_batch.rows)
+            self.task.batch_info = BatchInfo(before.step, whole, before.number, micro_batch.rows)
             yield micro_batch
-        self.task.batch_info = BatchInfo(before.step, index=before.index + 1)
+        self.task.batch_info = BatchInfo(before.step, number=before.number + 1)
         self.tables.end_forward()
         self.tables.zero_grad()  # of a step that takes derivatives
 

@@ -1,7 +1,7 @@
 """The one interface through which the loop trains. Each kind of step is in a file of its own."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -52,8 +52,3 @@ class Step(abc.ABC):
 
     def close(self) -> None:  # noqa: B027 - most steps have none
         """Take the step's own hooks off the model."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("state_dict", "load_state_dict"):
-            return getattr(self.state, name)
-        return self.state if name == "training" else getattr(self.engine, name)

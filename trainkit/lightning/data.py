@@ -13,19 +13,25 @@ from trainkit.config.targets import Targets
 from trainkit.data.splits import Splits
 from trainkit.errors import TrainkitError
 from trainkit.lightning import hooks
-from trainkit.lightning.stand_in import OfOneProcess, StandIn
+from trainkit.lightning.trainer import LoaderTrainerProxy, TrainerProxy
 
 log = logging.getLogger(__name__)
 
 
 def set_up_datamodule(config: Config, world: World, folder: Path, splits: Splits, cleanup: contextlib.ExitStack) -> Any:
     """The DataModule, if there is one. It is seeded, so a random split is the same in all processes and commands."""
-    if datamodule := make_datamodule(config, splits):
-        open_datamodule(StandIn(None, config, world, folder, splits, datamodule), config, world, splits, cleanup)
+    if not (datamodule := _make_datamodule(config, splits)):
+        return None
+    cleanup.callback(setattr, datamodule, "trainer", datamodule.trainer)
+    datamodule.trainer = LoaderTrainerProxy(TrainerProxy(None, config, world, folder, splits, datamodule))
+    _prepare(datamodule, world)
+    with randomness.seeded(splits.draw.seed, 1):
+        _set_up(datamodule, config, cleanup)
+        _take_loaders(datamodule, config, splits)
     return datamodule
 
 
-def make_datamodule(config: Config, splits: Splits) -> Any:
+def _make_datamodule(config: Config, splits: Splits) -> Any:
     if hooks.is_datamodule(splits.given.get("train")):
         return splits.given.pop("train")
     if not config.data.module or config.command in ("export", "convert"):
@@ -40,26 +46,15 @@ def make_datamodule(config: Config, splits: Splits) -> Any:
     return made
 
 
-def open_datamodule(
-    trainer: StandIn, config: Config, world: World, splits: Splits, cleanup: contextlib.ExitStack
+def set_up_module(
+    trainer: TrainerProxy, config: Config, world: World, splits: Splits, cleanup: contextlib.ExitStack
 ) -> None:
-    """Set a DataModule up. It is seeded, so a random split is the same in all processes and in later commands."""
-    datamodule = trainer.datamodule
-    cleanup.callback(setattr, datamodule, "trainer", datamodule.trainer)
-    datamodule.trainer = OfOneProcess(trainer)
-    _prepare(datamodule, world)
-    with randomness.seeded(splits.draw.seed, 1):
-        _set_up(datamodule, config, cleanup)
-        _take_loaders(datamodule, config, splits)
-
-
-def open_module(trainer: StandIn, config: Config, world: World, splits: Splits, cleanup: contextlib.ExitStack) -> None:
     model = trainer.model
     _prepare(model, world)
     _set_up(model, config, cleanup)
     model.configure_model()
     if not trainer.datamodule:
-        model.trainer = OfOneProcess(trainer)
+        model.trainer = LoaderTrainerProxy(trainer)
         with randomness.seeded(splits.draw.seed, 1):
             _take_loaders(model, config, splits)
         model.trainer = trainer

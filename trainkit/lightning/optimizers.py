@@ -14,13 +14,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from trainkit.engine.dense import DenseOptimizer
 from trainkit.engine.schedules import Schedule
 from trainkit.errors import TrainkitError
-from trainkit.lightning.stand_in import SchedulerConfig, StandIn
+from trainkit.lightning.trainer import SchedulerConfig, TrainerProxy
 from trainkit.offload.state import being_made
 
 log = logging.getLogger(__name__)
 
 
-def configure(trainer: StandIn) -> None:
+def configure(trainer: TrainerProxy) -> None:
     """Fill `trainer.optimizers` and `trainer.lr_scheduler_configs`."""
     made = trainer.model.configure_optimizers()
     entries = list(made) if isinstance(made, list | tuple) else [made]
@@ -68,7 +68,7 @@ def _scheduler_config(given: Any, is_automatic: bool) -> SchedulerConfig:
     return config
 
 
-def own_optimizers(trainer: StandIn, tables: Collection[Tensor]) -> dict[str, DenseOptimizer]:
+def own_optimizers(trainer: TrainerProxy, tables: Collection[Tensor]) -> dict[str, DenseOptimizer]:
     """The module's optimizers, without `tables`. The first is named "", and the others by their numbers."""
     names: dict[Any, str] = {each: name for name, each in trainer.model.named_parameters()}
     trainer.lengths_read = {}
@@ -113,7 +113,7 @@ def _one_row_each(tables: Collection[Tensor]) -> Iterator[None]:
 class _ModuleSchedule(Schedule):
     """The module's schedulers of one optimizer. They are stepped at their own intervals, not by `advance`."""
 
-    def __init__(self, optimizer: Any, trainer: StandIn) -> None:
+    def __init__(self, optimizer: Any, trainer: TrainerProxy) -> None:
         inside = [optimizer, *vars(optimizer).values()]
         configs = trainer.lr_scheduler_configs
         self._all = [each.scheduler for each in configs if any(each.scheduler.optimizer is own for own in inside)]

@@ -17,10 +17,10 @@ from trainkit.engine.step import Step
 from trainkit.internals.lightning import set_device
 from trainkit.lightning import hooks
 from trainkit.lightning.automatic import AutomaticStep
-from trainkit.lightning.data import open_module
+from trainkit.lightning.data import set_up_module
 from trainkit.lightning.manual import ManualStep
-from trainkit.lightning.stand_in import StandIn
 from trainkit.lightning.task import LightningTask
+from trainkit.lightning.trainer import TrainerProxy
 from trainkit.tasks.task import Task
 
 
@@ -41,9 +41,9 @@ def make_task(
         hooks.warn_of_uncalled(datamodule, called, also=["state_dict"])
     if not uses_steps:
         return None
-    trainer = StandIn(model, config, world, folder, splits, datamodule)
+    trainer = TrainerProxy(model, config, world, folder, splits, datamodule)
     task = cleanup.enter_context(LightningTask(config, targets, trainer, world).attached())
-    open_module(trainer, config, world, splits, cleanup)
+    set_up_module(trainer, config, world, splits, cleanup)
     return task
 
 

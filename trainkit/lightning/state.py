@@ -15,13 +15,13 @@ from trainkit.checkpoint.reader import Checkpoint
 from trainkit.internals import torchmetrics
 from trainkit.lightning import hooks
 from trainkit.lightning.module_log import ModuleLog
-from trainkit.lightning.stand_in import StandIn
+from trainkit.lightning.trainer import TrainerProxy
 
 log = logging.getLogger(__name__)
 
 
 class ModuleState(contextlib.ExitStack):
-    def __init__(self, trainer: StandIn, module_log: ModuleLog, world: World) -> None:
+    def __init__(self, trainer: TrainerProxy, module_log: ModuleLog, world: World) -> None:
         super().__init__()
         self.trainer, self.log, self._model, self._world = trainer, module_log, trainer.model, world
         self.overridden = hooks.overridden(self._model)

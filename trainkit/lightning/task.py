@@ -1,4 +1,4 @@
-"""A LightningModule's step methods as a task, and the methods of Lightning's that we stand in for."""
+"""A LightningModule's step methods as a task, and the methods of Lightning's that we replace."""
 
 import contextlib
 import logging
@@ -22,8 +22,8 @@ from trainkit.lightning import hooks
 from trainkit.lightning.module_log import ModuleLog
 from trainkit.lightning.optimizers import OptimizerProxy, configure, own_optimizers
 from trainkit.lightning.stages import StageHooks
-from trainkit.lightning.stand_in import OfOneProcess, StandIn
 from trainkit.lightning.state import ModuleState
+from trainkit.lightning.trainer import LoaderTrainerProxy, TrainerProxy
 from trainkit.tasks import weighting
 from trainkit.tasks.inputs import Inputs
 from trainkit.tasks.task import PlacedModel, Result, Task, as_loss, pick, pick_output
@@ -45,7 +45,7 @@ class LightningTask(Task):
     callbacks: Mapping[str, StageHooks]
     has_scalars = logs_any_name = True
 
-    def __init__(self, config: Config, targets: Targets, trainer: StandIn, world: World) -> None:
+    def __init__(self, config: Config, targets: Targets, trainer: TrainerProxy, world: World) -> None:
         self.model, self.trainer, self.config, self._world = trainer.model, trainer, config, world
         self.overridden = hooks.overridden(self.model)
         self.log = ModuleLog(self.model, world, trainer.callback_metrics, config.trainer.monitor)
@@ -100,7 +100,7 @@ class LightningTask(Task):
                     vars(module)[name] = self.log.add if name == "log" else getattr(self, name)
                     stack.callback(vars(module).pop, name)
             if self.trainer.datamodule:
-                self.trainer.datamodule.trainer = OfOneProcess(self.trainer)
+                self.trainer.datamodule.trainer = LoaderTrainerProxy(self.trainer)
             yield self
 
     @contextlib.contextmanager
@@ -160,7 +160,7 @@ class LightningTask(Task):
 
     def _step(self, stage: str, batch: Any) -> Any:
         if stage != "train":
-            self.trainer.batch_index = self.log.batch = self.batch_info.index
+            self.trainer.batch_index = self.log.batch = self.batch_info.number
             self.log.rows = self.batch_info.rows
         word, index = hooks.WORDS[stage], self.trainer.batch_index
         for holder, name in self._transfers:

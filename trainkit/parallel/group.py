@@ -29,7 +29,7 @@ class SetUpFailed(TrainkitError):
 
 
 @contextlib.contextmanager
-def joined(seat: Seat, timeout: float, address: str | None = None) -> Iterator[World]:
+def process_group(seat: Seat, timeout: float, address: str | None = None) -> Iterator[World]:
     """Join the process group for the block. Ranks talk over gloo, and DDP adds a group for its type of device."""
     if seat.size == 1:
         yield World()
@@ -75,6 +75,9 @@ def joined(seat: Seat, timeout: float, address: str | None = None) -> Iterator[W
     _barrier(store, "leaving", world, long_limit, waits=world.rank == 0)  # it may be the store's host
     dist.destroy_process_group()
     gc.collect()
+
+
+joined = process_group
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

@@ -21,11 +21,11 @@ def _die_with_launcher() -> None:
 
 
 def _run(folder: Path) -> tuple[str, Any]:
-    from trainkit.parallel.group import joined, lost_a_peer
+    from trainkit.parallel.group import lost_a_peer, process_group
 
     try:
         work, timeout = pickle.loads((folder / "work").read_bytes())
-        with joined(Seat.of_torchrun(), timeout, f"file://{folder}/store") as world:
+        with process_group(Seat.of_torchrun(), timeout, f"file://{folder}/store") as world:
             return "done", work(world)
     except KeyboardInterrupt as interrupt:
         return "interrupted", interrupt.signal if isinstance(interrupt, Interrupted) else signal.SIGINT

@@ -31,7 +31,7 @@ class BatchInfo(NamedTuple):
 
     step: int = 0  # that have been taken
     whole: Any = None  # the batch of all processes and micro-batches; None where this part is all of it
-    index: int = 0  # this and the next are for scoring and predicting: the batch's number in its split
+    number: int = 0  # this and the next are for scoring and predicting: the batch's, in its split, from 0
     rows: int | None = None  # of the micro-batch
 
 

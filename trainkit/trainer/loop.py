@@ -46,7 +46,7 @@ class Trainer:
         self._epochs = config.trainer.last_epoch or math.inf
         self._total_steps = config.trainer.total_steps(splits.get("train").steps)
         with gauges.paused():
-            self._saving = Saving(run.folder, step, splits, run.callbacks, config)  # type: ignore[arg-type]
+            self._saving = Saving(run.folder, step, splits, run.callbacks, config)
         self._measured: dict[str, Any] = {}  # the rates and norms of the last step, if it was asked for them
         self._signal, self._signalled = 0, 0.0
 

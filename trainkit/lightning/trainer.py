@@ -33,7 +33,7 @@ class SchedulerConfig:
     name: str | None = None
 
 
-class StandIn:
+class TrainerProxy:
     sanity_checking = fast_dev_run = should_stop = is_last_batch = False
     progress_bar_callback = checkpoint_callback = early_stopping_callback = None
     accumulate_grad_batches = 1  # micro-batches split a batch; they do not join several
@@ -123,13 +123,13 @@ class StandIn:
         )
 
 
-class OfOneProcess:
+class LoaderTrainerProxy:
     """The trainer as loaders see it. They give whole batches, so they must not divide them by the processes."""
 
     world_size = num_devices = num_nodes = 1
     global_rank = local_rank = 0
 
-    def __init__(self, trainer: StandIn) -> None:
+    def __init__(self, trainer: TrainerProxy) -> None:
         self._trainer = trainer
 
     def __getattr__(self, name: str) -> Any:
