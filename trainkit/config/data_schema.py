@@ -99,6 +99,7 @@ class DataConfig:
     window: WindowConfig = WindowConfig()
     patch: PatchConfig = PatchConfig()
     module: Target | None = None
+    sharded: bool = False
 
     def keys_of(self, column: Key) -> list[Key]:
         """The columns that a setting names. A field's name stands for that field's columns."""
