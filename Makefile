@@ -40,5 +40,5 @@ $(VENV)/.run: pyproject.toml
 
 $(VENV)/.test: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install "$(TORCH)" -e ".[test,lightning,lora,optuna,slurm]"
+	$(BIN)/pip install "$(TORCH)" -e ".[test,lightning,lora,optuna,s3,slurm]"
 	touch $@ $(VENV)/.run

@@ -49,7 +49,7 @@ class Mark:
         Path("started").touch()
 
 
-def rank_main(folder: str, rank: int, size: int, port: int) -> None:
+def rank_main(folder: str, rank: int, size: int, port: int, more: tuple) -> None:
     """A rank as torchrun would start it."""
     import torch
 
@@ -57,22 +57,22 @@ def rank_main(folder: str, rank: int, size: int, port: int) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     with open(f"{folder}.errors", "a") as errors, contextlib.redirect_stderr(errors):
-        quietly(*WORDS, f"hydra.run.dir={folder}")
+        quietly(*WORDS, f"hydra.run.dir={folder}", *more)
 
 
-def start(folder: str, size: int) -> list:
+def start(folder: str, size: int, *more: str) -> list:
     Path("started").unlink(missing_ok=True)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    ranks = [CONTEXT.Process(target=rank_main, args=(folder, rank, size, port)) for rank in range(size)]
+    ranks = [CONTEXT.Process(target=rank_main, args=(folder, rank, size, port, more)) for rank in range(size)]
     for rank in ranks:
         rank.start()
     return ranks
 
 
-def finish(folder: str, size: int) -> tuple[bytes, str]:
-    for rank in start(folder, size):
+def finish(folder: str, size: int, *more: str) -> tuple[bytes, str]:
+    for rank in start(folder, size, *more):
         rank.join()
         assert rank.exitcode == 0, Path(f"{folder}.errors").read_text()
     assert not glob.glob(f"{folder}/checkpoints/damaged-*")
@@ -94,20 +94,17 @@ def kill(folder: str, size: int, in_a_save: bool, moments: random.Random) -> tup
     return any(rank.exitcode == -9 for rank in ranks), bool(glob.glob(partial))
 
 
+def prepare(moments: random.Random) -> None:
+    modules = "cli", "commands.train", "data.readers.tabular.parse_cache", "tables.kernels", "checkpoint.digests"
+    CONTEXT.set_forkserver_preload(["torch._dynamo", "s3fs", *(f"trainkit.{each}" for each in modules)])
+    rows = (f"{moments.randrange(50)},{moments.randrange(5000)},{moments.randrange(2)}\n" for _ in range(1500))
+    Path("clicks.csv").write_text("user,item,label\n" + "".join(rows))
+
+
 if __name__ == "__main__":
-    CONTEXT.set_forkserver_preload(
-        [
-            "torch._dynamo",
-            "trainkit.cli",
-            "trainkit.commands.train",
-            "trainkit.data.readers.tabular.parse_cache",
-            "trainkit.tables.kernels",
-        ]
-    )
     wanted, moments = int(sys.argv[1]) if sys.argv[1:] else 200, random.Random(0)
     with scratch():
-        rows = (f"{moments.randrange(50)},{moments.randrange(5000)},{moments.randrange(2)}\n" for _ in range(1500))
-        Path("clicks.csv").write_text("user,item,label\n" + "".join(rows))
+        prepare(moments)
         for size in (1, 2):
             expected = finish(f"unbroken{size}", size)
             kills = 0

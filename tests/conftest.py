@@ -41,7 +41,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "ranks" in item.fixturenames:
+        if {"ranks", "bucket"} & set(item.fixturenames):
             item.add_marker("slow")
 
 
@@ -108,6 +108,24 @@ def ranks(forking_python):
 
     with Ranks(2, forking_python) as two, Ranks(3, forking_python) as three:
         yield {2: two.run, 3: three.run}
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    pytest.importorskip("s3fs")
+    import s3
+
+    with s3.Server() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """An empty bucket on a local server, which this process and those that it starts can reach."""
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    yield s3_server.new_bucket()
+    s3_server.misbehave()
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-from trainkit import environment
+from trainkit import redaction
 
 
 class TrainkitError(Exception):
@@ -38,9 +38,9 @@ def suggest(name: object, known: Iterable[object], kind: str = "choices") -> str
 
 
 def printable(text: str) -> str:
-    """Text fit for a terminal or a log: without values from the environment, or the control characters of a file."""
+    """Text fit for a terminal or a log: without secrets, or the control characters of a file."""
     controls = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-    return re.sub(controls, lambda match: ascii(match[0])[1:-1], environment.hidden(text))
+    return re.sub(controls, lambda match: ascii(match[0])[1:-1], redaction.without_credentials(redaction.hidden(text)))
 
 
 def one_line(error: BaseException | str) -> str:

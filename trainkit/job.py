@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from trainkit import environment
+from trainkit import redaction
 from trainkit.base.console import logging_to, record_error, shown
 from trainkit.base.files import write_json
 from trainkit.base.signals import on_stop_signals
@@ -53,19 +53,22 @@ class Job:
     ) -> "Job":
         """Make the job that Hydra has composed. Call this inside Hydra's task function."""
         hydra: Any = HydraConfig.get()
-        environment.taken.clear()
+        redaction.variables.clear()
         settings = resolve(composed)
-        environment.use(environment.taken, but_in=hydra.runtime.output_dir)
+        redaction.use(redaction.variables, but_in=hydra.runtime.output_dir)
         raw: Any = OmegaConf.to_container(hydra, enum_to_str=True)  # with its interpolations left as they are
         config, overrides = parse(settings), raw["overrides"]["task"]
-        if config.checkpoint.load == "auto" and (in_new_sweep if "num" in hydra.job else "${now:" in raw["run"]["dir"]):
+        is_new = in_new_sweep if "num" in hydra.job else "${now:" in raw["run"]["dir"]
+        if config.checkpoint.load == "auto" and is_new and not config.checkpoint.mirror:
             raise TrainkitError(
                 "checkpoint.load=auto resumes the run folder's own checkpoint, but that folder is new each time. "
                 "Name one, as in hydra.run.dir=outputs/mine (hydra.sweep.dir for a sweep)."
             )
         record = {"config.yaml": composed, "hydra.yaml": OmegaConf.create({"hydra": raw}), "overrides.yaml": overrides}
         files = {name: OmegaConf.to_yaml(each) for name, each in record.items()}
-        return cls(config, Path(hydra.runtime.output_dir), files, [*flags, *overrides], dict(environment.taken), given)
+        return cls(
+            config, Path(hydra.runtime.output_dir), files, [*flags, *overrides], dict(redaction.variables), given
+        )
 
     def results(self) -> Path:
         return results_folder(self.folder, self.config.command, self.started)
@@ -92,7 +95,7 @@ def execute(job: Job, isolated: bool = False) -> Summary:
 def _join(job: Job, seat: Seat) -> Summary:
     """Be one of the ranks that another launcher has started."""
     import_torch()
-    from trainkit.parallel.group import joined
+    from trainkit.parallel.group import process_group
 
     parallel = job.config.parallel
     if parallel.mode != "ddp" or job.config.command in _IN_ONE_PROCESS:
@@ -100,7 +103,7 @@ def _join(job: Job, seat: Seat) -> Summary:
             f"{seat.launcher} started {seat.size} processes, which would each do all of the work. "
             "Add parallel.mode=ddp, and run plan, export and convert in one process."
         )
-    with joined(seat, parallel.timeout) as world:
+    with process_group(seat, parallel.timeout) as world:
         if not all(world.gather(parallel.processes in (1, seat.size, world.local_size))):
             raise TrainkitError(
                 f"parallel.processes={parallel.processes}, but {seat.launcher} started {seat.size}. Leave that key out."
@@ -115,6 +118,8 @@ def _join(job: Job, seat: Seat) -> Summary:
 def _carry_out(job: Job, world: "World", in_caller: bool = False) -> Summary:
     from trainkit.assemble.context import opened
     from trainkit.base import memory
+    from trainkit.checkpoint import mirror
+    from trainkit.local_copies import localized
     from trainkit.parallel.group import lost_a_peer
 
     memory.release()  # of a run that failed
@@ -122,7 +127,7 @@ def _carry_out(job: Job, world: "World", in_caller: bool = False) -> Summary:
         sys.path.insert(0, os.getcwd())  # the user's own modules
     command = importlib.import_module(f"trainkit.commands.{job.config.command}")
     with contextlib.ExitStack() as stack:
-        environment.use(job.variables, but_in=str(job.folder))
+        redaction.use(job.variables, but_in=str(job.folder))
         claim = world.first(lambda: stack.enter_context(claimed(job.results(), job.folder, job.config, job.record)))
         folder = claim.folder
         if job.config.command != "train":  # so that partial outputs are removed
@@ -130,8 +135,12 @@ def _carry_out(job: Job, world: "World", in_caller: bool = False) -> Summary:
         first = world.rank == 0
         stack.enter_context(logging_to(folder / LOG if first else None, terminal=first))
         try:
-            with opened(job.config, folder, job.folder, world, job.given) as context:
+            with (
+                localized(job.config, job.folder, world) as config,
+                opened(config, folder, job.folder, world, job.given) as context,
+            ):
                 summary: Summary = command.run(context) | {"folder": str(folder)}
+                summary |= {key: redaction.as_address(each) for key, each in summary.items() if isinstance(each, str)}  # type: ignore[typeddict-item]
             if in_caller and "model" in job.given:
                 from trainkit.tables.setup import join_shards
 
@@ -146,6 +155,8 @@ def _carry_out(job: Job, world: "World", in_caller: bool = False) -> Summary:
             raise
         world.first(lambda: write_json(folder / "summary.json", summary))
         log.info(f"Results are in {shown(folder)}")
+        if job.config.command == "train" and (address := job.config.checkpoint.mirror):
+            world.first(lambda: mirror.send_results(folder, address))
     del context
     memory.release()
     return summary

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainkit.addresses import is_address
 from trainkit.base.files import clear_partial_files, explaining, locked, write_together
-from trainkit.config.schema import Config
+from trainkit.config.schema import CheckpointConfig, Config
 from trainkit.errors import TrainkitError
 
 LOG = "trainkit.log"
@@ -42,7 +43,7 @@ def claimed(folder: Path, run_folder: Path, config: Config, record: Mapping[str,
     """Lock the folder and record the config there, unless that would harm another run."""
     with locked(folder, "hydra.run.dir"):
         with explaining(folder):
-            _check_checkpoints(folder, config.checkpoint.load)
+            _check_checkpoints(folder, config.checkpoint)
             claim = Claimed(folder, _progress(folder) if (run_folder / ".hydra").exists() else None)
             files = {folder / ".hydra" / name: text.encode() for name, text in record.items()}
             before = {path: path.read_bytes() if path.exists() else None for path in (*files, folder / "plan.json")}
@@ -60,11 +61,14 @@ def claimed(folder: Path, run_folder: Path, config: Config, record: Mapping[str,
             raise
 
 
-def _check_checkpoints(folder: Path, load: str | None) -> None:
+def _check_checkpoints(folder: Path, start: CheckpointConfig) -> None:
     from trainkit.checkpoint import folder as checkpoints  # which imports torch
 
+    load = "auto" if start.mirror and start.load == start.mirror else start.load
     saved = checkpoints.saved(folder / "checkpoints") if load != "auto" else []
-    if saved and (not load or checkpoints.open_path(load, "checkpoint.load").path != saved[-1].resolve()):
+    if saved and (
+        not load or is_address(load) or checkpoints.open_path(load, "checkpoint.load").path != saved[-1].resolve()
+    ):
         raise TrainkitError(
             f"{folder} already holds a run's checkpoints, up to {saved[-1].name}, and this run would "
             "overwrite them. Carry on from there with checkpoint.load=auto, or choose another hydra.run.dir."

@@ -107,6 +107,12 @@ def test_what_cannot_be_extended_and_the_pointer_from_weights():
     assert "checkpoint.extend" in warnings_of(trainkit.run(*WORDS, "data.train=second.csv", "checkpoint.weights=first"))
 
 
+def test_a_new_id_never_takes_over_the_unseen_row():
+    words = *WORDS, "model.users=500"
+    trainkit.run(*words, "data.train=first.csv", "hydra.run.dir=first")
+    assert "user has new ids" in refusal(*words, "data.train=second.csv", "checkpoint.extend=first")
+
+
 def many_users():
     return text("user,y\n" + "".join(f"user-{row * 7 % 500},{row % 5 / 5}\n" for row in range(500)), "many.csv")
 

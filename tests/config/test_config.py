@@ -87,7 +87,13 @@ def test_own_data_is_never_scored_on_the_sample(composed):
     assert composed("--config-dir", "conf", "recipe=mine")["data"]["val"] is None
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_recipe_that_is_not_utf_8_is_refused(encoding):
+    write_recipe("mine", MINE, encoding)
+    assert "mine.yaml is not UTF-8" in refusal("--config-dir=conf", "recipe=mine")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_users_recipe_saved_on_windows_beats_the_built_in(encoding):
     write_recipe("recsys", MINE.replace("\n", "\r\n"), encoding)
     run = trainkit.run("--config-dir=conf", "recipe=recsys", "placement.layers.0=sim:1", "placement.layers.[23]=sim:0")

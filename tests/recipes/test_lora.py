@@ -78,8 +78,8 @@ def test_layouts_exports_and_starting_from_an_adapter(tiny, two_ranks):
         *tiny, "checkpoint.weights=adapter", "transforms.0.lora_alpha=4"
     )
     other = *tiny, "transforms.0.lora_alpha=4", "checkpoint.load=run"
-    assert "lora_alpha (16 then, 4 now)" in refusal(*other, "command=export", "export.format=adapter", "output=other")
-    assert "lora_alpha (16 then, 4 now)" in warnings_of(trainkit.run(*other, "command=evaluate"))
+    assert "lora_alpha was 16 and is 4" in refusal(*other, "command=export", "export.format=adapter", "output=other")
+    assert "lora_alpha was 16 and is 4" in warnings_of(trainkit.run(*other, "command=evaluate"))
     assert "no place for" in refusal(*tiny, "checkpoint.weights=adapter", "transforms.0.target_modules=[q_proj]")
     assert "would be overwritten" in refusal(
         "from_run=run", "command=export", "export.format=adapter", "output=adapter"

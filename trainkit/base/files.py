@@ -10,11 +10,12 @@ import math
 import os
 import shutil
 import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainkit import environment
+from trainkit import redaction
 from trainkit.base import signals
 from trainkit.errors import TrainkitError, one_line
 
@@ -61,6 +62,18 @@ def replacing_together(paths: Sequence[Path], are_folders: bool = False) -> Iter
         with signals.postponed():
             for aside, path in zip(asides, paths, strict=True):
                 aside.replace(path)
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """An empty folder for the block, in the user's cache, which has more room than /tmp tends to."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().resolve() / "trainkit" / "transfers"
+    with explaining(cache), contextlib.ExitStack() as stack:
+        clear_partial_files(cache)
+        folder = stack.enter_context(_partial(cache / uuid.uuid4().hex, is_folder=True))
+        removal = stack.pop_all()
+    with removal:
+        yield folder
 
 
 def write_together(files: Mapping[Path, bytes]) -> None:
@@ -150,5 +163,5 @@ def strict_json(value: Any) -> Any:
     if isinstance(value, list):
         return [strict_json(item) for item in value]
     if isinstance(value, str):
-        return environment.hidden(value)
+        return redaction.hidden(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,7 +1,7 @@
 """The processes of a job, and the few things that they tell each other outside of gradients."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -21,12 +21,17 @@ class World:
     local_size: int = 1
     node: int = 0
     timeout: timedelta | None = None  # for any one exchange
+    group: Any = None  # the process group, if it is not the default one
+
+    def for_a_thread(self) -> "World":
+        """The same processes, in a group of their own, whose exchanges may overlap with this one's."""
+        return replace(self, group=dist.new_group(backend="gloo", timeout=self.timeout)) if self.size > 1 else self
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.group)
         return values
 
     def among(self, key: object) -> tuple[int, int]:
@@ -41,7 +46,7 @@ class World:
         if self.size == 1:
             return list(values)
         sent = torch.tensor([values] * self.size, dtype=torch.float64)
-        dist.all_to_all_single(received := torch.empty_like(sent), sent)
+        dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self.group)
         return [sum(column) for column in zip(*received.tolist(), strict=True)]
 
     def together(self, action: Callable[[], T]) -> list[T]:

@@ -25,7 +25,7 @@ class Record(TypedDict):
 
 
 class Damaged(TrainkitError):
-    def __init__(self, path: Path, state: str) -> None:
+    def __init__(self, path: Path | str, state: str) -> None:
         super().__init__(f"{path} {state}. Load another checkpoint, or restore the file from a copy.")
         self.cause = f"{path} {state}"
 

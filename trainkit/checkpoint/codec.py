@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit import environment
+from trainkit import redaction
 from trainkit.checkpoint.tensorfile import check_storable
 from trainkit.errors import TrainkitError
 
@@ -29,7 +29,7 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": str(value)}
     if isinstance(value, str):
-        return environment.hidden(value)
+        return redaction.hidden(value)
     if isinstance(value, int | float | None):
         return value
     if isinstance(value, list | tuple):
@@ -68,7 +68,7 @@ def decode(value: Any, read: Callable[[str], Tensor]) -> Any:
         case {"$counter": pairs}:
             return collections.Counter(dict(decode(pairs, read)))
         case str():
-            return environment.revealed(value)
+            return redaction.revealed(value)
         case dict():
             return {key: decode(item, read) for key, item in value.items()}
     return value

@@ -24,13 +24,15 @@ class Grown(Checkpoint):
 
     def grow_to(self, shapes: Shapes) -> None:
         """Find the tensors that have grown: those with a row for each id of a field, both then and now."""
-        growth = {field: rows for field, rows in self.growth().items() if rows[0] != rows[1]}
+        growth = self.growth()
         for name in self.shapes.keys() & shapes.keys():
             old, new = self.shapes[name], shapes[name]
-            if old[1:] == new[1:] and (*old[:1], *new[:1]) in growth.values():
+            if old != new and old[1:] == new[1:] and (*old[:1], *new[:1]) in growth.values():
                 self._grown[name], self.shapes[name] = (old, new[0]), new
+
+    def require_room_for_new_ids(self) -> None:
         used = {(old[0], rows) for old, rows in self._grown.values()}
-        for field in (field for field, rows in growth.items() if rows not in used):
+        for field in (field for field, rows in self.growth().items() if rows[0] != rows[1] and rows not in used):
             raise TrainkitError(
                 f"checkpoint.extend: {field} has new ids, but no tensor of the model has grown with it, so a new id "
                 f"would take over the row that was trained for unseen ones. Size its table with ${{vocab:{field}}}, "

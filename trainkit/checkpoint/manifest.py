@@ -63,10 +63,15 @@ def as_bytes(manifest: Manifest) -> bytes:
 
 def read(path: Path) -> Manifest:
     try:
-        manifest = json.loads(path.read_bytes())
-        version = int(manifest["format"])
+        return parse(path.read_bytes(), str(path))
     except OSError:
         raise Damaged(path, "is missing") from None
+
+
+def parse(contents: bytes, path: str) -> Manifest:
+    try:
+        manifest = json.loads(contents)
+        version = int(manifest["format"])
     except (ValueError, KeyError, TypeError):
         raise Damaged(path, "is truncated or damaged") from None
     if manifest.get("checksum") != _checksum(manifest):

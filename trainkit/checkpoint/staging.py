@@ -1,7 +1,7 @@
 """Deciding what each file of a checkpoint will hold. Nothing is written here."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -48,7 +48,7 @@ class Stager:
         name = name_of(contents.step)
         ties, weights, extra = _split(contents.weights, {id(shard.values): shard.name for shard in contents.shards})
         tables, shard_files = self._increments.stage(name, contents.shards)
-        files: dict[str, Iterable[Any]] = {file: tensorfile.pieces(each) for file, each in shard_files.items()}
+        files = {file: tensorfile.buffers(each) for file, each in shard_files.items()}
         manifest: Manifest = {"format": FORMAT, "step": contents.step, "ties": ties, "tables": tables, "files": {}}
         needed = [each["file"] for table in tables.values() for each in table["whole"]]
 
@@ -59,15 +59,20 @@ class Stager:
             tensors: dict[str, Tensor] = {}
             state = {key: codec.encode(each, key, tensors) for key, each in {**contents.state, "extra": extra}.items()}
             encoding = contents.encoding.to_json(lambda owner, arrays: {"file": self._shared.vocabulary(owner, arrays)})
-            files.update({WEIGHTS: tensorfile.pieces(rest), TENSORS: tensorfile.pieces(tensors)})
-            files.update({STATE: [json.dumps(state).encode()], ENCODING: [json.dumps(encoding).encode()]})
+            files.update({WEIGHTS: tensorfile.buffers(rest), TENSORS: tensorfile.buffers(tensors)})
+            files.update({STATE: _json(state), ENCODING: _json(encoding)})
             for file, unwritten in self._shared.take_used().items():
                 needed.append(file)
                 if unwritten:
-                    files[file] = tensorfile.pieces(unwritten)
+                    files[file] = tensorfile.buffers(unwritten)
 
         self._world.first(stage_the_rest)
         return Staged(name, files, manifest, needed)
+
+
+def _json(value: Any) -> tensorfile.Buffers:
+    text = json.dumps(value).encode()
+    return tensorfile.Buffers(len(text), [text])
 
 
 def _split(

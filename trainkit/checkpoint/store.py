@@ -1,12 +1,13 @@
 """Where a run's checkpoints are kept."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from trainkit.checkpoint.manifest import Manifest
 from trainkit.checkpoint.reader import Checkpoint
+from trainkit.checkpoint.tensorfile import Buffers
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Staged:
     """One process's part of a checkpoint, ready to be written. Files are named by their path from its folder."""
 
     name: str
-    files: Mapping[str, Iterable[Any]]  # each as buffers, one after another
+    files: Mapping[str, Buffers]
     manifest: Manifest  # the store adds the files' records
     needed: Sequence[str]  # further files that it lists, which this save or an earlier one wrote
 
@@ -27,8 +28,8 @@ class Store(Protocol):
     def has(self, file: str) -> bool:
         """Whether a later checkpoint may point to this file."""
 
-    def carry_on(self, checkpoint: Checkpoint) -> bool:
-        """If the checkpoint is this store's, make it the last one and return True."""
+    def begin(self, resumed: Checkpoint | None) -> bool:
+        """The run will go ahead. If it resumes one of this store's checkpoints, make that the last and return True."""
 
     def write(self, staged: Staged) -> None:
         """The checkpoint appears whole or not at all."""

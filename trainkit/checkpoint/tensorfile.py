@@ -1,9 +1,11 @@
 """safetensors files, streamed. The library's own writer needs every tensor in host memory at once."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -51,8 +53,14 @@ def check_storable(name: str, dtype: torch.dtype) -> None:
         raise TrainkitError(f"{name} is {dtype}, which safetensors cannot store. Keep it in another type.")
 
 
-def pieces(tensors: Mapping[str, Tensor | Stream]) -> Iterator[object]:
-    """The buffers that make up a file."""
+class Buffers(NamedTuple):
+    """The contents of a file."""
+
+    length: int
+    pieces: Iterable[Any]
+
+
+def buffers(tensors: Mapping[str, Tensor | Stream]) -> Buffers:
     streams = {name: each if isinstance(each, Stream) else Stream.of(each) for name, each in tensors.items()}
     streams = dict(sorted(streams.items(), key=lambda item: -item[1].dtype.itemsize))  # keeps each one aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -64,9 +72,8 @@ def pieces(tensors: Mapping[str, Tensor | Stream]) -> Iterator[object]:
         offset = end
     text = json.dumps(header).encode()
     text += b" " * (-(len(text) + 8) % blocks.PAGE)
-    yield len(text).to_bytes(8, "little") + text
-    for stream in streams.values():
-        yield from stream.pieces()
+    values = (piece for stream in streams.values() for piece in stream.pieces())
+    return Buffers(8 + len(text) + offset, itertools.chain([len(text).to_bytes(8, "little") + text], values))
 
 
 class TensorFile:

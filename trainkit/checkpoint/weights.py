@@ -130,6 +130,8 @@ def load(model: nn.Module, source: Weights, shards: Shards, strict: bool) -> Non
                 f"({report}). Use the config that made it, with each table sized by ${{vocab:<field>}}, or {fix}."
             )
         raise TrainkitError(f"{source.path} holds another model ({report}). Use the config that made it, or {fix}.")
+    if isinstance(source, Grown):
+        source.require_room_for_new_ids()
     if report:
         log.warning(f"checkpoint.weights: {source.path} fits in part ({report}). Those keep their initial values.")
 

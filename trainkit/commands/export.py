@@ -53,7 +53,9 @@ def _write_safetensors(context: Context, checkpoint: Checkpoint) -> Path:
         )
     # Tied weights are written under each of their names, for a strict load.
     tensors = {name: checkpoint.stream(name) for name in checkpoint.shapes} | sparse
-    writers = {output: lambda path: blocks.write(path, tensorfile.pieces(tensors))} | serving.files(checkpoint, output)
+    writers = {output: lambda path: blocks.write(path, tensorfile.buffers(tensors).pieces)} | serving.files(
+        checkpoint, output
+    )
     if plain or weights.extra_beside(output).exists():
         writers[weights.extra_beside(output)] = lambda path: path.write_text(json.dumps(plain, indent=2))
     with replacing_together([protection.checked(path, context) for path in writers]) as asides:

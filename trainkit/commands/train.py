@@ -13,6 +13,7 @@ from trainkit.assemble.placing import place_model
 from trainkit.assemble.planning import plan_model
 from trainkit.assemble.training import prepare_training
 from trainkit.base.console import shown
+from trainkit.base.devices import CPU
 from trainkit.callback import Callback
 from trainkit.checkpoint.grown import Grown
 from trainkit.config.schema import TaskConfig
@@ -51,7 +52,7 @@ def run(context: Context) -> Summary:
     with _profiling(context, engine.devices) as profiler:
         run = Run(engine, callbacks | profiler, config, context.folder, lambda: step.state.dense)
         extended = context.weights if isinstance(context.weights, Grown) else None
-        summary = Trainer(step, splits, metrics, best, run, config, gauges).fit(
+        summary = Trainer(step, splits, metrics, best, run, config, gauges, planned.plan.estimate.memory[CPU].peak).fit(
             context.checkpoint, extended, planned.text
         )
     summary |= gauges.summary(context.world) | skipped(splits, context.world)

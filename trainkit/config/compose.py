@@ -20,8 +20,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
-from trainkit import environment, limits
-from trainkit.config import edits, saved
+from trainkit import limits, redaction
+from trainkit.config import edits, locations, saved
 from trainkit.config.schema import Config
 from trainkit.config.targets import LATE, placeholder
 from trainkit.config.yaml_files import check_interpolations, load_yaml
@@ -101,7 +101,7 @@ def register_resolvers() -> None:
 
 def _from_environment(name: str, *default: Any) -> str | None:
     if os.environ.get(name):
-        environment.taken[name] = os.environ[name]
+        redaction.variables[name] = os.environ[name]
     return oc.env(name, *default)
 
 
@@ -137,6 +137,7 @@ class _Loader(Loader):
         if validate_sweep_overrides:
             self.validate_sweep_overrides_legal(parsed, run_mode, from_shell)
         self._check_recipe(parsed)
+        locations.refuse_credentials({each.key_or_group: each.input_line for each in parsed})
         if self.own_primary:
             config_name, defaults = f"{PRIMARY}_with_own", ["hydra_base", self.own_primary, "_self_"]
             ConfigStore.instance().store(config_name, {"defaults": defaults})
@@ -167,6 +168,7 @@ class _Loader(Loader):
         edits.apply(settings, changes)
         if run:
             saved.start_from(settings, str(run))
+        locations.refuse_credentials(settings)
         _drop_sample_splits(settings, sample, [key for key, _ in changes])
 
         task = [line for line, each in zip(overrides, parsed, strict=True) if not each.is_hydra_override()]
@@ -177,6 +179,7 @@ class _Loader(Loader):
             for name in set(composed) - {"hydra"}:
                 del composed[name]
             composed.merge_with(settings)
+        locations.require_local_folders(composed)
         return composed
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:

@@ -36,6 +36,19 @@ def _bytes(value: object) -> int:
     return count
 
 
+def seconds(duration: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*)\s*(s|sec|m|min|h)", duration.strip().lower())
+    if not match or not float(match[1]):
+        raise ValueError("a time, such as 90s, 15min or 2h")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]]
+
+
+def _duration(value: object) -> str:
+    seconds(str(value))
+    return str(value)
+
+
+Duration = Annotated[str, Any, _duration]
 Count = Annotated[int, _positive]
 Natural = Annotated[int, _not_negative]
 NotNegative = Annotated[float, _not_negative]

@@ -6,6 +6,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from trainkit.addresses import Address, Missing, is_address
 from trainkit.config.edits import Settings
 from trainkit.config.yaml_files import load_yaml
 from trainkit.errors import TrainkitError
@@ -16,14 +17,15 @@ _FORMER_DEFAULTS = {("data", "file_order"): "name"}  # a recorded config spells 
 
 def settings_of(given: str) -> Settings:
     """A run's settings, without its command, its output and the checkpoint that it started from."""
-    path = Path(given).expanduser()
-    folder = path.parent.parent if path.parent.name == "checkpoints" else path
-    if not (record := folder / ".hydra" / "config.yaml").is_file():
-        state = "has no .hydra/config.yaml" if path.exists() else "does not exist"
+    path = Address(given, "from_run") if is_address(given) else Path(given).expanduser()
+    record = (path.parent.parent if path.parent.name == "checkpoints" else path) / ".hydra" / "config.yaml"
+    try:
+        settings: Any = OmegaConf.to_container(load_yaml(record)[0])
+    except (Missing, FileNotFoundError, NotADirectoryError):
+        state = "does not exist" if isinstance(path, Path) and not path.exists() else "has no .hydra/config.yaml"
         raise TrainkitError(
             f"from_run={given} {state}. Give a run folder, or a checkpoint in one, as in <run>/checkpoints/best."
-        )
-    settings: Any = OmegaConf.to_container(load_yaml(record)[0])
+        ) from None
     settings["checkpoint"] = (settings.get("checkpoint") or {}) | dict.fromkeys(_STARTS)
     return settings | {"command": "train", "output": None, "from_run": None}
 

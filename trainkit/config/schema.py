@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from trainkit.config.data_schema import DataConfig
-from trainkit.config.kinds import BelowOne, Bytes, Count, Key, Natural, NotNegative, Positive, Spec, Target
+from trainkit.config.kinds import BelowOne, Bytes, Count, Duration, Key, Natural, NotNegative, Positive, Spec, Target
 from trainkit.errors import TrainkitError
 
 
@@ -103,11 +103,12 @@ class TrainerConfig:
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every: Count | None = None
+    every: Count | Duration | None = None
     keep: Count = 2
     load: str | None = None
     weights: str | None = None
     extend: str | None = None
+    mirror: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Reading YAML files, and refusing those that would take all memory or time."""
 
-import codecs
 import functools
 import re
 from pathlib import Path
@@ -11,21 +10,21 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainkit import limits
+from trainkit.addresses import Address
 from trainkit.errors import TrainkitError, one_line
 
 _REFERENCE = re.compile(r"\$\{(?:oc\.select:)?(\.*)([\w.\[\]-]+)[},]")
 
 
-def read_yaml(path: Path) -> str:
+def read_yaml(path: Path | Address) -> str:
     try:
-        return path.read_text("utf-8-sig")
+        return (path.read_bytes() if isinstance(path, Path) else path.read()).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
-        kind = "is UTF-16" if error.object.startswith((codecs.BOM_LE, codecs.BOM_BE)) else f"has a byte on line {line}"
-        raise TrainkitError(f"{path} {kind} that is not UTF-8. Save it as UTF-8.") from None
+        raise TrainkitError(f"{path} is not UTF-8, from line {line} on. Save it as UTF-8.") from None
 
 
-def load_yaml(path: Path) -> tuple[Any, str]:
+def load_yaml(path: Path | Address) -> tuple[Any, str]:
     """Returns a file's config and its text."""
     text = read_yaml(path)
     try:
@@ -39,7 +38,7 @@ def load_yaml(path: Path) -> tuple[Any, str]:
         ) from None
 
 
-def _check_size(text: str, path: Path) -> None:
+def _check_size(text: str, path: Path | Address) -> None:
     """Count the values and levels that the file would have with its aliases written out, without doing so."""
     values, anchors = 0, dict[str, tuple[int, int]]()  # the values and levels of each
     open_nodes: list[list[Any]] = []  # for each: its anchor, the values before it, and the levels inside it

@@ -77,9 +77,6 @@ def process_group(seat: Seat, timeout: float, address: str | None = None) -> Ite
     gc.collect()
 
 
-joined = process_group
-
-
 def _host_and_port(address: str) -> tuple[str, int]:
     if address == "env://":
         return os.environ.get("MASTER_ADDR", ""), int(os.environ.get("MASTER_PORT", 0))

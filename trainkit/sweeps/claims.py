@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trainkit import environment
+from trainkit import redaction
 from trainkit.base.files import explaining, write_json
 from trainkit.config import saved
 from trainkit.config.compose import resolve
@@ -53,7 +53,7 @@ def _chosen(value: Any) -> Any:
         return {str(name): _chosen(each) for name, each in value.items()}
     if isinstance(value, list):
         return [_chosen(each) for each in value]
-    return environment.hidden(value) if isinstance(value, str) else value
+    return redaction.hidden(value) if isinstance(value, str) else value
 
 
 def _or_endless(count: int | None) -> float:
@@ -70,8 +70,21 @@ def _claims_of(folder: Path) -> list[Claim]:
     return []
 
 
+def _with_own_mirror(job: Job, claim: Claim) -> Job:
+    if not (root := job.config.checkpoint.mirror):
+        return job
+    mirror = f"{root.rstrip('/')}/{claim.identity[:12]}-{'-'.join(str(each or 0) for each in claim.length)}"
+    word = f"checkpoint.mirror={redaction.hidden(mirror)}"
+    return replace(
+        job,
+        config=replace(job.config, checkpoint=replace(job.config.checkpoint, mirror=mirror)),
+        words=[*job.words, word],
+    )
+
+
 def settled(job: Job, root: Path, claim: Claim) -> Job:
-    """The job in its own folder. One that has been requeued resumes there."""
+    """The job in its own folder, and with its own mirror. One that has been requeued resumes there."""
+    job = _with_own_mirror(job, claim)
     folders = sorted({path.parent for name in (_CLAIM, ".hydra") for path in root.rglob(name)})
     others = [(folder, each) for folder in folders for each in _claims_of(folder)]
     if own := next((folder for folder, each in others if each == claim), None):

@@ -33,8 +33,17 @@ class Trainer:
     """Runs the epochs, and decides when to log, validate, save and stop."""
 
     def __init__(
-        self, step: Step, splits: Splits, metrics: Metrics, best: Best, run: Run, config: Config, gauges: Gauges
+        self,
+        step: Step,
+        splits: Splits,
+        metrics: Metrics,
+        best: Best,
+        run: Run,
+        config: Config,
+        gauges: Gauges,
+        planned: int,
     ) -> None:
+        """`planned` is the host memory that the plan expects this process to need."""
         self._step = step
         self._engine = step.engine
         self._splits = splits
@@ -42,11 +51,11 @@ class Trainer:
         self._best = best
         self._run = run
         self._gauges = gauges
-        self._config, self._every = config.trainer, config.checkpoint.every
+        self._config = config.trainer
         self._epochs = config.trainer.last_epoch or math.inf
         self._total_steps = config.trainer.total_steps(splits.get("train").steps)
         with gauges.paused():
-            self._saving = Saving(run.folder, step, splits, run.callbacks, config)
+            self._saving = Saving(run.folder, step, splits, run.callbacks, config, planned)
         self._measured: dict[str, Any] = {}  # the rates and norms of the last step, if it was asked for them
         self._signal, self._signalled = 0, 0.0
 
@@ -65,7 +74,7 @@ class Trainer:
                 self._saving.inherit(extended)
             log.info(f"Carrying on from {extended.path}, with its weights and optimizer state.")
         self._progress = Progress("training", self._total_steps, run.step, run.rank == 0)
-        with run.recording(marks), on_stop_signals(self._on_signal), self._progress:
+        with run.recording(marks), on_stop_signals(self._on_signal), self._saving, self._progress:
             if run.records and not marks:
                 run.records.text(run.step, "plan", plan_text)
             run.begin("fit", run.step)
@@ -152,7 +161,7 @@ class Trainer:
         if logs:
             self._log_training()
         validates = config.val_every and at.step % config.val_every == 0
-        saves = self._every and at.step % self._every == 0
+        saves = self._saving.is_due(at.step)
         if validates or saves:
             with self._gauges.paused():
                 if (validates and self._validate()) or saves:
@@ -216,6 +225,7 @@ class Trainer:
 
     def _finish(self) -> Best:
         """Save, then run the closing validation. A resume discards that, as an unbroken run would not make it."""
+        self._saving.finish()
         path = self._save()
         self._end_if_signalled(path)
         self._audit.finish()

@@ -9,25 +9,30 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
 from torch import Tensor
 
-from trainkit.base import randomness
+from trainkit.base import memory, randomness
+from trainkit.base.world import World
 from trainkit.callback import Callback
 from trainkit.checkpoint import codec
+from trainkit.checkpoint.background import Background
 from trainkit.checkpoint.disk import DiskStore
 from trainkit.checkpoint.increments import not_finite
 from trainkit.checkpoint.manifest import name_of
+from trainkit.checkpoint.mirror import Mirror
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.checkpoint.staging import Contents, Stager
 from trainkit.checkpoint.store import Store
 from trainkit.config.changes import changes
-from trainkit.config.schema import Config, TaskConfig
+from trainkit.config.schema import CheckpointConfig, Config, TaskConfig
 from trainkit.data.sources.source import Source
 from trainkit.data.splits import Splits
 from trainkit.engine.step import Step
 from trainkit.errors import TrainkitError, listing
 from trainkit.internals.pytorch import stored_values
 from trainkit.probes.process import ProbeFailed, apart
+from trainkit.trainer.cadence import Cadence
 from trainkit.trainer.run import Position
 from trainkit.trainer.scoring import Best
 
@@ -36,12 +41,20 @@ log = logging.getLogger(__name__)
 
 class Saving:
     def __init__(
-        self, run_folder: Path, step: Step, splits: Splits, callbacks: Mapping[str, Callback], config: Config
+        self,
+        run_folder: Path,
+        step: Step,
+        splits: Splits,
+        callbacks: Mapping[str, Callback],
+        config: Config,
+        planned: int,
     ) -> None:
         engine = self._engine = step.engine
         self._state, self._world, self._splits = step.state, engine.world, splits
         self._source, self._callbacks, self._config = splits.get("train"), callbacks, config
-        self._store: Store = DiskStore(run_folder / "checkpoints", config.checkpoint.keep, engine.world)
+        store = _store(run_folder, config.checkpoint, engine.world.for_a_thread())
+        self._store = Background(store, engine.world, functools.partial(_room, planned, engine.world))
+        self._cadence, self._has_begun = Cadence(config.checkpoint.every, engine.world), False
         self._stager = Stager(self._store, engine.world)
         self._last_step: int | None = None
         # A model may start with infinities on purpose, as in a mask that is added to scores.
@@ -51,9 +64,32 @@ class Saving:
         for name, state in self._components().items():  # rather now than at the first save
             codec.encode(state, name, {})
 
+    def __enter__(self) -> None:
+        if not self._has_begun:
+            self._store.begin(None)
+        self._cadence.restart()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """An error elsewhere does not cost the save that is under way."""
+        if kind is not None and issubclass(kind, Exception):
+            with contextlib.suppress(Exception):
+                self._store.wait()
+
+    def is_due(self, step: int) -> bool:
+        """Every process asks after each step. A save that has failed meanwhile raises here."""
+        self._store.check()
+        return self._cadence.is_due(step)
+
+    def finish(self) -> None:
+        """No step follows, so from now on each call returns only when its work is on the disk and in the mirror."""
+        self._store.is_waiting = True
+        self._store.wait()
+
     def save(self, position: Position, best: Best, marks: list[int] | None) -> Path:
         if self._last_step != position.step:
             self._engine.settle()
+            if position.step == self._config.trainer.total_steps(self._source.steps):
+                self.finish()
             for name, parameter in self._state.parameters.items():
                 if _infinities(parameter) > self._infinities[name]:
                     raise not_finite(name)
@@ -70,6 +106,7 @@ class Saving:
             contents = Contents(position.step, weights, self._engine.tables.shards(), state, self._splits.encoding)
             self._store.write(self._stager.stage(contents))
             self._last_step = position.step
+            self._cadence.restart()
         return self.path_of(position.step)
 
     def path_of(self, step: int) -> Path:
@@ -107,7 +144,8 @@ class Saving:
         randomness.seed_all(self._config.seed, position.step, self._world.rank)  # for ranks and cards that are new
         if len(saved["random"]) == self._world.size:
             randomness.restore(decode(saved["random"][self._world.rank]), self._engine.devices)
-        if is_own := self._store.carry_on(checkpoint):
+        self._has_begun = True
+        if is_own := self._store.begin(checkpoint):
             self._last_step = position.step
             self._stager.carry_on(checkpoint, self._engine.tables.shards())
         if (old_best.metric, old_best.mode) == (best.metric, best.mode):
@@ -148,6 +186,18 @@ class Saving:
                 + ", or with checkpoint.extend for new data" * (how == "load")
                 + "."
             )
+
+
+def _store(run_folder: Path, config: CheckpointConfig, world: World) -> Store:
+    if config.mirror:
+        return Mirror(run_folder, config.mirror, config.keep, world)
+    return DiskStore(run_folder / "checkpoints", config.keep, world)
+
+
+def _room(planned: int, world: World) -> float:
+    """Half of this process's part of the memory that neither the plan nor anything else needs."""
+    spare = memory.limit() / world.local_size - max(planned, memory.usage()[0])
+    return min(spare, psutil.virtual_memory().available / world.local_size) / 2
 
 
 def _infinities(parameter: Tensor) -> float:

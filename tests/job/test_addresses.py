@@ -1,0 +1,82 @@
+"""Checkpoints and outputs at an address."""
+
+import io
+import os
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+import safetensors.torch
+from support import close, refusal, weights
+
+import trainkit
+
+IDS = 'model={_target_:torch.nn.Embedding,num_embeddings:"${vocab:id}",embedding_dim:1}', "task.target=y"
+IDS += "data.fields={id:{category:true},y:[y]}", "task.loss=torch.nn.MSELoss", "data.train=t.csv", "data.val=t.csv"
+
+
+@pytest.fixture
+def run(bucket):
+    Path("t.csv").write_text("id,y\n" + "".join(f"user-number-{row},{row % 2}\n" for row in range(400)))
+    trainkit.run(*IDS, "hydra.run.dir=run", f"checkpoint.mirror={bucket}/a")
+    return f"{bucket}/a"
+
+
+@pytest.mark.parametrize("inside", ["", "/checkpoints/best", "/checkpoints/step-00000002"])
+def test_predictions_go_from_a_mirror_to_an_address(bucket, run, inside, capsys):
+    words = "command=predict", "data.test=t.csv"
+    trainkit.run("from_run=run", *words, "output=p.parquet")
+    summary = trainkit.run(f"from_run={run}{inside}", *words, f"output={bucket}/out/p.parquet")
+    assert pyarrow.parquet.read_table(io.BytesIO(bucket["out/p.parquet"])) == pyarrow.parquet.read_table("p.parquet")
+    assert summary["output"] == f"{bucket}/out/p.parquet"
+    assert "transfers" not in capsys.readouterr().out
+    assert not os.listdir(Path(os.environ["XDG_CACHE_HOME"], "trainkit/transfers"))
+
+
+def test_an_export_at_an_address_starts_a_run_with_its_vocabularies(bucket, run):
+    trainkit.run("from_run=run", "command=export", f"output={bucket}/out/m.safetensors")
+    assert bucket.keys("out/") == ["m.inputs.json", "m.safetensors", "m.vocabularies.json"]
+    close(safetensors.torch.load(bucket["out/m.safetensors"]), weights("run"), 0)
+    Path("t.csv").write_text("id,y\nuser-number-3,1\n")
+    started = trainkit.run(*IDS, f"checkpoint.weights={bucket}/out/m.safetensors", "trainer.max_steps=0")
+    close(weights(started), weights("run"), 0)
+
+
+def test_an_export_that_cannot_be_sent_whole_leaves_the_last_one(bucket, run):
+    for name in ("m.safetensors", "m.vocabularies.json"):
+        bucket[f"out/{name}"] = b"old"
+    bucket.server.misbehave(denied="vocabularies")
+    assert "cannot write" in refusal("from_run=run", "command=export", f"output={bucket}/out/m.safetensors")
+    bucket.server.misbehave()
+    assert [bucket[f"out/{key}"] for key in bucket.keys("out/")] == [b"old", b"old"]
+
+
+def test_a_run_is_extended_from_its_mirror(run):
+    words = "from_run=run", "checkpoint.mirror=null"
+    expected = weights(trainkit.run(*words, "checkpoint.extend=run"))
+    close(weights(trainkit.run(*words, f"checkpoint.extend={run}")), expected, 0)
+
+
+def test_a_missing_run_is_named(bucket):
+    assert f"{bucket}/none does not exist" in refusal(
+        f"checkpoint.load={bucket}/none", "command=export", "output=m.safetensors"
+    )
+
+
+@pytest.mark.parametrize("key", ["hydra.run.dir", "data.cache"])
+def test_an_address_for_a_local_folder_is_refused(key):
+    assert f"{key}=memory://a/b is an address" in refusal(*IDS, f"{key}=memory://a/b")
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize("address", ["memory://me:passw0rd@host/a", "memory://host/a?X-Amz-Signature=passw0rd"])
+@pytest.mark.parametrize("key", ["checkpoint.mirror", "data.train", "from_run"])
+def test_credentials_in_an_address_are_refused_before_anything_is_written(key, address):
+    message = refusal(*IDS, f"{key}='{address}'")
+    assert "credentials" in message
+    assert "passw0rd" not in message
+    assert not os.listdir()
+
+
+def test_an_unknown_kind_of_address_is_refused():
+    assert "cannot open nowhere://a" in refusal(*IDS, "checkpoint.mirror=nowhere://a")

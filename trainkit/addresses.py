@@ -1,0 +1,138 @@
+"""Files at an fsspec address, such as s3://bucket/key. Passing faults are retried, and lasting ones are named."""
+
+import copy
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trainkit.errors import TrainkitError, one_line
+
+T = TypeVar("T")
+_PAUSES = 0.2, 1.0, 3.0  # seconds between attempts, in each of which the client may retry by itself
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_OBJECT_STORES = {*_EXTRAS, "az", "abfs", "memory"}  # where a file appears only once it is whole
+
+
+def is_address(path: object) -> bool:
+    return isinstance(path, str) and bool(re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*(::.*)?://", path))
+
+
+class Missing(TrainkitError):
+    """There is no such file or bucket."""
+
+
+class Address:
+    def __init__(self, text: str, key: str) -> None:
+        """`key` is the setting that gave it, for messages. A local path is an address too."""
+        self.text, self.key = text.rstrip("/"), key
+        self.protocol = text.partition("://")[0] if is_address(text) else "file"
+        self._clients: dict[int, Any] = {}  # by process, since a client does not survive a fork
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_clients": {}}
+
+    def at(self, text: str) -> "Address":
+        """Another address on the same storage, which shares this one's connections."""
+        other = copy.copy(self)
+        other.text, other._clients = text, self._clients
+        return other
+
+    def __truediv__(self, name: str) -> "Address":
+        return self.at(f"{self.text}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self.text.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Address":
+        return self.at(self.text.rpartition("/")[0])
+
+    @property
+    def is_object_store(self) -> bool:
+        return self.protocol in _OBJECT_STORES
+
+    def _client(self) -> Any:
+        if os.getpid() not in self._clients:
+            import fsspec
+
+            options = {"auto_mkdir": True} if self.protocol == "file" else {"use_listings_cache": False}
+            try:
+                self._clients[os.getpid()] = fsspec.url_to_fs(self.text, skip_instance_cache=True, **options)[0]
+            except (ImportError, ValueError) as error:
+                extra = _EXTRAS.get(self.protocol)
+                fix = f'Install the extra: pip install ".[{extra}]".' if extra else "Give one that fsspec can open."
+                raise TrainkitError(f"{self.key}: cannot open {self} ({one_line(error)}). {fix}") from None
+        return self._clients[os.getpid()]
+
+    def attempt(self, verb: str, action: Callable[[Any, str], T]) -> T:
+        """Call `action(file system, path)` until it works, or fails for good."""
+        client = self._client()
+        for pause in (*_PAUSES, None):
+            try:
+                return action(client, self.text)
+            except FileNotFoundError as error:
+                raise Missing(f"{self.key}: cannot {verb} {self}: {_reason(error)}. Check the address.") from None
+            except Exception as error:  # each client has its own kinds
+                is_denied = isinstance(error, PermissionError) or "Credential" in type(error).__name__
+                if is_denied or pause is None:
+                    fix = "the credentials and their rights" if is_denied else "the network, and the storage's endpoint"
+                    raise TrainkitError(f"{self.key}: cannot {verb} {self}: {_reason(error)}. Check {fix}.") from None
+                time.sleep(pause)
+        raise AssertionError
+
+    def files(self) -> dict[str, dict[str, Any]]:
+        """fsspec's details of each file below this folder, by its path from here. A file itself is under ""."""
+
+        import fsspec
+
+        def find(client: Any, path: str) -> dict[str, dict[str, Any]]:
+            root = fsspec.core.strip_protocol(path)
+            found = client.find(path, detail=True).items()
+            return {name.removeprefix(root).lstrip("/"): each for name, each in found if each["type"] == "file"}
+
+        try:
+            return self.attempt("list", find)
+        except Missing:
+            return {}
+
+    def read(self, start: int | None = None, stop: int | None = None) -> bytes:
+        return self.attempt("read", lambda client, path: client.cat_file(path, start=start, end=stop))
+
+    def read_if_there(self) -> bytes | None:
+        try:
+            return self.read()
+        except Missing:
+            return None
+
+    def write(self, contents: bytes) -> None:
+        self.attempt("write", lambda client, path: client.pipe_file(path, contents))
+
+    def download(self, file: Path) -> None:
+        self.attempt("download", lambda client, path: client.get_file(path, str(file)))
+
+    def upload(self, file: Path) -> None:
+        self.attempt("write", lambda client, path: client.put_file(str(file), path))
+
+    def remove(self) -> None:
+        try:
+            self.attempt("remove", lambda client, path: client.rm_file(path))
+        except Missing:
+            return
+
+    def rename(self, other: "Address") -> None:
+        if self.is_object_store:  # in two steps, each of which can be tried again
+            other.attempt("write", lambda client, path: client.cp_file(self.text, path))
+            self.remove()
+        else:
+            other.attempt("write", lambda client, path: client.mv(self.text, path))
+
+
+def _reason(error: Exception) -> str:
+    return one_line(error)[:300]
