@@ -7,6 +7,7 @@ import socket
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from trainkit import redaction
 from trainkit.addresses import Address, is_address
@@ -31,14 +32,17 @@ def localized(config: Config, run_folder: Path, world: World) -> Iterator[Config
         for name in (name for name in ("load", "weights", "extend") if is_address(getattr(start, name))):
             address = Address(getattr(start, name), f"checkpoint.{name}")
             is_mirror = name == "load" and config.command == "train" and str(address) == str(start.mirror).rstrip("/")
-            start = replace(start, **{name: "auto" if is_mirror else _fetched(address, world, stack)})
+            local: dict[str, Any] = {name: "auto" if is_mirror else _fetched(address, world, stack)}
+            start = replace(start, **local)
         if start.mirror and (config.command == "train" or start.load == "auto"):
             load = from_mirror.resume_from(Address(start.mirror, mirror.KEY), run_folder, start.load, world)
             start = replace(start, load=load)
-        output = config.output
+        export, output = config.export, config.output
+        if is_address(export.since):
+            export = replace(export, since=_fetched(Address(str(export.since), "export.since"), world, stack))
         if output and is_address(output) and config.command in ("predict", "export", "convert"):
             output = stack.enter_context(_sent_afterwards(Address(output, "output"), config, world))
-        yield replace(config, checkpoint=start, output=output)
+        yield replace(config, checkpoint=start, export=export, output=output)
 
 
 def _fetched(address: Address, world: World, stack: contextlib.ExitStack) -> str:

@@ -36,6 +36,7 @@ class TablesConfig:
     lr: NotNegative = 0.02
     init_scale: NotNegative | None = None
     cache: Literal["auto", 0] | Bytes = "auto"
+    dtype: Literal["bf16"] | None = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,7 @@ class PredictConfig:
 @dataclass(frozen=True)
 class ExportConfig:
     format: Literal["safetensors", "pretrained", "adapter"] = "safetensors"
+    since: str | None = None
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ class Claim:
 def _chosen(value: Any) -> Any:
     """Settings without their defaults, so that a new key changes no trial, and without values from the environment."""
     if dataclasses.is_dataclass(value):
-        own, default = vars(value), vars(type(value)())  # type: ignore[operator]
+        kind: Any = type(value)
+        own, default = vars(value), vars(kind())
         return {name: _chosen(each) for name, each in own.items() if each != default[name]}
     if isinstance(value, dict):
         return {str(name): _chosen(each) for name, each in value.items()}
