@@ -98,7 +98,9 @@ def survey(
     if simulated := simulate.devices or _count_named(placement, "sim"):
         from trainkit import sim
 
-        sim.start(simulated, simulate.memory, strict)
+        sim.start(simulated, simulate.memory, strict, simulate.rates)
+    elif simulate.rates:
+        raise TrainkitError("simulate.rates times simulated cards, and there are none. Set simulate.devices too.")
     kinds = {_parts(name)[0] for name in {"default": "auto", **placement}.values()}
     if not simulate.devices and kinds <= {"cpu", "sim"} and parallel.mode != "dp":
         return Machine("cpu", 0, (), simulate)
@@ -127,8 +129,8 @@ def survey(
 
 def for_planning(placement: Mapping[str, str], simulate: SimulateConfig) -> SimulateConfig:
     """Settings that simulate the cards which the placement names and this machine lacks."""
-    wanted = _count_named(placement, "cuda", "gpu") or int(bool(simulate.memory))
-    if simulate.devices or not wanted or (wanted <= _real_accelerators()[1] and not simulator()):
+    wanted = _count_named(placement, "cuda", "gpu") or int(bool(simulate.memory or simulate.rates))
+    if simulate.devices or not wanted or (wanted <= _real_accelerators()[1] and not (simulator() or simulate.rates)):
         return simulate
     log.info(f"Planning for simulated cards, as with simulate.devices={wanted}.")
     return replace(simulate, devices=wanted)

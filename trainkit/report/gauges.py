@@ -1,9 +1,10 @@
 """Time, memory and traffic of the training steps, leaving out start-up, validation and saving."""
 
 import contextlib
-from collections import Counter
+import logging
 from collections.abc import Iterator, Sequence
 from time import perf_counter
+from typing import Any
 
 import torch
 
@@ -13,13 +14,15 @@ from trainkit.errors import size
 from trainkit.report.summary import Summary
 from trainkit.report.text import rate
 
+log = logging.getLogger(__name__)
+
 
 class Gauges:
     def __init__(self, used: Sequence[torch.device], watch: memory.PeakWatch) -> None:
         self.accelerators = [device for device in used if device != devices.CPU]
         self.watch = watch
-        self._counters = devices.simulator().counters if any(device.type == "sim" for device in used) else None
-        self._outside = Counter(self._transfers())
+        self._simulator = devices.simulator() if any(device.type == "sim" for device in used) else None
+        self._outside = self._simulated()  # what the steps did not cause
         self.restart()
 
     def restart(self) -> None:
@@ -27,17 +30,22 @@ class Gauges:
         self._origin = perf_counter()
         self._last = 0.0, 0, 0.0
 
-    def _transfers(self) -> dict[str, int]:
-        return self._counters.transfers() if self._counters else {}
+    def _simulated(self) -> dict[str, Any]:
+        """The simulator's counts of transfers so far, and its time if it has a clock."""
+        if self._simulator is None:
+            return {}
+        clock = self._simulator.clock
+        return self._simulator.counters.transfers() | ({"seconds": clock.end()} if clock.rates else {})
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        start, before = perf_counter(), self._transfers()
+        start, before = perf_counter(), self._simulated()
         try:
             yield
         finally:
             self._origin += perf_counter() - start
-            self._outside.update({name: count - before[name] for name, count in self._transfers().items()})
+            for name, count in self._simulated().items():
+                self._outside[name] += count - before[name]
 
     def read(self) -> tuple[dict[str, float], str]:
         """Values since the last reading, and the same in words."""
@@ -64,6 +72,9 @@ class Gauges:
             {"cpu": self.watch.peak(), **{str(each): devices.peak_bytes(each) for each in self.accelerators}}
         ):
             peaks |= {name: max(count, peaks.get(name, 0)) for name, count in own.items()}
-        transfers = {name: count - self._outside[name] for name, count in self._transfers().items()}
+        transfers = {name: count - self._outside[name] for name, count in self._simulated().items()}
         summary: Summary = {"samples_per_second": speed, "processes": world.size, "peak_bytes": peaks}
+        if "seconds" in transfers:
+            summary["simulated_seconds"] = seconds = max(world.gather(transfers.pop("seconds")))
+            log.info(f"Simulated time: {seconds:.4g} s. It shows the shape of the schedule, not the speed of a card.")
         return summary | {"transfers": transfers} if transfers else summary

@@ -1,4 +1,4 @@
-"""Simulated accelerators, `sim:N`: real numbers, CUDA's device errors, a memory limit and counters.
+"""Simulated accelerators, `sim:N`: real numbers, CUDA's device errors, a memory limit, counters and a clock.
 
 A simulated tensor is a plain tensor of torch's spare backend, whose storage points at CPU bytes. The backend
 rests on private torch interfaces, stays for the life of the process, and takes the place of a real
@@ -9,17 +9,19 @@ import gc
 
 import torch
 
+from trainkit.config.schema import RatesConfig
 from trainkit.errors import TrainkitError
 from trainkit.sim import backend, streams
+from trainkit.sim.clock import clock
 from trainkit.sim.counters import counters
 from trainkit.sim.kernel import as_one_kernel, for_interpreter
 from trainkit.sim.link import register
 from trainkit.sim.streams import pinned_like
 
-__all__ = ["as_one_kernel", "counters", "for_interpreter", "pinned_like", "register", "start"]
+__all__ = ["as_one_kernel", "clock", "counters", "for_interpreter", "pinned_like", "register", "start"]
 
 
-def start(count: int, memory: int | None = None, strict: bool | None = None) -> None:
+def start(count: int, memory: int | None = None, strict: bool | None = None, rates: RatesConfig | None = None) -> None:
     """Offer `count` devices of `memory` bytes each, with all counters at zero. `strict=None` leaves that as it is."""
     if torch.cuda.is_initialized():
         raise TrainkitError(
@@ -31,5 +33,6 @@ def start(count: int, memory: int | None = None, strict: bool | None = None) -> 
         gc.collect()  # an earlier run's tensors
     streams.reset()
     counters.reset(count, memory)
+    clock.reset(rates)
     if strict is not None:
         counters.strict = strict

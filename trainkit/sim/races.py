@@ -9,16 +9,16 @@ from torch import Tensor
 _moments = itertools.count()
 
 
-class Timeline:
-    """One stream's work."""
+class Order:
+    """What one stream's work is known to come after."""
 
     def __init__(self) -> None:
-        self._has_seen: dict[Timeline, int] = {}  # the moment up to which it has waited for each of the others
+        self._has_seen: dict[Order, int] = {}  # the moment up to which it has waited for each of the others
 
-    def now(self) -> dict["Timeline", int]:
+    def now(self) -> dict["Order", int]:
         return self._has_seen | {self: next(_moments)}
 
-    def wait_for(self, moments: dict["Timeline", int]) -> None:
+    def wait_for(self, moments: dict["Order", int]) -> None:
         for other, moment in moments.items():
             self._has_seen[other] = max(moment, self._has_seen.get(other, -1))
 

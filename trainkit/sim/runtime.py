@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from trainkit.sim import generators, races, streams
+from trainkit.sim.clock import clock
 from trainkit.sim.counters import counters
 
 _thread = threading.local()
@@ -56,51 +57,63 @@ def _is_in_bad_fork() -> bool:
 
 
 def synchronize(where: Any = None) -> None:
+    card = indexed("sim" if where is None else where).index
     counters.syncs += 1
-    streams.wait(indexed("sim" if where is None else where).index)
+    streams.wait(card)
+    clock.wait(moment for timeline, moment in clock.free_at.items() if getattr(timeline, "card", None) == card)
 
 
 class Event:
     def __init__(self, stream: "Stream") -> None:
-        self._card, self._moment, self.follows = stream.card, streams.now(), stream.timeline.now()
+        self._card, self._ticket = stream.card, streams.now()
+        self.follows, self.time = stream.order.now(), clock.free_at[stream]
 
     def synchronize(self) -> None:
-        streams.wait(self._card, self._moment)
+        streams.wait(self._card, self._ticket)
+        clock.wait([self.time])
 
 
 class Stream:
     def __init__(self, where: Any) -> None:
-        self.card, self.timeline = indexed(where).index, races.Timeline()
+        self.card, self.order = indexed(where).index, races.Order()
 
     def record_event(self) -> Event:
         return Event(self)
 
     def wait_event(self, event: Event) -> None:
-        self.timeline.wait_for(event.follows)
+        self.order.wait_for(event.follows)
+        clock.hold(self, event.time)
 
     def wait_stream(self, other: "Stream") -> None:
         self.wait_event(other.record_event())
 
     def synchronize(self) -> None:
-        synchronize(self.card)
+        counters.syncs += 1
+        self.record_event().synchronize()
 
 
 _default_stream = functools.cache(Stream)
 
 
+def _chosen_streams() -> dict[int, Stream | None]:
+    """This thread's current stream on each card, where that is not the default one."""
+    return vars(_thread).setdefault("streams", {})
+
+
 def current_stream(where: Any = None) -> Stream:
-    card, chosen = indexed("sim" if where is None else where).index, getattr(_thread, "stream", None)
-    return chosen if chosen and chosen.card == card else _default_stream(card)
+    card = indexed("sim" if where is None else where).index
+    return _chosen_streams().get(card) or _default_stream(card)
 
 
 @contextlib.contextmanager
 def stream(chosen: Stream) -> Iterator[None]:
-    previous, _thread.stream = getattr(_thread, "stream", None), chosen
+    current = _chosen_streams()
+    previous, current[chosen.card] = current.get(chosen.card), chosen
     counters.has_side_streams = True
     try:
         yield
     finally:
-        _thread.stream = previous
+        current[chosen.card] = previous
 
 
 def max_memory_allocated(where: Any = "sim") -> int:
