@@ -74,6 +74,7 @@ def main():
                 if arguments.verbose or verdict.result != "equal":
                     _show(name, layout, *verdict)
 
+    gc.unfreeze()
     total = sum(counts.values(), Counter())
     rows = [[name, *(str(row[result]) for result in trial.RESULTS)] for name, row in (counts | {"all": total}).items()]
     print(f"\n{len(names) - without_toy} models; {without_toy} more do not shrink to a toy that trains.")

@@ -8,14 +8,12 @@ _CARDS = "simulate.devices=2", "simulate.strict=true", "placement.default=cuda:0
 _HALVES = "trainer.micro_batches=2"
 
 
-def _blocks(model):
-    """The items of the model's outermost ModuleLists."""
+def _blocks(module, path=""):
+    """The outermost layers that the model keeps in ModuleLists."""
     found = []
-    for path, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and not any(
-            path.startswith(f"{block}.") or path == block for block in found
-        ):
-            found += [f"{path}.{index}" for index in range(len(module))]
+    for name, child in module.named_children():
+        is_layer = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
+        found += [f"{path}{name}"] if is_layer else _blocks(child, f"{path}{name}.")
     return found
 
 

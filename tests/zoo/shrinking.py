@@ -13,7 +13,8 @@ _SMALL_VALUES = [
         WIDTH,
         """hidden_size d_model n_embd embed_dim embedding_size embedding_dim word_embed_proj_dim emb_dim dim d_embed
         pooler_hidden_size pooler_output_size pooler_fc_size lru_width attention_hidden_size projection_dim
-        input_embedding_size output_embedding_size cross_attention_hidden_size entity_emb_size""",
+        input_embedding_size output_embedding_size cross_attention_hidden_size entity_emb_size
+        shape_embed_dim pronunciation_embed_dim""",
     ),
     (
         48,
@@ -41,16 +42,17 @@ _SMALL_VALUES = [
     (HEAD_WIDTH // 2, "rotary_dim qk_rope_head_dim qk_nope_head_dim hidden_size_per_layer_input"),
     (8, "state_size mamba_d_state ssm_state_size chunk_size mamba_chunk_size attention_window"),
     (4, "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads"),
-    (2, "num_experts_per_tok moe_topk moe_k top_k_experts"),
-    (1, "n_group n_groups topk_group first_k_dense_replace mamba_n_groups"),
+    (2, "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts"),
+    (1, "n_group n_groups num_groups n_shared_experts topk_group first_k_dense_replace mamba_n_groups"),
     (0, "num_kv_shared_layers"),
     (64, "max_position_embeddings n_positions max_seq_len"),
     (IMAGE_SIDE, "image_size"),
     (VOCABULARY, "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size entity_vocab_size"),
-    (VOCABULARY, "vocab_size_per_layer_input"),
+    (VOCABULARY, "vocab_size_per_layer_input shape_vocab_size pronunciation_vocab_size"),
 ]
 _SMALL = {name: value for value, names in _SMALL_VALUES for name in names.split()}
 _NEEDED_IF_UNSET = {"num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "num_experts", "head_dim"}
+_NEEDED_IF_UNSET |= {"n_shared_experts", "vocab_size"}
 _STAGE_WIDTHS = {"hidden_sizes", "embed_dims", "embed_dim", "neck_hidden_sizes"}
 
 
@@ -83,17 +85,21 @@ def _changes(config, shrink):
 
 def _small_value(config, name, value):
     """The value to give one setting, or None to leave it."""
+    if name == "head_dim" and "qk_rope_head_dim" in vars(config):  # there, it is the width of the rotary part
+        return _SMALL["qk_rope_head_dim"]
     if name in _SMALL and (type(value) is int or (value is None and name in _NEEDED_IF_UNSET)):
         return _SMALL[name]
     if type(value) is float and ("drop" in name or "jitter" in name):
         return 0.0
     if name.endswith(("_token_id", "_token_index")):
         is_needed = value is None and name == "pad_token_id"
-        return 1 if is_needed or isinstance(value, list) or (value or 0) >= VOCABULARY else None
+        return 1 if is_needed or isinstance(value, list | tuple) or (value or 0) >= VOCABULARY else None
     if not isinstance(value, list | tuple) or not value:
         return None
     if name == "depths":
         return type(value)([1] * len(value))
+    if name == "num_heads":
+        return type(value)([HEADS] * len(value))
     if name in _STAGE_WIDTHS:
         return type(value)([width // 4 if width % 32 == 0 else width for width in value])
     if name.endswith("layer_types") or (_is_per_layer(config, name) and "num_hidden_layers" in vars(config)):

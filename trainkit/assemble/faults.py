@@ -52,6 +52,12 @@ def explained(
             outside = inputs[(inputs < 0) | (inputs >= module.num_embeddings)]
             if len(outside):
                 raise TrainkitError(outside_message(path or "", int(outside[0]), module.num_embeddings)) from None
+        if config.parallel.pipeline and "modified by an inplace operation" in str(error):
+            raise TrainkitError(
+                f"parallel.pipeline=true: {one_line(error)[:300]}. In a pipeline, a forward pass runs before earlier "
+                "backward passes, so it must not change a weight or buffer that they need. Change a copy, or set "
+                "parallel.pipeline=false."
+            ) from error
         pattern = next((pattern for pattern in _ADVICE if re.search(pattern, str(error))), None)
         if pattern is None:
             raise

@@ -7,18 +7,18 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainkit.base import mapped
 from trainkit.base.nested import map_tensors, tensors
 from trainkit.base.wrappers import Call, Level, Wrapper, has_forward, wrap
 from trainkit.internals import pytorch
 from trainkit.offload import saved
 from trainkit.offload.fetching import Fetcher
+from trainkit.offload.gradients import GradientSender
 from trainkit.plan.inventory import Inventory
 from trainkit.plan.offload import early_bytes
 
@@ -27,33 +27,28 @@ _IN_PLACE = {"clone", "embedding", "_embedding_bag", "_embedding_bag_forward_onl
 
 
 @contextlib.contextmanager
-def lent(inventory: Inventory, paths: Iterable[str], recomputed: Iterable[str]) -> Iterator[None]:
-    """Inside, the modules at `paths` compute with temporary copies of their weights on the card."""
+def lent(
+    inventory: Inventory,
+    paths: Iterable[str],
+    recomputed: Iterable[str],
+    in_transit: Mapping[torch.device, int] | None = None,
+) -> Iterator[None]:
+    """Inside, the modules at `paths` compute with temporary copies of their weights on the card.
+
+    Their gradients go to host memory, in the background as far as `in_transit` gives a card room for them.
+    """
     modules = dict.fromkeys(inventory.modules[path] for path in paths)
     weights = {each for module in modules for each in module.parameters(recurse=False)}
     lender, run_twice = _Lender(weights), {inventory.modules[path] for path in recomputed}
+    sender = GradientSender(in_transit or {})
     with contextlib.ExitStack() as stack:
         for module in (each for each in modules if has_forward(each) and weights.intersection(each.parameters())):
             stack.callback(wrap(module, _Borrow(lender)))
             if module in run_twice:
                 stack.callback(wrap(module, _BorrowAgain(lender)))
         for weight in (each for each in weights if each.requires_grad):
-            stack.enter_context(weight.register_post_accumulate_grad_hook(_GradientHome()))
+            stack.enter_context(sender.serving(weight))
         yield
-
-
-class _GradientHome:
-    """Moves a weight's finished gradient to host memory, where later micro-batches add to it."""
-
-    _home: Tensor | None = None
-
-    def __call__(self, weight: Tensor) -> None:
-        grad = weight.grad
-        if grad is None or grad.is_cpu or grad.is_sparse or grad.requires_grad or mapped.is_mapped(grad):
-            return
-        if self._home is None or pytorch.has_aliases(self._home):  # someone has kept the last gradient
-            self._home = mapped.zeros_like(grad, grad.device)
-        weight.grad = self._home.copy_(grad).detach()
 
 
 class _Borrow(Wrapper):

@@ -75,6 +75,6 @@ class Copies:
         changed = {}
         for copy in list(self._copies.values()):
             if copy.version != version(copy.tensor) and (original := copy.original()) is not None:
-                changed[id(copy.tensor)] = original.copy_(copy.tensor)
+                changed[id(copy.tensor)] = original.copy_(self.transfer(copy.tensor, original.device))
                 copy.original_version, copy.version = version(original), version(copy.tensor)
         return changed

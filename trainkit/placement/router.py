@@ -16,10 +16,11 @@ from trainkit.base.nested import map_tensors, nbytes, tensors
 from trainkit.base.transfers import CARDS
 from trainkit.internals import pytorch
 from trainkit.placement import recurrent, ties
-from trainkit.placement.copies import Copies
+from trainkit.placement.copies import Copies, transfer
 from trainkit.placement.move import PLACED
 
 _CROSS_BY_THEMSELVES = {"to", "copy_", "type_as", "expand_as", "view_as", "reshape_as", "__set__"}
+_OWN_MOVES = {"to", "type_as", "tensor", "as_tensor"}
 _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "pow", "where", "masked_fill", "cat", "concat", "stack", "lerp"),
     *(f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "div", "pow") for side in ("", "r")),
@@ -95,6 +96,15 @@ class Router(TorchFunctionMode):
     def paused(self) -> contextlib.AbstractContextManager[None]:
         return self.running(Frame.on(self.latest), checked=False)
 
+    @contextlib.contextmanager
+    def copying_with(self, other: ties.Transfer) -> Iterator[None]:
+        """Inside, this function makes all copies between devices, also those that the model's own code asks for."""
+        self.copies.transfer = other
+        try:
+            yield
+        finally:
+            self.copies.transfer = transfer
+
     def check(self, checked: bool) -> None:
         self.frames[-1].checked = checked
         self._refresh()
@@ -111,9 +121,29 @@ class Router(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("backward", "grad"):
             return self._differentiate(func, args, kwargs or {})
+        if name in _OWN_MOVES and self.frames and self.copies.transfer is not transfer:
+            moved = self._make_own_move(func, name, args, kwargs or {})
+            if moved is not None:
+                return moved
         if name == "__get__" or name in _CROSS_BY_THEMSELVES or not self.frames:
             return func(*args, **kwargs or {})
         return self.call(self.frames[-1], func, name, args, kwargs or {})
+
+    def _make_own_move(self, func: Callable[..., Tensor], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Do an `x.to(card)` or `torch.tensor(x, device=card)` without waiting. Returns None for any other call."""
+        card = _card_asked_for(args[1:], kwargs)
+        if card is None or not args:
+            return None
+        if name in ("tensor", "as_tensor"):
+            if tensors(args) or kwargs.get("requires_grad"):
+                return None
+            self.frames[-1].mixed = True
+            return self.copies.transfer(func(*args, **kwargs | {"device": CPU}), card)
+        source = args[0]
+        if source.device == card or source.is_meta or (source.is_cpu and not _is_compact(source)):
+            return None
+        self.frames[-1].mixed = True
+        return func(self.copies.transfer(source, card), *args[1:], **kwargs)
 
     def _differentiate(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a backward pass with the router back on, since checkpointed modules run again inside it."""
@@ -186,6 +216,19 @@ class Router(TorchFunctionMode):
         # Work falls back to the host only if all that it needs is there already.
         places = [each.device for each in operands if not each.is_cpu or cost(CPU)[0] == 0]
         return min(places, key=cost)
+
+
+def _card_asked_for(args: Any, kwargs: dict[str, Any]) -> torch.device | None:
+    named = kwargs.get("device", args[0] if args else None)
+    if not isinstance(named, Tensor | torch.device | str):
+        return None
+    device = named.device if isinstance(named, Tensor) else torch.device(named)
+    return device if device.type in CARDS and device.index is not None else None
+
+
+def _is_compact(tensor: Tensor) -> bool:
+    """Whether a copy through pinned memory has the strides that `to` would give it."""
+    return tensor.layout == torch.strided and tensor.is_contiguous()
 
 
 def _is_in_place(name: str) -> bool:

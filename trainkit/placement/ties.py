@@ -30,7 +30,7 @@ class KeptReplicas:
     active: "KeptReplicas | None" = None
 
     def __init__(self) -> None:
-        self.is_collecting = False  # whether the trainer's own backward pass is running
+        self.collecting = False  # whether the trainer's own backward pass is running
         self._replicas: dict[tuple[Tensor, torch.device], _Replica] = {}
 
     @contextlib.contextmanager
@@ -55,7 +55,7 @@ class KeptReplicas:
 
     def collect(self, parameter: Tensor, grad: Tensor) -> bool:
         """Keep a replica's gradient for the end of the step, unless someone wants to see it now."""
-        if not self.is_collecting or not pytorch.is_whole_backward() or grad.is_sparse:
+        if not self.collecting or not pytorch.is_whole_backward() or grad.is_sparse:
             return False
         replica = self._replicas[parameter, grad.device]
         replica.grad = grad.clone() if replica.grad is None else replica.grad.add_(grad)

@@ -1,7 +1,9 @@
-"""`auto`: one accelerator if training fits there, else as few as it takes, cut between blocks."""
+"""`auto`: one accelerator if training fits there, else as few as it takes. A pipeline gets all, with equal work."""
 
 import bisect
 import functools
+import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -15,7 +17,9 @@ from trainkit.plan.costs import Costs
 
 _LOADS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.96)  # of a device's memory; the lowest that works balances best
 _SPLIT = "too large for one device, so split between blocks"
+_BISECTIONS = 12
 Choices = dict[str, Choice]
+InFlight = Mapping[torch.device, int] | None
 
 
 def complete(
@@ -33,6 +37,7 @@ def complete(
 class _Planner:
     def __init__(self, costs: Costs, accelerators: tuple[torch.device, ...], room: float) -> None:
         self.costs, self.inventory, self.accelerators, self.room = costs, costs.inventory, accelerators, room
+        self._is_pipelined = costs.passes.is_pipelined and len(accelerators) > 1
 
     def solve(self, decided: Choices) -> Choices:
         tables = [
@@ -45,6 +50,8 @@ class _Planner:
         while tables and self.costs.training_bytes(tables[:1]) > self.room * _LOADS[-1]:
             decided = self._to_host(decided, tables.pop(0), "more than a device holds")
         while True:
+            if self._is_pipelined and (balanced := self._balance(decided)):
+                return balanced
             on_first = Choice(self.accelerators[0], "auto: training fits on one device", by="auto")
             whole = self._placed(decided, self.inventory.modules, on_first)
             if self._fits(whole, _LOADS[-1]):
@@ -56,6 +63,31 @@ class _Planner:
             if not tables:
                 return self._fill(decided, (*self.accelerators, CPU), _LOADS[-1]) or whole
             decided = self._to_host(decided, tables.pop(0), "which the devices cannot spare")
+
+    def _balance(self, decided: Choices) -> Choices | None:
+        """Cut the blocks into stages that fit their cards, so that the slowest is as quick as it can be."""
+        too_little, enough = 0.0, self.costs.work(self.inventory.modules) * (1 + 1e-9)
+        best = self._stages(decided, enough)
+        for _ in range(_BISECTIONS if best else 0):
+            limit = (too_little + enough) / 2
+            if stages := self._stages(decided, limit):
+                best, enough = stages, limit
+            else:
+                too_little = limit
+        return best
+
+    def _stages(self, decided: Choices, limit: float) -> Choices | None:
+        """Give each card in turn as many blocks as fit in its memory and in `limit` of work."""
+        blocks = [[path for path in block if path not in decided] for block in self._blocks]
+        for place, card in enumerate(self.accelerators):
+            choice = Choice(card, "auto: a stage of the pipeline, balanced by work", by="auto")
+            in_flight = {card: min(len(self.accelerators) - place, self.costs.passes.micro_batches)}
+            given = self.costs.work([path for path, earlier in decided.items() if earlier.device == card])
+            count = bisect.bisect_right(list(itertools.accumulate(map(self.costs.work, blocks))), limit - given)
+            if not self._fits(self._placed(decided, _joined(blocks[:count]), choice), _LOADS[-1], in_flight):
+                count = self._most_that_fit(decided, blocks[:count], choice, _LOADS[-1], in_flight)
+            decided, blocks = self._placed(decided, _joined(blocks[:count]), choice), blocks[count:]
+        return None if _joined(blocks) else decided
 
     def _to_host(self, decided: Choices, table: str, why: str) -> Choices:
         reason = f"auto: this table trains in {size(self.costs.training_bytes([table]))}, {why}"
@@ -77,9 +109,11 @@ class _Planner:
                 return decided
         return None
 
-    def _most_that_fit(self, decided: Choices, blocks: list[list[str]], choice: Choice, load: float) -> int:
+    def _most_that_fit(
+        self, decided: Choices, blocks: list[list[str]], choice: Choice, load: float, in_flight: InFlight = None
+    ) -> int:
         def overflows(count: int) -> bool:
-            return not self._fits(self._placed(decided, _joined(blocks[:count]), choice), load)
+            return not self._fits(self._placed(decided, _joined(blocks[:count]), choice), load, in_flight)
 
         return bisect.bisect_left(range(1, len(blocks) + 1), True, key=overflows)
 
@@ -92,9 +126,13 @@ class _Planner:
     def _blocks_of(self, path: str, starts: Mapping[str, int]) -> Iterator[list[str]]:
         """Groups of modules to keep on one device: the layers of a stack, unless even one is too large."""
         modules, subtree = self.inventory.modules, self.inventory.tree.subtree(path)
-        is_layer = bool(path) and isinstance(modules[parent(path)], nn.ModuleList)
+        stacks = (nn.ModuleList, nn.Sequential) if self._is_pipelined else nn.ModuleList
+        is_layer = bool(path) and isinstance(modules[parent(path)], stacks)
         has_stack = any(isinstance(modules[each], nn.ModuleList | nn.Sequential) for each in subtree)
         is_large = self.costs.training_bytes(subtree) > self.room / (2 if is_layer else 8)
+        if self._is_pipelined:
+            stage = self.costs.work(modules) / len(self.accelerators)
+            is_large |= self.costs.work(subtree) > stage / (1 if is_layer else 2)
         if len(subtree) == 1 or not (is_large or not path or (has_stack and not is_layer)):
             yield subtree
             return
@@ -102,16 +140,29 @@ class _Planner:
         for child in sorted(self.inventory.tree.children[path], key=lambda child: starts.get(child, len(modules))):
             yield from self._blocks_of(child, starts)
 
+    @functools.cached_property
+    def _bonds(self) -> list[tuple[list[str], str]]:
+        """A replica costs memory, so only a pipeline puts ties apart, and only those that can have one."""
+
+        def can_part(path: str) -> bool:
+            return self._is_pipelined and path not in self.costs.tables and self.costs.offload.get(path) != "weights"
+
+        ties = [(paths, "are tied") for paths in self.inventory.ties.values() if not can_part(paths[0])]
+        return [*self.inventory.bonds, *ties]
+
     def _placed(self, decided: Choices, paths: Iterable[str], choice: Choice) -> Choices:
         added = {path: choice for path in paths if path not in decided}
-        for bonded, why in [*self.inventory.bonds, *((tied, "are tied") for tied in self.inventory.ties.values())]:
+        for bonded, why in self._bonds:
             if leader := next((path for path in bonded if path in added), None):
                 for path in bonded:
                     added.setdefault(path, Choice(choice.device, f"auto: it and {leader} {why}", by="auto"))
         return added | decided
 
-    def _fits(self, decided: Choices, load: float) -> bool:
-        memory = self.costs.estimate({path: choice.device or CPU for path, choice in decided.items()}).memory
+    def _fits(self, decided: Choices, load: float, in_flight: InFlight = None) -> bool:
+        if self.room == math.inf:
+            return True
+        layout = {path: choice.device or CPU for path, choice in decided.items()}
+        memory = self.costs.estimate(layout, in_flight=in_flight).memory
         return all(memory[device].peak <= self.room * load for device in self.accelerators if device in memory)
 
 

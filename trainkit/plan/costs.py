@@ -1,6 +1,7 @@
 """The memory and traffic of a training step under a given layout."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,16 +12,18 @@ from torch import Tensor, nn
 
 from trainkit.base.devices import CPU
 from trainkit.base.nested import nbytes
-from trainkit.config.paths import lineage
+from trainkit.config.paths import lineage, within
+from trainkit.plan import pipeline
 from trainkit.plan.activity import Activity, Devices, Timeline
 from trainkit.plan.inventory import Inventory
 from trainkit.plan.offload import early_bytes, slice_bytes
-from trainkit.plan.plan import DeviceMemory, Estimate, Offloaded
+from trainkit.plan.plan import DeviceMemory, Estimate, Offloaded, Stage
 from trainkit.plan.trace import HOST, Site, Trace
 
 Layout = Mapping[str, torch.device]  # modules that it leaves out cost nothing
 Replicas = Mapping[str, Devices]
 _ROW_DIGEST = 9  # bytes on the host for each row of a table, by which a checkpoint finds those that changed
+_SPARE = 0.9  # of a card; what only makes training faster must fit below this
 _SORTED_ID = 100  # bytes that a card needs to sort and sum each id, beside its gradient
 
 
@@ -39,6 +42,7 @@ class Passes:
     trains: bool = True
     clips: bool = False
     recomputed: Collection[str] = ()
+    is_pipelined: bool = False
 
 
 class _Held(NamedTuple):
@@ -63,7 +67,10 @@ class Costs:
     offload: Mapping[str, Offloaded] = field(default_factory=dict)  # for a module that is on a card
     passes: Passes = Passes()
 
-    def estimate(self, layout: Layout, replicas: Replicas | None = None) -> Estimate:
+    def estimate(
+        self, layout: Layout, replicas: Replicas | None = None, in_flight: Mapping[torch.device, int] | None = None
+    ) -> Estimate:
+        """`in_flight` gives the micro-batches that each card of a pipeline holds, if the layout is not whole yet."""
         spread: dict[str, Devices] = {path: (device,) for path, device in layout.items()}
         own: dict[torch.device, list[str]] = defaultdict(list, {CPU: []})
         copied: dict[torch.device, list[str]] = defaultdict(list)
@@ -77,7 +84,14 @@ class Costs:
         tied: dict[torch.device, set[Tensor]] = defaultdict(set)
         for path, parameters in self.inventory.replicas(layout).items():
             tied[layout[path]].update(parameters)
-        timelines, copies = self._activity.under(self._where(spread | {HOST[1]: (CPU,)}))
+        where = self._where(spread | {HOST[1]: (CPU,)})
+        timelines, copies = self._activity.under(where)
+        stages: dict[torch.device, Stage] = {}
+        host_waits: tuple[str, ...] = ()
+        if self.passes.is_pipelined and self.trace:
+            stages, host_waits = pipeline.estimate(self.trace, where, self.passes.micro_batches)
+            for device, count in (in_flight or {device: stage.in_flight for device, stage in stages.items()}).items():
+                timelines[device][0] += (count - 1) * timelines[device][0, self.trace.end_of_forward]
         memory = {
             device: _with_replicas(self._memory(device, own[device], copied[device], timelines[device]), tied[device])
             for device in [*(own | copied)]
@@ -87,7 +101,23 @@ class Costs:
         registered = int(sum(map(self._registered, offloaded)))
         host_peak = memory[CPU].peak + registered + self._digest_bytes
         memory[CPU] = replace(memory[CPU], registered=registered, peak=host_peak)
-        return Estimate(memory, len(copies), sum(copies), int(sum(map(self._crossing, offloaded))))
+        offloaded_bytes = int(sum(map(self._crossing, offloaded)))
+        stages.pop(CPU, None)
+        return Estimate(memory, len(copies), sum(copies), offloaded_bytes, stages, host_waits)
+
+    def work(self, paths: Collection[str]) -> float:
+        """These modules' own part of a micro-batch's time. Without a trace, their bytes stand in for it."""
+        if not (self.trace and self.trace.seconds):
+            return sum(self._held[path].weights for path in paths)
+        return sum(self._seconds.get(path, 0) for path in paths)
+
+    @functools.cached_property
+    def _seconds(self) -> dict[str, float]:
+        """A parent's own operators count for the child that they follow, since they run on its device."""
+        seconds: dict[str, float] = defaultdict(float)
+        for (scope, latest), count in self.trace.seconds.items() if self.trace else ():
+            seconds[latest if within(latest, scope) or scope == HOST[0] else scope] += count
+        return seconds
 
     def training_bytes(self, paths: Collection[str]) -> int:
         """What these modules hold throughout training, but for what is offloaded."""
@@ -180,7 +210,9 @@ class Costs:
         replica = sum(self._held[path].weights for path in copied)
         buckets = trained * (self.processes > 1)
         gradients = int(time[1].max()) if self.trace else trained
-        passing = max(replica + time.sum(0).max() + buckets + early, gradients + scratch)
+        in_passes = replica + time.sum(0).max() + buckets + early
+        in_transit = 0 if device == CPU else self._in_transit(device, own, weights + state + in_passes)
+        passing = max(in_passes + in_transit, gradients + scratch)
         return DeviceMemory(
             parameters=int(weights + replica),
             gradients=gradients,
@@ -188,15 +220,31 @@ class Costs:
             activations=int(time[0].max()),
             peak=int(weights + state + passing + (self.overhead if device == CPU else 0)),
             capacity=self.capacity(device),
+            in_transit=in_transit,
         )
+
+    def _in_transit(self, card: torch.device, own: Collection[str], needed: float) -> int:
+        """Room for offloaded weights' gradients on their way to the host, if the card can spare it."""
+        trained = sum(self._held[path].trained for path in own if self._fetched_early.get(path))
+        spare = (self.capacity(card) or math.inf) * _SPARE - needed
+        return int(max(0, min(self._early_limit, trained, spare))) * self.passes.trains
+
+    @functools.cached_property
+    def _lent(self) -> list[str]:
+        return [path for path, kind in self.offload.items() if kind == "weights" and path not in self.tables]
+
+    @functools.cached_property
+    def _early_limit(self) -> int:
+        return early_bytes(sum(self._held[path].parameters for path in self._lent))
 
     @functools.cached_property
     def _fetched_early(self) -> dict[str, int]:
         """The trace has the copy of a weight that is in use, but not of the one that is fetched meanwhile."""
-        lent = [path for path, kind in self.offload.items() if kind == "weights" and path not in self.tables]
-        limit = early_bytes(sum(self._held[path].parameters for path in lent))
-        lengths = {path: map(nbytes, self.inventory.tensors[path]) for path in lent}
-        return {path: max((each for each in own if each <= limit), default=0) for path, own in lengths.items()}
+        lengths = {path: map(nbytes, self.inventory.tensors[path]) for path in self._lent}
+        return {
+            path: max((length for length in own if length <= self._early_limit), default=0)
+            for path, own in lengths.items()
+        }
 
     @functools.cached_property
     def _activity(self) -> Activity:

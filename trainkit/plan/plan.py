@@ -49,10 +49,19 @@ class DeviceMemory:
     capacity: int | None = None
     cache: int = 0  # of offloaded tables' rows
     registered: int = 0  # host memory that cards use in place
+    in_transit: int = 0  # offloaded weights' gradients, on their way to the host
 
     @property
     def fits(self) -> bool:
         return self.capacity is None or self.peak <= self.capacity
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A device's part in a pipeline."""
+
+    in_flight: int  # micro-batches whose activations it holds at once
+    idle: float  # share of the passes' time, if the host never waits
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,8 @@ class Estimate:
     copies: int = 0  # between devices, per step
     copied_bytes: int = 0
     offloaded_bytes: int = 0  # that cross for `offload` in a step, if no row is in the cache
+    stages: dict[torch.device, Stage] = field(default_factory=dict)  # of the cards, under a pipeline
+    host_waits: tuple[str, ...] = ()  # under a pipeline: what makes the host wait for a card
 
 
 @dataclass(frozen=True)
@@ -96,4 +107,8 @@ class Plan:
             "memory": {device: vars(each) | {"fits": each.fits} for device, each in memory.items()},
             "traffic_per_step": traffic | ({"offloaded_bytes": offloaded} if offloaded else {}),
             "advice": list(self.advice),
-        }
+        } | self._pipeline_json()
+
+    def _pipeline_json(self) -> dict[str, Any]:
+        stages = {str(card): vars(stage) for card, stage in self.estimate.stages.items()}
+        return {"pipeline": {"stages": stages, "host_waits": list(self.estimate.host_waits)}} if stages else {}

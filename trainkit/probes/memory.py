@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainkit.base.nested import nbytes, tensors
 from trainkit.base.wrappers import wrap
+from trainkit.config.schema import RatesConfig
 from trainkit.data.sources.source import Batch, Source
 from trainkit.engine.dense_state import sample_state
 from trainkit.engine.precision import PRECISIONS
@@ -84,4 +85,5 @@ def _record(offloaded: Collection[str], built: BuiltModel, batches: list[Batch])
         if parameter.requires_grad:  # its gradient leaves the card at once
             parameter.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
     with weights.lent(built.inventory, dense, built.selected("recompute")):
-        return trace.record(built.inventory, losses, micro_batches)
+        rates = (built.config.simulate.rates or RatesConfig()) if built.config.parallel.pipeline else None
+        return trace.record(built.inventory, losses, micro_batches, rates)

@@ -80,6 +80,15 @@ def memory(plan: Plan) -> str:
     return "\n".join([columns(rows, right=range(1, 6)), traffic, *_offloading(plan)])
 
 
+def pipeline(plan: Plan) -> str:
+    rows = [[str(card), str(stage.in_flight), f"{stage.idle:.0%}"] for card, stage in plan.estimate.stages.items()]
+    lines = [
+        columns([["pipeline", "micro-batches in flight", "idle"], *rows], right=(1, 2)),
+        "Idle shares show the shape of the schedule, from each card's arithmetic and bytes, if the host never waits.",
+    ]
+    return "\n".join([*lines, *(f"The host waits: {wait}." for wait in plan.estimate.host_waits)])
+
+
 def _offloading(plan: Plan) -> Iterator[str]:
     estimate = plan.estimate
     if registered := estimate.memory[CPU].registered:
@@ -96,6 +105,8 @@ def describe(plan: Plan, with_memory: bool) -> str:
     sections = [tree(plan)]
     if with_memory:
         sections.append(memory(plan))
+    if plan.estimate.stages:
+        sections.append(pipeline(plan))
     if len(plan.chosen) > 1 or (plan.chosen and with_memory):
         sections.append(
             "To keep this choice, paste it into the recipe:\n"
