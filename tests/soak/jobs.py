@@ -47,6 +47,7 @@ class Job:
     schedule: bool = False
     clip: float | None = None
     ema: bool = False
+    mirror: bool = False  # the run folder is then lost before each `auto`
     meddle: int = 0  # after this step, a callback changes some weights through `.data`
 
 
@@ -76,6 +77,7 @@ def draw(seed):
         schedule=chance(0.3),
         clip=pick.choice([None, None, 0.3]),
         ema=not tables and chance(0.4),
+        mirror=chance(0.25),
         meddle=pick.choice([0, 0, 2, 3]),
     )
     return replace(job, legs=tuple(_leg(pick, job) for _ in range(pick.choice([1, 2, 2, 3]))))

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import shutil
 import signal
 import tempfile
 import traceback
@@ -72,6 +73,9 @@ class _Trial:
                 self.folder, start = f"run{number}", {"from_run": before}
             else:
                 start = {"checkpoint.load": "auto"}
+                if self.job.mirror:
+                    shutil.rmtree(self.folder)
+            start["checkpoint.mirror"] = f"file://{Path.cwd()}/mirror-of-{self.folder}" if self.job.mirror else None
             follows = self.job.legs[number + 1 :]
             self._train(leg, start, ends_by_signal=bool(follows) and follows[0].start == "signal")
             if leg.then:
