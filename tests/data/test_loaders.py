@@ -104,7 +104,7 @@ def test_a_share_of_a_loader_is_held_out_whole():
 @pytest.mark.parametrize(
     ("options", "words", "expected"),
     [
-        ({"batch_size": None}, [], "batch_size=None"),
+        ({"batch_size": None}, ["trainer.micro_batches=2"], "batch_size=None"),
         ({"sampler": data.DistributedSampler(models.vectors(), 2, 0)}, [], "DistributedSampler"),
         ({"batch_sampler": [[0, 1], [2]]}, ["data.val=0.5"], "own sampler"),
     ],

@@ -45,7 +45,7 @@ def test_more_micro_batches_than_rows_give_one_for_each(source):
 
 def test_the_state_records_the_version_of_the_order(source):
     source.load_state_dict({"order": 1})
-    assert source.state_dict() == {"order": 1}
+    assert source.state_dict()["order"] == 1
 
 
 def test_an_unknown_order_is_refused(source):

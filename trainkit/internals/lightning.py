@@ -13,3 +13,6 @@ def set_device(module: Any, device: torch.device) -> None:
 def trainer_of(module: Any) -> Any:
     """The module's trainer, or None where `module.trainer` would raise."""
     return module._trainer
+
+
+COPIES = frozenset({"_hparams_initial"})  # attributes in which a module keeps copies of its arguments, only to log them

@@ -1,11 +1,15 @@
 """A DataLoader as data. Its batches are whole ones, which the processes share."""
 
+import contextlib
+import copy
 import dataclasses
 import itertools
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Sized
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils import data
 
 from trainkit.base import randomness
@@ -13,7 +17,8 @@ from trainkit.base.world import share
 from trainkit.config.data_schema import DataConfig
 from trainkit.data.sampling.order import Cursor
 from trainkit.data.sources.datasets import DatasetSource, is_indexed, open_dataset
-from trainkit.data.sources.source import Reading, Source
+from trainkit.data.sources.own_batches import OwnBatchesSource, samplers_of, tell_samplers
+from trainkit.data.sources.source import Batch, Reading, Source
 from trainkit.errors import TrainkitError
 
 log = logging.getLogger(__name__)
@@ -21,21 +26,18 @@ log = logging.getLogger(__name__)
 
 def open_loader(loader: data.DataLoader[Any], reading: Reading) -> Source:
     reading = _with_settings_of(loader, reading)
-    if not _has_own_order(loader):
-        return open_dataset(loader.dataset, reading)
-    if reading.purpose.every_row:
-        log.warning(f"{reading.key} has a sampler of its own, so the predictions are in that one's order.")
-    return SampledSource(loader, reading)
+    if loader.batch_sampler is None or type(loader).__iter__ is not data.DataLoader.__iter__:
+        return OwnBatchesSource(loader, reading)
+    return LoaderSource(loader, reading) if is_indexed(loader.dataset) else open_dataset(loader.dataset, reading)
 
 
 def _with_settings_of(loader: data.DataLoader[Any], reading: Reading) -> Reading:
-    key, config, collates = reading.key, reading.config, loader.collate_fn is not data.default_collate
-    if loader.batch_sampler is None:
-        raise TrainkitError(
-            f"{key} is a DataLoader with batch_size=None, whose batches cannot be shared out. Give it a batch_size "
-            "or a batch_sampler; a dataset with __getitems__ is still asked for many samples at once."
-        )
-    if any(isinstance(each, data.DistributedSampler) and each.num_replicas > 1 for each in _samplers(loader)):
+    key, config, collates = (
+        reading.key,
+        reading.config,
+        loader.collate_fn not in (data.default_collate, data.default_convert),
+    )
+    if any(isinstance(each, data.DistributedSampler) and each.num_replicas > 1 for each in samplers_of(loader)):
         raise TrainkitError(
             f"{key} has a DistributedSampler, but trainkit shares each batch among the processes itself. "
             "Remove it, and give the batch_size of all processes together."
@@ -58,71 +60,99 @@ def _with_settings_of(loader: data.DataLoader[Any], reading: Reading) -> Reading
     )
 
 
-def _samplers(loader: data.DataLoader[Any]) -> list[Any]:
-    return [loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
-
-
-def _has_own_order(loader: data.DataLoader[Any]) -> bool:
-    """Whether the loader's sampler does anything but go through all samples once, in order or shuffled."""
-    sampler = loader.sampler
-    if not is_indexed(loader.dataset):
-        return False
-    if loader.batch_size is None:
-        return True
-    if type(sampler) is data.RandomSampler and not (sampler.generator or sampler.replacement):
-        return len(sampler) != len(loader.dataset)  # type: ignore[arg-type]
-    return type(sampler) is not data.SequentialSampler
-
-
-class _Keys(data.Dataset[Any]):
-    def __getitem__(self, key: Any) -> Any:
-        return key
-
-
-class SampledSource(DatasetSource):
-    """The loader's sampler says what is in each batch. After a resume, it is taken through the earlier epochs."""
+class LoaderSource(DatasetSource):
+    """A loader of an indexed Dataset. Its sampler is looked at in every epoch, since the user's code may change it."""
 
     def __init__(self, loader: data.DataLoader[Any], reading: Reading) -> None:
-        super().__init__(loader.dataset, reading)
-        self._samplers, self._epoch = _samplers(loader), -1
-        self._rest: Iterator[list[Any]] = iter(())
-        # A loader draws from its generator before its sampler does, and so does this one.
-        self._keys = data.DataLoader(
-            _Keys(), batch_sampler=loader.batch_sampler, generator=loader.generator, collate_fn=list
-        )
-        self._is_random = type(loader.sampler) is data.RandomSampler and not loader.num_workers
-        if not hasattr(loader.sampler if loader.batch_size else loader.batch_sampler, "__len__"):
+        self._loader: Any = loader
+        self._is_standard = type(loader.batch_sampler) is data.BatchSampler
+        self._first_sizes: list[int] = []  # of the first epoch's batches, if only drawing them tells
+        self._epochs_drawn = 0
+        self.reading = reading
+        if not isinstance(self._loader.batch_sampler.sampler if self._is_standard else loader.batch_sampler, Sized):
             raise TrainkitError(f"{reading.key}: its sampler has no length, and so may never end. Give it a __len__.")
-        sizes = list(map(len, self._drawn_for(0)))
-        self.samples, self._steps = sum(sizes), len(sizes)
-        self.reading = dataclasses.replace(reading, batch_size=loader.batch_size or max(sizes, default=1))
+        super().__init__(loader.dataset, reading)
+        if reading.purpose.every_row and self._has_own_order:
+            log.warning(f"{reading.key} has a sampler of its own, so the predictions are in that one's order.")
+        if not self._is_standard:
+            self._first_sizes = list(map(len, self._rehearsed()))
+            self.reading = dataclasses.replace(reading, batch_size=max(self._first_sizes, default=1))
+
+    @property
+    def _has_own_order(self) -> bool:
+        """Whether its samplers do anything but go through all samples once, in order or shuffled."""
+        batches = self._loader.batch_sampler
+        if not self._is_standard or batches.batch_size != self.reading.batch_size:
+            return True
+        sampler = batches.sampler
+        is_shuffle = type(sampler) is data.RandomSampler and not (sampler.generator or sampler.replacement)
+        is_plain = (is_shuffle or type(sampler) is data.SequentialSampler) and sampler is self._loader.sampler
+        return not is_plain or len(sampler) != len(self._loader.dataset)
+
+    @property
+    def samples(self) -> int:  # type: ignore[override]
+        batches = self._loader.batch_sampler
+        if not self._is_standard:
+            return sum(self._first_sizes) or len(self.dataset)
+        drawn = len(batches.sampler)
+        return drawn - drawn % batches.batch_size if batches.drop_last and self._has_own_order else drawn
 
     @property
     def steps(self) -> int:
-        return self._steps
-
-    def _drawn_for(self, epoch: int) -> list[list[Any]]:
-        while self._epoch < epoch:
-            self._epoch += 1
-            with randomness.preserved():
-                if self.asks_past_the_end:
-                    next(self._rest, None)
-            for sampler in (each for each in self._samplers if hasattr(each, "set_epoch")):
-                sampler.set_epoch(self._epoch)
-            with randomness.seeded(self.reading.seed, self._epoch, 0, 0, 1):
-                self._rest = iter(self._keys)
-                self._drawn = list(itertools.islice(self._rest, len(self._keys) if self._is_random else None))
-        return self._drawn
-
-    def _batches(self, at: Cursor, parts: int) -> Generator[Any, None, None]:
-        wholes = self._drawn_for(at.epoch)[at.start :]
-        if at.batch_size < self.reading.batch_size:  # for a probe
-            wholes = [each[: at.batch_size] for each in wholes]
-        own = ([whole[index] for index in share(len(whole), at.rank, at.world)] for whole in wholes)
-        return self._read(own, at, parts)
+        return len(self._loader.batch_sampler)
 
     def require_picking(self, setting: str) -> int:
-        raise TrainkitError(
-            f"{self.reading.key} is a DataLoader whose own sampler or generator picks the samples, so it cannot be "
-            f"used with {setting}. Give its dataset instead, or a loader for each split."
-        )
+        if self._has_own_order:
+            raise TrainkitError(
+                f"{self.reading.key} is a DataLoader whose own sampler or generator picks the samples, so it cannot be "
+                f"used with {setting}. Give its dataset instead, or a loader for each split."
+            )
+        return self.samples
+
+    def batches(self, epoch: int, start: int, rank: int, world: int, parts: int = 1) -> Generator[Batch, None, None]:
+        if self._epochs_drawn < epoch and self._has_own_order:
+            self._catch_up(epoch)
+        tell_samplers(self._loader, epoch)
+        return super().batches(epoch, start, rank, world, parts)
+
+    def _catch_up(self, epoch: int) -> None:
+        """After a resume, take the sampler through the earlier epochs, as it may count them."""
+        with self._held.preserved() if self._is_restored else contextlib.nullcontext():
+            for earlier in range(self._epochs_drawn, epoch):
+                tell_samplers(self._loader, earlier)
+                self._drawn(self._loader, earlier, is_rehearsal=True)
+
+    def _arrays(self) -> list[np.ndarray]:
+        return [] if self._has_own_order else super()._arrays()
+
+    def _loads(self, at: Cursor) -> Iterable[list[Any]]:
+        if not self._has_own_order:
+            return super()._loads(at)
+        wholes, self._epochs_drawn = self._drawn(self._loader, at.epoch)[at.start :], at.epoch + 1
+        return ([whole[index] for index in share(len(whole), at.rank, at.world)] for whole in wholes)
+
+    def _first_loads(self, at: Cursor) -> Iterable[list[Any]]:
+        if not self._has_own_order:
+            return super()._first_loads(at)
+        return (whole[: at.batch_size] for whole in self._rehearsed())
+
+    def _rehearsed(self) -> list[list[Any]]:
+        """The first epoch's keys, from a copy of the sampler."""
+        loader = copy.copy(self._loader)
+        with contextlib.suppress(TypeError):  # it holds something that cannot be copied
+            parts = {name: getattr(loader, name) for name in ("batch_sampler", "generator")}
+            vars(loader).update(copy.deepcopy(parts, {id(loader.dataset): loader.dataset}))
+        tell_samplers(loader, 0)
+        with self._held.preserved():
+            return self._drawn(loader, 0, is_rehearsal=True)
+
+    def _drawn(self, loader: Any, epoch: int, is_rehearsal: bool = False) -> list[list[Any]]:
+        """The keys of each batch of an epoch. The loader's generator is drawn from in the order that torch does."""
+        with randomness.seeded(self.reading.seed, epoch, 0, 0, 1):
+            batches = iter(loader.batch_sampler)
+            if is_rehearsal:
+                torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+            else:
+                self._draw_seeds()
+            stops_at_length = not (self.asks_past_the_end or loader.num_workers) and self._is_standard
+            return list(map(list, itertools.islice(batches, len(loader.batch_sampler) if stops_at_length else None)))

@@ -70,6 +70,7 @@ class Source(abc.ABC):
     samples: int | None  # unknown for a stream
     classes: Any = None  # a number for each sample, if the classes are to be drawn equally often
     fields: Mapping[str, Field] = {}  # empty if they are not known before a batch is read
+    order_version = ORDER_VERSION  # the latest, until `load_state_dict` gives that of a resumed run
     runs_user_code = False  # reading may change its state, so a look at the data belongs in a child process
     asks_past_the_end = True  # of a loader's sampler, as a for loop does; a RandomSampler draws once more then
 
@@ -123,15 +124,23 @@ class Source(abc.ABC):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"order": ORDER_VERSION}
+        """What a resume needs besides the epoch and the number of the batch. Every process calls this."""
+        return {"order": self.order_version}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["order"] != ORDER_VERSION:
+        if state["order"] > type(self).order_version:
             raise TrainkitError(
                 f"checkpoint.load: the run shuffled {self.reading.key} with version {state['order']} of the order, "
-                f"and this release knows version {ORDER_VERSION}. Resume it with the release that wrote it, or start "
-                "a new run from its weights with checkpoint.weights."
+                "which this release does not know. Resume it with the release that wrote it, or start a new run from "
+                "its weights with checkpoint.weights."
             )
+        self.order_version = state["order"]
+
+    def put_back(self) -> None:  # noqa: B027 - a source without state has nothing to undo
+        """Training stops without the batch that was given last, so `state_dict` must not count it."""
+
+    def close(self) -> None:  # noqa: B027
+        """End any workers that last from epoch to epoch."""
 
     def scan(self, names: list[str] | None = None) -> Iterator[Rows]:
         """All good samples as arrays, in bounded memory. `names` picks among the `fields`."""
@@ -165,8 +174,14 @@ class Source(abc.ABC):
         raise NotImplementedError
 
     def groups(self, setting: str) -> np.ndarray:
-        """A number for each sample, from the column that a setting such as data.balance names, in sorted order."""
+        """A value for each sample that tells its group, by the column that a setting such as data.balance names."""
         raise NotImplementedError
+
+    def named_groups(self, setting: str) -> tuple[Any, np.ndarray]:
+        """The names of the `groups`, as an Arrow array, and each sample's place among them."""
+        from trainkit.data.ids import words
+
+        return words.distinct(self.groups(setting))
 
     @abc.abstractmethod
     def fingerprint(self) -> str:
