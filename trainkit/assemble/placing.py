@@ -86,7 +86,8 @@ def _offload(context: Context, planned: Planned) -> None:
     parameters = (each for path in dense for each in inventory.modules[path].parameters(recurse=False))
     context.cleanup.enter_context(state.marked(parameters))
     if paths := [path for path, each in dense.items() if each.offload == "weights"]:
-        context.cleanup.enter_context(lent(inventory, paths, built.selected("recompute")))
+        in_transit = {card: use.in_transit for card, use in planned.plan.estimate.memory.items()}
+        context.cleanup.enter_context(lent(inventory, paths, built.selected("recompute"), in_transit))
 
 
 def _require_room_to_offload(needed: int) -> None:

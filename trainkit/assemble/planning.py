@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from trainkit.assemble.context import Context
+from trainkit.assemble.passes import check_pipeline, is_pipelined, reduced_after_backward
 from trainkit.base import memory, wrappers
 from trainkit.base.devices import CPU, Machine
 from trainkit.base.files import write_json
@@ -65,6 +66,7 @@ def plan_model(context: Context, built: BuiltModel, source: Source | None) -> Pl
     offload.check(built.inventory, config.offload, offloads, choices)
     offloaded = [path for path, kind in kinds.items() if kind == "weights" and layout[path] != CPU]
     _check_wrappers(built, layout, offloaded)
+    check_pipeline(built, layout, processes)
     parallel: dict[str, Parallelism] = {}
     if config.parallel.mode == "dp":
         parallel = _data_parallel(built, source, layout, offloaded, context.machine)
@@ -128,7 +130,7 @@ def _costs(
         return host_limit if device == CPU else context.machine.capacity(device)
 
     recomputed = {path for each in built.selected("recompute") for path in inventory.tree.subtree(each)}
-    passes = Passes(config.trainer.micro_batches, built.trains, bool(config.trainer.clip_norm), recomputed)
+    passes = Passes(config.trainer.micro_batches, built.trains, bool(config.trainer.clip_norm), recomputed, is_pipelined(built))
     return Costs(inventory, capacity, trace, optimizer, ratios, processes, overhead, kinds, passes)
 
 
@@ -204,6 +206,7 @@ def _distributed(built: BuiltModel, layout: Layout, offloaded: Collection[str]) 
     inventory, wanted = built.inventory, built.config.parallel.modules
     named = inventory.tree.select_all(wanted, "parallel.modules") if isinstance(wanted, list) else [""]
     allowed = {path for each in named for path in inventory.tree.subtree(each)}
+    allowed -= reduced_after_backward(built, layout)
     allowed -= set(offloaded)  # a bucket would hold their gradients on the card
     own = {
         path: [each for each in held if isinstance(each, nn.Parameter) and each.requires_grad]

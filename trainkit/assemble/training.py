@@ -8,6 +8,7 @@ from collections.abc import Collection
 from torch import Tensor, nn
 
 from trainkit.assemble.context import Context
+from trainkit.assemble.passes import pass_order
 from trainkit.assemble.planning import Planned
 from trainkit.base import randomness
 from trainkit.config.paths import Tree
@@ -48,11 +49,13 @@ def prepare_training(context: Context, planned: Planned, engine: Engine, mode: s
     for line in (line for each in dense.values() for line in each.sizes()):
         log.info(line)
 
+    order = pass_order(built, planned.plan, tables, context.cleanup)
+
     def phase(task: Task, own: list[DenseOptimizer], prefix: str = "") -> Phase:
         optimizers: dict[str, Optimizer] = {each.key: each for each in own}
         if rows and task is engine.task:
             optimizers["tables"], tables.factor = tables, dense[""].factor
-        return Phase(task, Optimizers(optimizers), _reducer(context, planned, own), prefix)
+        return Phase(task, Optimizers(optimizers), _reducer(context, planned, own), prefix, order)
 
     phases = [phase(task, [dense[name]], f"{name}/") for name, task in built.optimizer_tasks.items()]
     phases.append(phase(engine.task, [each for name, each in dense.items() if name not in built.optimizer_tasks]))
