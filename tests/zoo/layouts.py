@@ -46,7 +46,7 @@ LAYOUTS = {
     "scattered": _scattered,
     "offload": lambda model: [*_CARDS, "offload.**=weights"],
     "micro": lambda model: ["placement=cpu", _HALVES],
-    "recompute": lambda model: ["placement=cpu", f"trainer.recompute=[{','.join(_blocks(model))}]"],
+    "recompute": lambda model: ["placement=cpu", f"trainer.recompute=[{','.join(_blocks(model) or _leaves(model))}]"],
     "dp": lambda model: [*_CARDS, "parallel.mode=dp"],
     "split": _split,
     "pipeline": lambda model: [*_split(model), _HALVES, "parallel.pipeline=true"],

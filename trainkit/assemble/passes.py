@@ -66,6 +66,8 @@ def _obstacle(built: BuiltModel, layout: Layout, processes: int) -> str | None:
     config, cards = built.config, {layout[path] for path in built.inventory.holders} - {CPU}
     if config.trainer.micro_batches < 2:
         return "overlaps the micro-batches of a batch, and there is only one. Set trainer.micro_batches=8 or so"
+    if config.data.batch_size == 1:
+        return "overlaps the micro-batches of a batch, and a single row makes only one. Raise data.batch_size"
     if config.parallel.mode == "dp":
         return "gives each card a part of the model, and parallel.mode=dp gives each a copy. Use parallel.mode=ddp"
     if len(cards) < 2:

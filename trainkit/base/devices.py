@@ -113,7 +113,7 @@ def survey(
     pool = tuple(torch.device(kind, index) for index in range(count))
     if parallel.devices != "auto":
         whole = Machine(kind, count, pool, simulate)
-        listed = (f"gpu:{each}" if isinstance(each, int) else each for each in parallel.devices)
+        listed = (f"gpu:{entry}" if isinstance(entry, int) else entry for entry in parallel.devices)
         pool = tuple(dict.fromkeys(whole.resolve(name, "parallel.devices") for name in listed))
     pool = tuple(device for device in pool if device != CPU)
     place, sharers = world.among((socket.gethostname(), world.node, _identities(pool))) if world.size > 1 else (0, 1)

@@ -26,7 +26,7 @@ def has_own_generator(device: torch.device) -> bool:
 
 
 def card_states(devices: Iterable[torch.device]) -> dict[str, torch.Tensor]:
-    return {str(each): torch.get_device_module(each).get_rng_state(each) for each in filter(has_own_generator, devices)}
+    return {str(card): torch.get_device_module(card).get_rng_state(card) for card in filter(has_own_generator, devices)}
 
 
 def restore_cards(saved: Mapping[str, torch.Tensor], devices: Iterable[torch.device]) -> None:

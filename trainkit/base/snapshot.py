@@ -76,7 +76,7 @@ def _contents(container: Container) -> Container:
 
 
 def _changed_keys(before: Container, after: Container) -> list[Any]:
-    old, new = (each if isinstance(each, Mapping) else dict(enumerate(each)) for each in (before, after))
+    old, new = (held if isinstance(held, Mapping) else dict(enumerate(held)) for held in (before, after))
     return [key for key in {**old, **new} if not _is_same(old.get(key, _MISSING), new.get(key, _MISSING))]
 
 

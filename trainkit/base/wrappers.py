@@ -71,7 +71,7 @@ def wrap(module: nn.Module, wrapper: Wrapper) -> Callable[[], None]:
     if not isinstance(stack, _Stack):
         stack = vars(module)[name] = _Stack(module, name, getattr(module, name), name in vars(module), [])
     stack.arrange([*stack.wrappers, wrapper])
-    return functools.partial(_keep, stack, lambda each: each is not wrapper)
+    return functools.partial(_keep, stack, lambda other: other is not wrapper)
 
 
 def unwrap(module: nn.Module, level: Level) -> None:
@@ -100,7 +100,9 @@ def has_forward(module: nn.Module) -> bool:
 def rebind(replicas: Mapping[nn.Module, nn.Module]) -> None:
     """Point the stacks and methods that shallow copies took over from their originals at the copies themselves."""
     for replica in replicas.values():
-        vars(replica).update({name: _rebound(each, replicas) for name, each in vars(replica).items() if callable(each)})
+        vars(replica).update(
+            {name: _rebound(value, replicas) for name, value in vars(replica).items() if callable(value)}
+        )
 
 
 def _rebound(value: Any, replicas: Mapping[nn.Module, nn.Module]) -> Any:

@@ -40,26 +40,27 @@ def without(optimizer: optim.Optimizer, parameters: Collection[Tensor]) -> optim
     """An optimizer with the same state, for the other parameters."""
     rest = copy.copy(optimizer)
     rest.param_groups = [
-        group | {"params": [each for each in group["params"] if each not in parameters]}
+        group | {"params": [weight for weight in group["params"] if weight not in parameters]}
         for group in optimizer.param_groups
     ]
     return rest
 
 
 def step(optimizer: optim.Optimizer, parameters: Collection[Tensor]) -> None:
-    worker, room = copy.copy(optimizer), slice_bytes(sum(each.nbytes for each in parameters))
-    visits = (
-        _Visit(slices, group)
+    """Update these parameters, as `optimizer.step()` would."""
+    worker, room = copy.copy(optimizer), slice_bytes(sum(weight.nbytes for weight in parameters))
+    on_card = (
+        _SlicesOnCard(slices, group)
         for group in optimizer.param_groups
-        for slices in _bundles(optimizer, [each for each in group["params"] if each in parameters], room)
+        for slices in _bundles(optimizer, [weight for weight in group["params"] if weight in parameters], room)
     )
-    current, leaving = next(visits, None), None
+    current, leaving = next(on_card, None), None
     while current:
-        coming = next(visits, None)
+        coming = next(on_card, None)
         current.step(worker)
         if leaving:
             leaving.join()
-        leaving, current = current.leave(optimizer), coming
+        leaving, current = current.send_back(optimizer), coming
     if leaving:
         leaving.join()
 
@@ -89,24 +90,24 @@ def _rows_at_once(parameter: Tensor, room: int) -> int:
     return unit * max(1, room // (unit * width * parameter.element_size()))
 
 
-class _Visit:
-    """Some slices on their card."""
+class _SlicesOnCard:
+    """Copies of some slices with their gradients and state, for one update."""
 
     def __init__(self, slices: list[_Slice], group: dict[str, Any]) -> None:
         self._group, self._card = group, slices[0].parameter.device
         self._arriving: list[tuple[Tensor, Tensor]] = []
         self._slices: dict[Tensor, _Slice] = {}  # by the tensor that stands in for each
         self._state: dict[Tensor, Any] = defaultdict(dict)
-        for each in slices:
-            assert each.parameter.grad is not None
-            stand_in = self._bring(each.parameter, each)
-            stand_in.grad = self._bring(each.parameter.grad, each)
-            self._slices[stand_in] = each
-            self._state[stand_in] = {name: self._bring(value, each) for name, value in each.state.items()}
+        for part in slices:
+            assert part.parameter.grad is not None
+            stand_in = self._to_card(part.parameter, part)
+            stand_in.grad = self._to_card(part.parameter.grad, part)
+            self._slices[stand_in] = part
+            self._state[stand_in] = {name: self._to_card(value, part) for name, value in part.state.items()}
         self._arrival = Copying(self._arriving, self._card, "to card")
 
-    def _bring(self, value: Any, part: _Slice) -> Any:
-        if not _is_per_number(value, part.parameter):
+    def _to_card(self, value: Any, part: _Slice) -> Any:
+        if not _is_per_element(value, part.parameter):
             return copy.deepcopy(value)  # such as the count of steps, which every slice advances
         rows = value.detach()[part.rows]
         if not mapped.is_mapped(rows):
@@ -119,21 +120,21 @@ class _Visit:
         worker.param_groups, worker.state = [self._group | {"params": list(self._slices)}], self._state  # type: ignore[assignment]
         worker.step()
 
-    def leave(self, optimizer: optim.Optimizer) -> Copying:
+    def send_back(self, optimizer: optim.Optimizer) -> Copying:
         pairs = []
-        for stand_in, each in self._slices.items():
-            parameter, state = each.parameter, optimizer.state[each.parameter]
+        for stand_in, part in self._slices.items():
+            parameter, state = part.parameter, optimizer.state[part.parameter]
             if mapped.is_mapped(parameter):
-                pairs.append((parameter.detach()[each.rows], stand_in))
+                pairs.append((parameter.detach()[part.rows], stand_in))
             for name, value in self._state[stand_in].items():
-                if not _is_per_number(value, stand_in):
+                if not _is_per_element(value, stand_in):
                     state[name] = value
                     continue
                 if state.get(name) is None:
                     state[name] = mapped.zeros_like(parameter.detach(), self._card)
-                pairs.append((state[name][each.rows], value))
+                pairs.append((state[name][part.rows], value))
         return Copying(pairs, self._card, "to host")
 
 
-def _is_per_number(value: Any, parameter: Tensor) -> bool:
+def _is_per_element(value: Any, parameter: Tensor) -> bool:
     return isinstance(value, Tensor) and value.shape == parameter.shape

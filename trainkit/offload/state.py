@@ -32,7 +32,7 @@ def marked(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 def being_made(parameters: Iterable[Tensor]) -> contextlib.AbstractContextManager[Any]:
     """Run an optimizer's constructor inside this, since it may already allocate state."""
-    offloaded = [each for each in parameters if _MARK in vars(each)]
+    offloaded = [weight for weight in parameters if _MARK in vars(weight)]
     return _MakeInHostMemory(offloaded) if offloaded else contextlib.nullcontext()
 
 
@@ -50,7 +50,7 @@ class OffloadedState:
     """Torch's elementwise optimizers step in slices. Any other takes its one step as ever, on mapped state."""
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
-        self.names = {each: name for name, each in parameters.items() if _MARK in vars(each)}
+        self.names = {weight: name for name, weight in parameters.items() if _MARK in vars(weight)}
         self._have_stepped: set[Tensor] = set()
 
     def step(self, optimizer: Any) -> None:
@@ -58,19 +58,21 @@ class OffloadedState:
             optimizer.step()
         elif type(optimizer) in slices.ELEMENTWISE and not pytorch.is_step_watched(optimizer):
             sliced = set(filter(slices.can_slice, self.names))
-            self._step_whole(slices.without(optimizer, sliced), [each for each in self.names if each not in sliced])
+            self._step_whole(
+                slices.without(optimizer, sliced), [weight for weight in self.names if weight not in sliced]
+            )
             slices.step(optimizer, sliced)
             pytorch.mark_stepped(optimizer)
         else:
             self._step_whole(optimizer, list(self.names))
 
     def _step_whole(self, optimizer: Any, parameters: list[Tensor]) -> None:
-        new = [each for each in parameters if each.grad is not None and each not in self._have_stepped]
+        new = [weight for weight in parameters if weight.grad is not None and weight not in self._have_stepped]
         with _MakeInHostMemory(new) if new else contextlib.nullcontext():
             optimizer.step()
         self._have_stepped.update(new)
-        staying = {each for each in parameters if not _move_out(optimizer, each)}
-        if names := [self.names[each] for each in new if each in staying]:
+        staying = {weight for weight in parameters if not _move_out(optimizer, weight)}
+        if names := [self.names[weight] for weight in new if weight in staying]:
             log.warning(
                 f"offload: some optimizer state of {listing(names, 4)} stays on the card, because it is no plain "
                 "tensor, or shares its memory. Choose another optimizer if the card runs short."
@@ -79,9 +81,9 @@ class OffloadedState:
 
 def _move_out(optimizer: Any, parameter: Tensor) -> bool:
     """Move state that was made in some other way. Returns whether all of it is in host memory now."""
-    inner = [each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer)]
-    state = tensors([getattr(each, "state", {}).get(parameter) for each in (optimizer, *inner)])
-    on_card = [each for each in state if not each.is_cpu and each.numel() > 1 and not mapped.is_mapped(each)]
+    inner = [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
+    state = tensors([getattr(owner, "state", {}).get(parameter) for owner in (optimizer, *inner)])
+    on_card = [tensor for tensor in state if not tensor.is_cpu and tensor.numel() > 1 and not mapped.is_mapped(tensor)]
     for tensor in on_card:
         if _can_move(tensor) and not pytorch.has_aliases(tensor):
             tensor.data = mapped.of(tensor, tensor.device)
@@ -93,7 +95,7 @@ class _MakeInHostMemory(TorchFunctionMode):
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         super().__init__()
-        self._models = {pytorch.storage_key(each) for own in parameters for each in tensors((own, own.grad))}
+        self._models = {pytorch.storage_key(tensor) for own in parameters for tensor in tensors((own, own.grad))}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

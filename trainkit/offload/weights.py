@@ -1,4 +1,4 @@
-"""`offload.<module>=weights`: a card borrows each weight for one operator, and sends its gradient home.
+"""`offload.<module>=weights`: each weight is copied to the card for one operator, and its gradient to the host.
 
 The weights are mapped tensors, so code that never passes through here reads them in place, slowly and correctly.
 """
@@ -38,47 +38,49 @@ def lent(
     Their gradients go to host memory, in the background as far as `in_transit` gives a card room for them.
     """
     modules = dict.fromkeys(inventory.modules[path] for path in paths)
-    weights = {each for module in modules for each in module.parameters(recurse=False)}
-    lender, run_twice = _Lender(weights), {inventory.modules[path] for path in recomputed}
+    weights = {weight for module in modules for weight in module.parameters(recurse=False)}
+    copier, run_twice = _WeightCopier(weights), {inventory.modules[path] for path in recomputed}
     sender = GradientSender(in_transit or {})
     with contextlib.ExitStack() as stack:
-        for module in (each for each in modules if has_forward(each) and weights.intersection(each.parameters())):
-            stack.callback(wrap(module, _Borrow(lender)))
+        for module in (
+            module for module in modules if has_forward(module) and weights.intersection(module.parameters())
+        ):
+            stack.callback(wrap(module, _StreamWeights(copier)))
             if module in run_twice:
-                stack.callback(wrap(module, _BorrowAgain(lender)))
-        for weight in (each for each in weights if each.requires_grad):
+                stack.callback(wrap(module, _StreamInRecomputation(copier)))
+        for weight in (weight for weight in weights if weight.requires_grad):
             stack.enter_context(sender.serving(weight))
         yield
 
 
-class _Borrow(Wrapper):
+class _StreamWeights(Wrapper):
     level = Level.OFFLOAD
 
-    def __init__(self, lender: "_Lender") -> None:
-        self._lender = lender
+    def __init__(self, copier: "_WeightCopier") -> None:
+        self._copier = copier
 
     def __call__(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        with self._lender.lending(), saved.by_reference(self._lender.casts, self._lender.for_backward):
+        with self._copier.copying(), saved.by_reference(self._copier.casts, self._copier.for_backward):
             return call(*args, **kwargs)
 
 
-class _BorrowAgain(_Borrow):
+class _StreamInRecomputation(_StreamWeights):
     level = Level.OFFLOAD_RECOMPUTED
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     def __init__(self, limit: int) -> None:
-        self.fetcher, self.is_lending = Fetcher(limit), False
+        self.fetcher, self.is_copying = Fetcher(limit), False
         self.backward: int | None = None  # the pass that the fetcher last worked for
 
 
-class _Lender(pytorch.TorchDispatchMode):
+class _WeightCopier(pytorch.TorchDispatchMode):
     """Swaps an operator's offloaded weights for copies. It runs below autograd, which never saves the copies."""
 
     def __init__(self, weights: Collection[Tensor]) -> None:
         super().__init__()
-        self._storages = weakref.WeakSet(each.untyped_storage() for each in weights)
-        self._thread = _Thread(early_bytes(sum(each.nbytes for each in weights)))
+        self._storages = weakref.WeakSet(weight.untyped_storage() for weight in weights)
+        self._thread = _ThreadState(early_bytes(sum(weight.nbytes for weight in weights)))
         self.casts: weakref.WeakKeyDictionary[Any, saved.Cast] = weakref.WeakKeyDictionary()
         self._live_casts: weakref.WeakSet[saved.Cast] = weakref.WeakSet()
 
@@ -86,21 +88,21 @@ class _Lender(pytorch.TorchDispatchMode):
         return tensor.layout == torch.strided and tensor.untyped_storage() in self._storages
 
     @contextlib.contextmanager
-    def lending(self) -> Iterator[None]:
+    def copying(self) -> Iterator[None]:
         """Weights are fetched early only within the outermost call, where every change to them is seen."""
         thread = self._thread
-        if thread.is_lending:
+        if thread.is_copying:
             yield
             return
         thread.fetcher.restart()
-        thread.is_lending, caches_casts = True, torch.is_autocast_cache_enabled()
+        thread.is_copying, caches_casts = True, torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # or all would stay on the card until the forward pass ends
         try:
             with self:
                 yield
         finally:
             torch.set_autocast_cache_enabled(caches_casts)
-            thread.is_lending = False
+            thread.is_copying = False
             thread.fetcher.restart()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -112,7 +114,7 @@ class _Lender(pytorch.TorchDispatchMode):
         if func.is_view or name in _IN_PLACE or name.endswith("_like") or name.startswith("new_"):
             return func(*args, **kwargs)
         fetch = self._thread.fetcher.fetch
-        on_card, named = map_tensors(lambda each: fetch(each) if self.is_weight(each) else each, (args, kwargs))
+        on_card, named = map_tensors(lambda tensor: fetch(tensor) if self.is_weight(tensor) else tensor, (args, kwargs))
         result = func(*on_card, **named)
         if name == "_to_copy" and self.is_weight(args[0]) and result.device == args[0].device:
             self.casts[result.untyped_storage()] = cast = saved.Cast(args[0], functools.partial(func, **kwargs))
@@ -135,4 +137,4 @@ class _Lender(pytorch.TorchDispatchMode):
             thread.backward = backward
             thread.fetcher.restart()
             pytorch.after_backward(thread.fetcher.restart)
-        return thread.fetcher.fetch(tensor, look_ahead=backward is not None and not thread.is_lending)
+        return thread.fetcher.fetch(tensor, look_ahead=backward is not None and not thread.is_copying)

@@ -50,7 +50,7 @@ class DataParallel(Wrapper):
         with router().paused():
             before = Snapshot(module, dense_buffers(module), [*args, *kwargs.values()])
             replicas = _replicas(module, devices)
-            lease, watch = _Lease(replicas), _StateWatch(replicas)
+            keep_alive, watch = _KeepAlive(replicas), _StateWatch(replicas)
             outputs = _run_replicas(replicas, devices, (args, kwargs))
             if name := watch.changed_parameter():
                 raise TrainkitError(
@@ -64,7 +64,7 @@ class DataParallel(Wrapper):
             return self._run_whole(call, (args, kwargs), f"its forward writes {changes[0]}")
         for tensor in tensors(output):
             if tensor.grad_fn:
-                tensor.grad_fn.metadata["replicas"] = lease  # type: ignore[index]
+                tensor.grad_fn.metadata["replicas"] = keep_alive  # type: ignore[index]
         return output
 
     def _run_whole(self, call: Call, arguments: Arguments, reason: str) -> Any:
@@ -132,11 +132,11 @@ def _mark(tensor: Tensor) -> tuple[int, int]:
     return pytorch.storage_key(tensor), pytorch.version(tensor)
 
 
-class _Lease:
+class _KeepAlive:
     """Keeps replicas alive as long as the graph, which may recompute them, and then breaks their cycles."""
 
     def __init__(self, replicas: list[nn.Module]) -> None:
-        self._modules = [each for replica in replicas for each in replica.modules()]
+        self._modules = [module for replica in replicas for module in replica.modules()]
 
     def __del__(self) -> None:
         for module in self._modules:
@@ -148,8 +148,8 @@ def _replicas(module: nn.Module, devices: Sequence[torch.device]) -> list[nn.Mod
     replicas = replicate(module, [device.index for device in devices], detach=not torch.is_grad_enabled())
     for replica in replicas:
         wrappers.rebind(dict(zip(module.modules(), replica.modules(), strict=True)))
-        for each in replica.modules():
-            pytorch.list_parameters(each)
+        for inner in replica.modules():
+            pytorch.list_parameters(inner)
     return replicas
 
 
@@ -168,9 +168,9 @@ def _routed(replica: nn.Module, device: torch.device) -> Call:
 
 def rows_of(call: Arguments) -> int | str:
     """The number of rows that a call's arguments share, or why they don't split by row."""
-    lengths = {len(each) if each.dim() else None for each in tensors(call)}
+    lengths = {len(tensor) if tensor.dim() else None for tensor in tensors(call)}
     if None in lengths or len(lengths) != 1:
-        shapes = ", ".join(str(list(each.shape)) for each in tensors(call)) or "no tensors"
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors(call)) or "no tensors"
         return f"its inputs ({shapes}) do not share a first axis of rows"
     rows = lengths.pop() or 0
     for name, value in containers({**dict(enumerate(call[0])), **call[1]}):

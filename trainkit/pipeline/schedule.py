@@ -18,6 +18,7 @@ from trainkit.pipeline.flight import Flight
 from trainkit.placement.router import router
 
 log = logging.getLogger(__name__)
+_MOST_STAGES = 256  # a thread is started only for a micro-batch in flight
 
 
 class Collector(Protocol):
@@ -31,8 +32,7 @@ class Pipeline:
 
     def __init__(self, cards: Sequence[torch.device], collectors: Sequence[Collector]) -> None:
         runtime = torch.get_device_module(cards[0])
-        most_in_flight = len(cards) + 1  # the host may be a stage too
-        self._threads = ThreadPoolExecutor(most_in_flight, "backward", runtime.set_device, (runtime.current_device(),))
+        self._threads = ThreadPoolExecutor(_MOST_STAGES, "backward", runtime.set_device, (runtime.current_device(),))
         self._collectors = collectors
         self._flights: list[Flight] = []  # the oldest first
         self._has_warned = False
@@ -41,7 +41,7 @@ class Pipeline:
         try:
             for index in range(micro_batches):
                 with router().copying_with(cross):
-                    self._board(Flight(forward(index), functools.partial(backward, index), self._threads))
+                    self._add(Flight(forward(index), functools.partial(backward, index), self._threads))
                 self._advance(self._flights)
             self._drain(self._flights)
         finally:
@@ -51,7 +51,7 @@ class Pipeline:
     def close(self) -> None:
         self._threads.shutdown()
 
-    def _board(self, flight: Flight) -> None:
+    def _add(self, flight: Flight) -> None:
         earlier, self._flights = self._flights, [*self._flights, flight]
         if (
             earlier and earlier[-1].lags != flight.lags

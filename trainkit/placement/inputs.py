@@ -65,10 +65,10 @@ def _route(inventory: Inventory, layout: Mapping[str, torch.device], named: set[
                 frame = Frame.across(layout[path], devices)
                 if path in single:
                     frame = Frame.on(next(iter(below[path])), module if path in tied else None)
-                wrappers.wrap(module, _MoveInputs(frame, _Placed(module)))
+                wrappers.wrap(module, _MoveInputs(frame, _MoveWatch(module)))
 
 
-class _Placed:
+class _MoveWatch:
     """Notices that a module's owner has moved it since it was routed, as with `model.cpu()`."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -78,7 +78,7 @@ class _Placed:
     def has_moved(self) -> bool:
         return any(_home(module) != home for module, home in self.homes)
 
-    def follow(self) -> None:
+    def route_anew(self) -> None:
         """Route for where its tensors are now. On one device, it is an ordinary model again."""
         unroute(self.model)
         inventory = take_inventory(self.model)
@@ -86,12 +86,13 @@ class _Placed:
         first = next(iter(homes.values()), CPU)
         layout = {path: next((homes[up] for up in lineage(path) if up in homes), first) for path in inventory.modules}
         for path, own in inventory.tensors.items():  # `to` leaves plain attributes behind
-            move([each for each in own if not isinstance(each, nn.Parameter)], layout[path])
+            move([tensor for tensor in own if not isinstance(tensor, nn.Parameter)], layout[path])
         if len(set(layout.values())) > 1:
             _route(inventory, layout, set())
 
 
 def _home(module: nn.Module) -> torch.device | None:
+    """The device of the module's own tensors, if it has any."""
     own = itertools.chain(module.parameters(recurse=False), module.buffers(recurse=False))
     return next((tensor.device for tensor in own), None)
 
@@ -105,23 +106,23 @@ class _MoveInputs(Wrapper):
 
     level = Level.ROUTING
     frame: Frame
-    placed: _Placed
+    watch: _MoveWatch
     mixes_devices: dict[bool, bool] = field(default_factory=dict)  # by training mode
 
     def belongs_in_copies(self) -> bool:
         """A module on the host needs no wrapper in a copy, since the router of a module above it serves it."""
-        homes = {_home(module) for module, _ in self.placed.homes}
-        return len(homes) > 1 or (homes != {CPU} and not self.placed.has_moved())
+        homes = {_home(module) for module, _ in self.watch.homes}
+        return len(homes) > 1 or (homes != {CPU} and not self.watch.has_moved())
 
     def __call__(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         routing, frame, inputs = router(), self.frame.again(), _MovedInputs()
-        if not routing.frames and self.placed.has_moved():
-            self.placed.follow()
+        if not routing.frames and self.watch.has_moved():
+            self.watch.route_anew()
             return module(*args, **kwargs)
         with routing.running(frame, checked=False):
             if frame.is_single:
                 routing.latest = frame.device
-                args, kwargs = inputs.move((args, kwargs), lambda each: routing.copies.on(each, frame.device))
+                args, kwargs = inputs.move((args, kwargs), lambda tensor: routing.copies.on(tensor, frame.device))
             # An object that we cannot look into, such as a cache, has its tensors moved when they are used.
             routing.check(not frame.is_single or inputs.has_opaque or self.mixes_devices.get(module.training, True))
             try:
@@ -131,7 +132,7 @@ class _MoveInputs(Wrapper):
                 inputs.restore()
             self.mixes_devices[module.training] = self.mixes_devices.get(module.training, False) or frame.mixed
             originals = routing.copies.write_back()
-            return map_tensors(lambda each: originals.get(id(each), each), output) if originals else output
+            return map_tensors(lambda tensor: originals.get(id(tensor), tensor), output) if originals else output
 
 
 class _MovedInputs:

@@ -17,7 +17,7 @@ def move_model(inventory: Inventory, layout: Mapping[str, torch.device], offload
     """The parameters of `offloaded` modules become tensors of their card without leaving host memory."""
     devices = set(layout.values())
     together: dict[int, tuple[torch.device, list[Tensor]]] = {}
-    staying = [each for path in offloaded for each in inventory.modules[path].parameters(recurse=False)]
+    staying = [weight for path in offloaded for weight in inventory.modules[path].parameters(recurse=False)]
     to_map = set(map(storage_key, staying))
     for path, own in inventory.tensors.items():
         for tensor in own:
@@ -35,7 +35,7 @@ def move_model(inventory: Inventory, layout: Mapping[str, torch.device], offload
 
 
 def move(tensors: Iterable[Tensor], device: torch.device) -> None:
-    for tensor in (each for each in tensors if each.device != device):
+    for tensor in (tensor for tensor in tensors if tensor.device != device):
         _move_views([tensor], device)
 
 

@@ -30,7 +30,7 @@ class Recompute(Wrapper):
         if not torch.is_grad_enabled():
             return call(*args, **kwargs)
         state = _state(module)
-        copied = {name for name, each in state.items() if _is_small_state(each)}
+        copied = {name for name, tensor in state.items() if _is_small_state(tensor)}
         kept = state.keys() if self._changing is None else copied | self._changing
         snapshot = Snapshot(module, [state[name] for name in kept if name in state], [*args, *kwargs.values()])
 
@@ -38,7 +38,7 @@ class Recompute(Wrapper):
             return call(*args, **kwargs)
 
         def contexts() -> tuple[Any, Any]:
-            return contextlib.nullcontext(), _Again(snapshot)
+            return contextlib.nullcontext(), _SecondRun(snapshot)
 
         output = checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
         if self._changing is None:
@@ -49,7 +49,7 @@ class Recompute(Wrapper):
         return output
 
 
-class _Again:
+class _SecondRun:
     """The context of the second run. It is a class because each backward pass enters it anew."""
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -66,12 +66,12 @@ def _state(module: nn.Module) -> dict[str, Tensor]:
     """The tensors that its forward could change in place, each once."""
     plain = (
         (f"{path}.{name}", value)
-        for path, each in module.named_modules()
-        for name, value in vars(each).items()
+        for path, inner in module.named_modules()
+        for name, value in vars(inner).items()
         if isinstance(value, Tensor)
     )
-    names = {each: name for name, each in (*plain, *module.named_buffers(), *module.named_parameters())}
-    return {name: each for each, name in names.items() if each.is_leaf and each.layout == torch.strided}
+    names = {tensor: name for name, tensor in (*plain, *module.named_buffers(), *module.named_parameters())}
+    return {name: tensor for tensor, name in names.items() if tensor.is_leaf and tensor.layout == torch.strided}
 
 
 def _is_small_state(tensor: Tensor) -> bool:

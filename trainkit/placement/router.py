@@ -75,6 +75,7 @@ class Router(TorchFunctionMode):
 
     @contextlib.contextmanager
     def running(self, frame: Frame, checked: bool = True) -> Iterator[None]:
+        """Run a module's code inside. The outermost frame is one forward pass, and its end drops the copies."""
         self.frames.append(frame)
         try:
             if frame.tied is None:
@@ -106,6 +107,7 @@ class Router(TorchFunctionMode):
             self.copies.transfer = transfer
 
     def check(self, checked: bool) -> None:
+        """Turn the router on or off for the innermost frame."""
         self.frames[-1].checked = checked
         self._refresh()
 
@@ -156,6 +158,7 @@ class Router(TorchFunctionMode):
             self._active = True
 
     def call(self, frame: Frame, func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run one operator, after moving its arguments to one device."""
         if name == "binary_cross_entropy":
             func = functools.partial(_outside_autocast, frame, func)
         elif name in recurrent.OPERATORS and not kwargs:
@@ -166,13 +169,13 @@ class Router(TorchFunctionMode):
         for_host = self._for_host(frame, name, given)
         operands = tensors([value for key, value in given.items() if key not in for_host])
         if name in _ELEMENTWISE and name not in ("cat", "concat", "stack"):  # these take a host scalar as it is
-            operands = [each for each in operands if each.dim() or not each.is_cpu or each.requires_grad]
-        places = {each.device for each in operands}
+            operands = [tensor for tensor in operands if tensor.dim() or not tensor.is_cpu or tensor.requires_grad]
+        places = {tensor.device for tensor in operands}
         if len(places) > 1 or (name in _HEAVY and places == {CPU} and frame.device != CPU):
             written = tensors(kwargs.get("out")) or (operands if _is_in_place(name) else [])
-            device = written[0].device if written else self._meeting_place(name, operands, frame)
-            moved = {id(each): self.copies.on(each, device) for each in operands}
-            given = map_tensors(lambda each: moved.get(id(each), each), given)
+            device = written[0].device if written else self._device_for(name, operands, frame)
+            moved = {id(tensor): self.copies.on(tensor, device) for tensor in operands}
+            given = map_tensors(lambda tensor: moved.get(id(tensor), tensor), given)
             frame.mixed = True
         given |= for_host
         result = func(*[given.pop(index) for index in range(len(args))], **given)
@@ -183,14 +186,14 @@ class Router(TorchFunctionMode):
     def _for_host(self, frame: Frame, name: str, given: dict[Any, Any]) -> dict[Any, Tensor]:
         keys = (0,) if name in _READ_ON_HOST else _ON_HOST.get(name, ())
         found = {key: given[key] for key in keys if isinstance(given.get(key), Tensor)}
-        found = {key: each for key, each in found.items() if key == 0 or not each.is_floating_point()}
-        frame.mixed |= not all(each.is_cpu for each in found.values())
-        return {key: self.copies.on(each, CPU) for key, each in found.items()}
+        found = {key: tensor for key, tensor in found.items() if key == 0 or not tensor.is_floating_point()}
+        frame.mixed |= not all(tensor.is_cpu for tensor in found.values())
+        return {key: self.copies.on(tensor, CPU) for key, tensor in found.items()}
 
     def _draw_on_host(self, frame: Frame, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """A card cannot use a CPU generator, so the numbers are drawn on the host and sent over."""
-        places = [kwargs.get("device") or CPU, *(each.device for each in tensors((args, kwargs)))]
-        device = next((each for each in map(torch.device, places) if each != CPU), None)
+        places = [kwargs.get("device") or CPU, *(tensor.device for tensor in tensors((args, kwargs)))]
+        device = next((place for place in map(torch.device, places) if place != CPU), None)
         if device is None:
             return func(*args, **kwargs)
         frame.mixed = True
@@ -198,23 +201,25 @@ class Router(TorchFunctionMode):
         drawn = func(*host_args, **host_kwargs | ({"device": CPU} if "device" in kwargs else {}))
         return args[0].copy_(drawn) if _is_in_place(name) else drawn.to(device)
 
-    def _meeting_place(self, name: str, operands: list[Tensor], frame: Frame) -> torch.device:
+    def _device_for(self, name: str, operands: list[Tensor], frame: Frame) -> torch.device:
+        """Where an operator with these operands runs."""
+
         def cost(device: torch.device) -> tuple[int, bool]:
-            travelling = sum(nbytes(each) for each in operands if self.copies.find(each, device) is None)
+            travelling = sum(nbytes(tensor) for tensor in operands if self.copies.find(tensor, device) is None)
             return travelling, device != self.latest
 
         largest = max(map(nbytes, operands))
-        weights = [each for each in operands if _is_weight(each) and (each.is_cpu or not frame.is_single)]
+        weights = [tensor for tensor in operands if _is_weight(tensor) and (tensor.is_cpu or not frame.is_single)]
         if name in _ELEMENTWISE:  # a small weight, such as a scale, comes to the data
-            weights = [each for each in weights if nbytes(each) == largest and each.dim() > 1]
+            weights = [tensor for tensor in weights if nbytes(tensor) == largest and tensor.dim() > 1]
         if weights:
             return max(weights, key=nbytes).device
-        if frame.is_single or all(each.is_cpu for each in operands):
+        if frame.is_single or all(tensor.is_cpu for tensor in operands):
             return frame.device
         if name == "__getitem__":
             return operands[0].device
         # Work falls back to the host only if all that it needs is there already.
-        places = [each.device for each in operands if not each.is_cpu or cost(CPU)[0] == 0]
+        places = [tensor.device for tensor in operands if not tensor.is_cpu or cost(CPU)[0] == 0]
         return min(places, key=cost)
 
 
@@ -246,7 +251,9 @@ def _outside_autocast(frame: Frame, func: Callable[..., Tensor], *args: Any, **k
     if kind == "cpu" or not torch.is_autocast_enabled(kind):
         return func(*args, **kwargs)
     frame.mixed = True
-    args, kwargs = map_tensors(lambda each: each.to(torch.promote_types(each.dtype, torch.float32)), (args, kwargs))
+    args, kwargs = map_tensors(
+        lambda tensor: tensor.to(torch.promote_types(tensor.dtype, torch.float32)), (args, kwargs)
+    )
     with torch.autocast(kind, enabled=False):
         return func(*args, **kwargs)
 

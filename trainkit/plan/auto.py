@@ -128,7 +128,7 @@ class _Planner:
         modules, subtree = self.inventory.modules, self.inventory.tree.subtree(path)
         stacks = (nn.ModuleList, nn.Sequential) if self._is_pipelined else nn.ModuleList
         is_layer = bool(path) and isinstance(modules[parent(path)], stacks)
-        has_stack = any(isinstance(modules[each], nn.ModuleList | nn.Sequential) for each in subtree)
+        has_stack = any(isinstance(modules[inner], nn.ModuleList | nn.Sequential) for inner in subtree)
         is_large = self.costs.training_bytes(subtree) > self.room / (2 if is_layer else 8)
         if self._is_pipelined:
             stage = self.costs.work(modules) / len(self.accelerators)

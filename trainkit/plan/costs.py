@@ -45,7 +45,7 @@ class Passes:
     is_pipelined: bool = False
 
 
-class _Held(NamedTuple):
+class _ModuleBytes(NamedTuple):
     """The bytes of one module's own tensors, in one process."""
 
     weights: float
@@ -57,6 +57,8 @@ class _Held(NamedTuple):
 
 @dataclass(frozen=True)
 class Costs:
+    """All that is known of a model and its step, to estimate any layout of it."""
+
     inventory: Inventory
     capacity: Callable[[torch.device], int | None]
     trace: Trace | None = None  # without one, activations are left out
@@ -101,7 +103,7 @@ class Costs:
         registered = int(sum(map(self._registered, offloaded)))
         host_peak = memory[CPU].peak + registered + self._digest_bytes
         memory[CPU] = replace(memory[CPU], registered=registered, peak=host_peak)
-        offloaded_bytes = int(sum(map(self._crossing, offloaded)))
+        offloaded_bytes = int(sum(map(self._offload_traffic, offloaded)))
         stages.pop(CPU, None)
         return Estimate(memory, len(copies), sum(copies), offloaded_bytes, stages, host_waits)
 
@@ -123,7 +125,7 @@ class Costs:
         """What these modules hold throughout training, but for what is offloaded."""
         held = [self._held_on_card[path] for path in paths]
         largest = max((self._held[path].largest for path in paths if path not in self.offload), default=0)
-        gradients = 0 if self.trace else sum(each.trained for each in held)
+        gradients = 0 if self.trace else sum(share.trained for share in held)
         return int(self.lasting_bytes(paths) + self.optimizer.takes_roots * 2 * largest) + gradients
 
     def lasting_bytes(self, paths: Collection[str]) -> float:
@@ -131,22 +133,22 @@ class Costs:
         return sum(self._held_on_card[path].weights + self._held_on_card[path].state for path in paths)
 
     @functools.cached_property
-    def _held(self) -> dict[str, _Held]:
+    def _held(self) -> dict[str, _ModuleBytes]:
         held = {}
         for path, own in self.inventory.tensors.items():
             weights: float = sum(map(nbytes, own))
             if path in self.tables:
                 weights /= self.processes
-                held[path] = _Held(weights, weights * self.tables[path], 0, 0, weights)
+                held[path] = _ModuleBytes(weights, weights * self.tables[path], 0, 0, weights)
             else:
-                parameters = [each for each in own if isinstance(each, nn.Parameter)]
-                trained = [nbytes(each) for each in parameters if each.requires_grad]
+                parameters = [tensor for tensor in own if isinstance(tensor, nn.Parameter)]
+                trained = [nbytes(weight) for weight in parameters if weight.requires_grad]
                 state, largest = self.optimizer.state * sum(trained), max(trained, default=0)
-                held[path] = _Held(weights, state, sum(trained), largest, sum(map(nbytes, parameters)))
+                held[path] = _ModuleBytes(weights, state, sum(trained), largest, sum(map(nbytes, parameters)))
         return held
 
     @functools.cached_property
-    def _held_on_card(self) -> dict[str, _Held]:
+    def _held_on_card(self) -> dict[str, _ModuleBytes]:
         held = dict(self._held)
         for path, kind in self.offload.items():
             held[path] = own = held[path]._replace(state=0)
@@ -163,7 +165,7 @@ class Costs:
         held = self._held[path]
         return held.state + (held.parameters + held.trained * self.passes.trains) * (self.offload[path] == "weights")
 
-    def _crossing(self, path: str) -> float:
+    def _offload_traffic(self, path: str) -> float:
         """The bytes that go between the host and an offloaded module's card in a step, if no row is in the cache."""
         held, passes, with_weights = self._held[path], self.passes, self.offload[path] == "weights"
         if path in self.tables:
@@ -204,8 +206,8 @@ class Costs:
 
     def _memory(self, device: torch.device, own: Collection[str], copied: list[str], time: Timeline) -> DeviceMemory:
         held = [(self._held if device == CPU else self._held_on_card)[path] for path in own]
-        weights, state = sum(each.weights for each in held), sum(each.state for each in held)
-        trained, scratch = sum(each.trained for each in held), self._scratch(device, own)
+        weights, state = sum(share.weights for share in held), sum(share.state for share in held)
+        trained, scratch = sum(share.trained for share in held), self._scratch(device, own)
         early = 0 if device == CPU else max((self._fetched_early.get(path, 0) for path in own), default=0)
         replica = sum(self._held[path].weights for path in copied)
         buckets = trained * (self.processes > 1)
@@ -230,17 +232,17 @@ class Costs:
         return int(max(0, min(self._early_limit, trained, spare))) * self.passes.trains
 
     @functools.cached_property
-    def _lent(self) -> list[str]:
+    def _streamed(self) -> list[str]:
         return [path for path, kind in self.offload.items() if kind == "weights" and path not in self.tables]
 
     @functools.cached_property
     def _early_limit(self) -> int:
-        return early_bytes(sum(self._held[path].parameters for path in self._lent))
+        return early_bytes(sum(self._held[path].parameters for path in self._streamed))
 
     @functools.cached_property
     def _fetched_early(self) -> dict[str, int]:
         """The trace has the copy of a weight that is in use, but not of the one that is fetched meanwhile."""
-        lengths = {path: map(nbytes, self.inventory.tensors[path]) for path in self._lent}
+        lengths = {path: map(nbytes, self.inventory.tensors[path]) for path in self._streamed}
         return {
             path: max((length for length in own if length <= self._early_limit), default=0)
             for path, own in lengths.items()
@@ -263,7 +265,7 @@ class Costs:
 
         @functools.cache
         def places(path: str) -> set[Devices]:
-            return {spread.get(each, ()) for each in self._holders_below[path]}
+            return {spread.get(holder, ()) for holder in self._holders_below[path]}
 
         return lambda site: next(iter(places(site[0]))) if len(places(site[0])) == 1 else spread.get(site[1], ())
 

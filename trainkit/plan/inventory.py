@@ -57,7 +57,7 @@ class Inventory:
         return found
 
     def holders_within(self, path: str) -> list[str]:
-        return [each for each in self.tree.subtree(path) if each in self.holders]
+        return [inner for inner in self.tree.subtree(path) if inner in self.holders]
 
     @functools.cached_property
     def sizes(self) -> dict[str, tuple[int, int]]:

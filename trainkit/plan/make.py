@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from trainkit.base.devices import CPU
-from trainkit.config.paths import label, parent
+from trainkit.config.paths import label, parent, within
 from trainkit.errors import TrainkitError, size
 from trainkit.plan.assign import Choice
 from trainkit.plan.costs import Costs
@@ -25,7 +25,8 @@ def layout_of(choices: Mapping[str, Choice]) -> dict[str, torch.device]:
 
 def make_plan(choices: Mapping[str, Choice], costs: Costs, parallel: Mapping[str, Parallelism]) -> Plan:
     layout = layout_of(choices)
-    if path := next((path for path in costs.inventory.replicas(layout) if path in costs.tables), None):
+    replicas = costs.inventory.replicas(layout)
+    if path := next((path for path in replicas if path in costs.tables), None):
         raise TrainkitError(
             f"tables.modules: the table {path} is tied to one on another device ({choices[path].reason}), and would "
             "need a replica of all its rows. Give the two one device."
@@ -35,15 +36,16 @@ def make_plan(choices: Mapping[str, Choice], costs: Costs, parallel: Mapping[str
         path: ModulePlan(
             layout[path],
             CPU if offload.get(path) == "weights" else layout[path],
-            choice.reason,
+            choice.reason + ", with a replica of its tied weight" * (path in replicas),
             *costs.inventory.sizes[path],
             choice.named,
             parallel.get(path, Parallelism()),
             offload.get(path),
+            any(within(holder, path) for holder in replicas),
         )
         for path, choice in choices.items()
     }
-    estimate = costs.estimate(layout, {path: each.replicas for path, each in parallel.items() if each.replicas})
+    estimate = costs.estimate(layout, {path: how.replicas for path, how in parallel.items() if how.replicas})
     had_a_choice = any(choices[path].by in ("auto", "lack of room") for path in costs.inventory.holders)
     chosen = {
         path or "default": str(device) for path, device in layout.items() if not path or device != layout[parent(path)]

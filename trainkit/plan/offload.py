@@ -33,7 +33,7 @@ def resolve(inventory: Inventory, patterns: Mapping[str, Offloaded]) -> dict[str
     offloads = {}
     for path, (_, (pattern, *rivals)) in inventory.tree.deciding(patterns, "offload").items():
         offloads[path] = Offload(patterns[pattern], pattern)
-        if rival := next((each for each in rivals if patterns[each] != patterns[pattern]), None):
+        if rival := next((other for other in rivals if patterns[other] != patterns[pattern]), None):
             raise TrainkitError(
                 f"{offloads[path]} and {Offload(patterns[rival], rival)} both match {label(path)}, and disagree. "
                 f"Narrow one of them, or settle it with offload.{path}."
@@ -76,7 +76,7 @@ def check(
             )
     for pattern, kind in patterns.items():
         offload, named = Offload(kind, pattern), inventory.tree.select(pattern, "offload")
-        inside = {path for each in named for path in inventory.tree.subtree(each)}
+        inside = {path for top in named for path in inventory.tree.subtree(top)}
         own = [path for path in holders if path in inside and offloads[path].kind == kind]
         away = [path for path in own if choices[path].device != CPU]
         if not own:
@@ -99,7 +99,7 @@ def _check_module(inventory: Inventory, path: str, offload: Offload, device: tor
             f"{offload}, but {label(path)} is on {device}, and only CUDA cards can use host memory in place. Remove "
             f"the key, or let the module compute on the host with placement.{path or 'default'}=cpu."
         )
-    if any(each.layout != torch.strided for each in inventory.modules[path].parameters(recurse=False)):
+    if any(weight.layout != torch.strided for weight in inventory.modules[path].parameters(recurse=False)):
         raise TrainkitError(f"{offload}, but {label(path)} has a sparse parameter. Name only the modules beside it.")
 
 

@@ -37,6 +37,7 @@ class ModulePlan:
     named: bool = False  # a placement key matches this very module
     parallel: Parallelism = Parallelism()
     offload: Offloaded | None = None
+    has_replica: bool = False  # it or a module in it, of a parameter that is tied to one on another device
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,11 @@ class Plan:
     @functools.cached_property
     def devices(self) -> list[torch.device]:
         computing = (module.compute for module in self.modules.values())
-        replicating = (each for module in self.modules.values() for each in module.parallel.replicas)
+        replicating = (card for module in self.modules.values() for card in module.parallel.replicas)
         return list(dict.fromkeys([CPU, *computing, *replicating]))
 
     def to_json(self) -> dict[str, Any]:
-        memory = {str(device): each for device, each in self.estimate.memory.items()}
+        memory = {str(device): use for device, use in self.estimate.memory.items()}
         traffic = {"copies": self.estimate.copies, "bytes": self.estimate.copied_bytes}
         offloaded = self.estimate.offloaded_bytes
         return {
@@ -103,8 +104,8 @@ class Plan:
                 }
                 for path, module in self.modules.items()
             },
-            "peak_bytes": {device: each.peak for device, each in memory.items()},
-            "memory": {device: vars(each) | {"fits": each.fits} for device, each in memory.items()},
+            "peak_bytes": {device: use.peak for device, use in memory.items()},
+            "memory": {device: vars(use) | {"fits": use.fits} for device, use in memory.items()},
             "traffic_per_step": traffic | ({"offloaded_bytes": offloaded} if offloaded else {}),
             "advice": list(self.advice),
         } | self._pipeline_json()

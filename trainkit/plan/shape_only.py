@@ -47,7 +47,7 @@ class ShapeOnly(pytorch.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = tensors((args, kwargs))
-        on_cpu = all(each.is_cpu and each.layout == torch.strided for each in inputs)
+        on_cpu = all(tensor.is_cpu and tensor.layout == torch.strided for tensor in inputs)
         only_a_view = func.is_view or torch.Tag.inplace_view in func.tags
         if only_a_view or not on_cpu or str(kwargs.get("device") or "cpu") != "cpu":
             return func(*args, **kwargs)
@@ -61,7 +61,7 @@ class ShapeOnly(pytorch.TorchDispatchMode):
         except Exception:  # the shape depends on the values, or the real call will explain what is wrong
             return func(*args, **kwargs)
         outputs = tensors(shapes)
-        plain = outputs and all(each.is_meta and each.layout == torch.strided for each in outputs)
+        plain = outputs and all(tensor.is_meta and tensor.layout == torch.strided for tensor in outputs)
         if plain and any(map(_is_large, [*inputs, *outputs])):
             return map_tensors(_blank, shapes)
         return func(*args, **kwargs)

@@ -81,7 +81,7 @@ class _Recorder(ShapeOnly):
     def __init__(self, inventory: Inventory, batch: list[Tensor]) -> None:
         super().__init__()
         self.inventory, self.trace, self.time = inventory, Trace(), 0
-        self.weights = {storage_key(each): path for path, own in inventory.tensors.items() for each in own}
+        self.weights = {storage_key(tensor): path for path, own in inventory.tensors.items() for tensor in own}
         self.live: dict[int, Block] = {}
         self.scopes, self.latest = [HOST[0]], HOST[1]
         self.site = HOST
@@ -101,7 +101,7 @@ class _Recorder(ShapeOnly):
             self.scopes.append(path if path in weighty else self.scopes[-1])
             self.trace.order.append(path)
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-                self.trace.ids[path] += sum(each.numel() for each in tensors(args[:1]))
+                self.trace.ids[path] += sum(ids.numel() for ids in tensors(args[:1]))
 
         def left(*_: Any) -> None:
             self.scopes.pop()

@@ -28,8 +28,11 @@ _LOOKED_AT = 32 << 20  # bytes of batches searched for the largest
 
 def optimizer_cost(make: Callable[..., Any]) -> OptimizerCost:
     def measure(make: Callable[..., Any]) -> OptimizerCost:
-        large = {name: each for name, each in sample_state(make).items() if isinstance(each, Tensor) and each.dim()}
-        state, takes_roots = sum(each.numel() for each in large.values()) / 64, bool(large.keys() - {"momentum_buffer"})
+        large = {name: value for name, value in sample_state(make).items() if isinstance(value, Tensor) and value.dim()}
+        state, takes_roots = (
+            sum(value.numel() for value in large.values()) / 64,
+            bool(large.keys() - {"momentum_buffer"}),
+        )
         return OptimizerCost(state, takes_roots, getattr(make, "func", None) in slices.ELEMENTWISE)
 
     try:
@@ -79,11 +82,11 @@ def _record(offloaded: Collection[str], built: BuiltModel, batches: list[Batch])
 
     for path in built.selected("recompute"):
         wrap(built.inventory.modules[path], Recompute(changing=set()))
-    losses = [functools.partial(loss, each.fields) for each in micro_batches]
+    losses = [functools.partial(loss, part.fields) for part in micro_batches]
     dense = [path for path in offloaded if path not in built.tables]
-    for parameter in {each for path in dense for each in built.inventory.modules[path].parameters(recurse=False)}:
+    for parameter in {weight for path in dense for weight in built.inventory.modules[path].parameters(recurse=False)}:
         if parameter.requires_grad:  # its gradient leaves the card at once
-            parameter.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
+            parameter.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
     with weights.lent(built.inventory, dense, built.selected("recompute")):
         rates = (built.config.simulate.rates or RatesConfig()) if built.config.parallel.pipeline else None
         return trace.record(built.inventory, losses, micro_batches, rates)

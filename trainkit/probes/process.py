@@ -50,7 +50,7 @@ def _forked(work: Callable[[], U]) -> U:
             warnings.simplefilter("ignore", DeprecationWarning)  # about our other threads, which the child never uses
             child = os.fork()
         if not child:
-            _be_the_child(work, answer)
+            _run_as_child(work, answer)
         try:
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         except BaseException:
@@ -61,9 +61,9 @@ def _forked(work: Callable[[], U]) -> U:
         return _unpacked(answer.read(), status)
 
 
-def _be_the_child(work: Callable[[], Any], answer: Any) -> None:
+def _run_as_child(work: Callable[[], Any], answer: Any) -> None:
     try:
-        _cut_ties()
+        _isolate()
         # OpenMP's threads did not survive the fork, and only a new thread starts others.
         thread = threading.Thread(target=lambda: answer.write(_packed(work)))
         thread.start()
@@ -73,7 +73,7 @@ def _be_the_child(work: Callable[[], Any], answer: Any) -> None:
         os._exit(0)
 
 
-def _cut_ties() -> None:
+def _isolate() -> None:
     """Keep the child from printing, logging, using a card, or talking to the other ranks."""
     gc.freeze()  # finalizers of the parent's garbage could remove its files
     _kept.extend([sys.stdout, sys.stderr, dist.group.WORLD])

@@ -182,7 +182,11 @@ class _Judge:
 
 
 def _without_running_statistics(modules: Mapping[str, nn.Module]) -> list[str]:
-    return [path for path, each in modules.items() if isinstance(each, pytorch.BatchNorm) and each.running_mean is None]
+    return [
+        path
+        for path, module in modules.items()
+        if isinstance(module, pytorch.BatchNorm) and module.running_mean is None
+    ]
 
 
 def _all_agree(ones: list[Tensor], others: list[Tensor]) -> bool:

@@ -69,7 +69,7 @@ class Gauges:
         speed = self.samples / (perf_counter() - self._origin)
         peaks: dict[str, int] = {}
         for own in world.gather(
-            {"cpu": self.watch.peak(), **{str(each): devices.peak_bytes(each) for each in self.accelerators}}
+            {"cpu": self.watch.peak(), **{str(card): devices.peak_bytes(card) for card in self.accelerators}}
         ):
             peaks |= {name: max(count, peaks.get(name, 0)) for name, count in own.items()}
         transfers = {name: count - self._outside[name] for name, count in self._simulated().items()}

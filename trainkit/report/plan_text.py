@@ -22,7 +22,7 @@ def tree(plan: Plan) -> str:
     """The plan as a tree, which opens only modules whose parts differ, and folds runs of like neighbours."""
     children: dict[str, list[str]] = {path: [] for path in plan.modules}
     for path, module in plan.modules.items():
-        if path and (module.bytes or module.named):
+        if path and (module.bytes or module.named or module.has_replica):
             children[parent(path)].append(path)
 
     @functools.cache
@@ -35,14 +35,14 @@ def tree(plan: Plan) -> str:
         return own if module.parallel.replicas else own.union(*map(layouts, children[path]))
 
     def rows(run: list[str], depth: int) -> Iterator[list[str]]:
-        path, found, modules = run[0], layouts(run[0]), [plan.modules[each] for each in run]
-        name = " .. ".join(dict.fromkeys(each.rpartition(".")[2] for each in (path, run[-1]))) or "model"
+        path, found, modules = run[0], layouts(run[0]), [plan.modules[sibling] for sibling in run]
+        name = " .. ".join(dict.fromkeys(sibling.rpartition(".")[2] for sibling in (path, run[-1]))) or "model"
         device, parallel = next(iter(found)) if len(found) == 1 else ("", "none")
         leaf = path
         while children[leaf] and _place(plan.modules[leaf]) != device:
             leaf = children[leaf][0]
         why = [plan.modules[leaf].reason * bool(device), modules[0].parallel.reason]
-        counts = f"{sum(each.parameters for each in modules):,}", size(sum(each.bytes for each in modules))
+        counts = f"{sum(module.parameters for module in modules):,}", size(sum(module.bytes for module in modules))
         yield [
             "  " * depth + name,
             device + f" ({parallel})" * (parallel != "none"),
@@ -57,22 +57,22 @@ def tree(plan: Plan) -> str:
                     runs[-1].append(child)
                 else:
                     runs.append([child])
-            for each in runs:
-                yield from rows(each, depth + 1)
+            for siblings in runs:
+                yield from rows(siblings, depth + 1)
 
     return columns([["module", "device", "parameters", "bytes", "why"], *rows([""], 0)], right=(2, 3))
 
 
 def memory(plan: Plan) -> str:
     rows = [["device", "parameters", "gradients", "optimizer", "activations", "peak", "fits"]]
-    for device, each in (item for item in plan.estimate.memory.items() if item[1].peak):
+    for device, use in (item for item in plan.estimate.memory.items() if item[1].peak):
         verdict = (
-            "no limit given" if each.capacity is None else f"{'yes' if each.fits else 'NO'}, has {size(each.capacity)}"
+            "no limit given" if use.capacity is None else f"{'yes' if use.fits else 'NO'}, has {size(use.capacity)}"
         )
         rows.append(
             [
                 str(device),
-                *map(size, (each.parameters, each.gradients, each.optimizer, each.activations, each.peak)),
+                *map(size, (use.parameters, use.gradients, use.optimizer, use.activations, use.peak)),
                 verdict,
             ]
         )
@@ -96,9 +96,9 @@ def _offloading(plan: Plan) -> Iterator[str]:
             f"Offloaded: {size(registered)} of registered host memory, and about {size(estimate.offloaded_bytes)} "
             "more traffic per step, before any cache."
         )
-    for card, each in estimate.memory.items():
-        if each.cache:
-            yield f"The peak of {card} includes {size(each.cache)} for hot rows (tables.cache)."
+    for card, use in estimate.memory.items():
+        if use.cache:
+            yield f"The peak of {card} includes {size(use.cache)} for hot rows (tables.cache)."
 
 
 def describe(plan: Plan, with_memory: bool) -> str:

@@ -59,7 +59,7 @@ def each_tensor(function: Any, value: Any) -> Any:
 def _dense_on_cards(values: Any) -> list[Tensor]:
     found: list[Tensor] = []
     each_tensor(found.append, values)
-    return [each for each in found if not each.is_cpu and each.layout == torch.strided]
+    return [tensor for tensor in found if not tensor.is_cpu and tensor.layout == torch.strided]
 
 
 def _is_non_blocking(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -71,9 +71,13 @@ class Kernel:
         self.operator, self.name = operator, operator._opname
         self.compute = composites.HOST_KERNELS.get(operator.__name__, operator)
         arguments = list(enumerate(operator._schema.arguments))
-        self.written = [(i, each.name) for i, each in arguments if each.alias_info and each.alias_info.is_write]
+        self.written = [
+            (i, argument.name) for i, argument in arguments if argument.alias_info and argument.alias_info.is_write
+        ]
         self.takes_scalars = torch.Tag.pointwise in operator.tags or self.name.rstrip("_") in _TAKE_HOST_SCALARS
-        self.tensor_slots = [i for i, each in arguments if str(each.type) == "Tensor" and not each.kwarg_only]
+        self.tensor_slots = [
+            i for i, argument in arguments if str(argument.type) == "Tensor" and not argument.kwarg_only
+        ]
         self.launches_kernel = operators.launches_kernel(operator)
         self.is_random = torch.Tag.nondeterministic_seeded in operator.tags
         if torch._C._should_allow_numbers_as_tensors(self.name):

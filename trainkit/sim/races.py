@@ -13,14 +13,14 @@ class Order:
     """What one stream's work is known to come after."""
 
     def __init__(self) -> None:
-        self._has_seen: dict[Order, int] = {}  # the moment up to which it has waited for each of the others
+        self._waited_until: dict[Order, int] = {}  # the moment up to which it has waited for each of the others
 
     def now(self) -> dict["Order", int]:
-        return self._has_seen | {self: next(_moments)}
+        return self._waited_until | {self: next(_moments)}
 
     def wait_for(self, moments: dict["Order", int]) -> None:
         for other, moment in moments.items():
-            self._has_seen[other] = max(moment, self._has_seen.get(other, -1))
+            self._waited_until[other] = max(moment, self._waited_until.get(other, -1))
 
     def uses(self, tensor: Tensor, writes: bool) -> None:
         extent = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -28,7 +28,7 @@ class Order:
         span = start, start + extent * tensor.element_size()
         history = vars(tensor.untyped_storage()).setdefault("uses", {})
         for (other, wrote, (first, last)), moment in list(history.items()):
-            is_unordered = other is not self and moment > self._has_seen.get(other, -1)
+            is_unordered = other is not self and moment > self._waited_until.get(other, -1)
             if is_unordered and (writes or wrote) and first < span[1] and span[0] < last:
                 raise RuntimeError(
                     "sim error: two streams use one tensor, and neither has waited for the other. "

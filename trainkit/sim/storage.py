@@ -87,7 +87,7 @@ def on_device(host: Tensor, device: torch.device, charged: bool = True) -> Tenso
             host.sparse_dim(), host.dense_dim(), host.shape, *parts, device=device, **options
         )
     if host.layout != torch.strided:
-        compressed = (on_device(each, device) for each in _compressed_parts(host))
+        compressed = (on_device(part, device) for part in _compressed_parts(host))
         options = {"dtype": host.dtype, "layout": host.layout, "device": device}
         return aten._sparse_compressed_tensor_unsafe(*compressed, host.shape, **options)
     blank = aten.alias.default.redispatch(DENSE_CPU, _template(device, host.dtype))

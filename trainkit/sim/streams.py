@@ -64,7 +64,7 @@ _queues: dict[int, list[_Copy]] = {}  # by card
 
 
 def _same_bits(one: Tensor, other: Tensor) -> bool:
-    return torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in (one, other)))
+    return torch.equal(*(tensor.contiguous().view(-1).view(torch.uint8) for tensor in (one, other)))
 
 
 def reset() -> None:
@@ -115,7 +115,9 @@ def deliver(tensor: Tensor) -> None:
         return
     with _lock:
         waiting, address = _queues[tensor.device.index], tensor.untyped_storage().data_ptr()
-        for copy in (each for each in waiting if each.to_card and each.target.untyped_storage().data_ptr() == address):
+        for copy in (
+            queued for queued in waiting if queued.to_card and queued.target.untyped_storage().data_ptr() == address
+        ):
             for earlier in waiting[: waiting.index(copy)]:
                 if not earlier.to_card and earlier.block is copy.block:
                     earlier.run()
