@@ -5,6 +5,7 @@ import torch
 from models import mlp
 from support import refusal
 
+import trainkit
 from trainkit.base import devices
 from trainkit.base.world import World
 from trainkit.config.schema import ParallelConfig, SimulateConfig
@@ -32,6 +33,11 @@ def test_an_adapter_loads_on_the_host(counters):
 @pytest.mark.parametrize("placement", ["auto", "cuda:0"])
 def test_a_real_card_is_refused_after_the_simulator(counters, one_real_card, placement):
     assert "has used simulated cards" in refusal(f"placement={placement}", model=mlp())
+
+
+def test_a_map_that_names_a_simulated_card_leaves_the_real_one_alone(counters, one_real_card):
+    model = trainkit.place(mlp(), {"0": "sim:0"})
+    assert {weight.device.type for weight in model.parameters()} == {"sim", "cpu"}
 
 
 def test_a_plan_goes_on_simulating(counters, one_real_card):

@@ -102,10 +102,11 @@ def survey(
     elif simulate.rates:
         raise TrainkitError("simulate.rates times simulated cards, and there are none. Set simulate.devices too.")
     kinds = {_parts(name)[0] for name in {"default": "auto", **placement}.values()}
-    if not simulate.devices and kinds <= {"cpu", "sim"} and parallel.mode != "dp":
+    needs_no_card = kinds <= {"cpu", "sim", "auto"} if simulated else kinds == {"cpu"} and parallel.mode != "dp"
+    if needs_no_card and not simulate.devices:
         return Machine("cpu", 0, (), simulate)
     kind, count = ("sim", simulate.devices) if simulate.devices else _real_accelerators()
-    if count and kind != "sim" and simulator() and (parallel.devices != [] or not kinds <= {"cpu", "auto", "sim"}):
+    if count and kind != "sim" and simulator() and (parallel.devices != [] or not kinds <= {"cpu", "auto"}):
         raise TrainkitError(
             f"This process has used simulated cards, which take the place of its {kind} devices for good. Start a new "
             "process to use a real card, or go on with simulate.devices or placement=cpu."

@@ -96,7 +96,8 @@ class _Arrive(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
         if grad is None:
             return None, None, None
-        if torch.is_grad_enabled() or grad.layout != torch.strided:  # the first, for a derivative of this gradient
+        is_read_at_once = torch.is_grad_enabled() or torch.is_anomaly_enabled()  # for its own derivative, or for NaNs
+        if is_read_at_once or grad.layout != torch.strided:
             return cross(grad, ctx.crossing.source), None, None
         ctx.crossing.gradient = _Transit(grad, ctx.crossing.source)
         return ctx.crossing.gradient.copy, None, None
