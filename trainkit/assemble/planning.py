@@ -130,7 +130,9 @@ def _costs(
         return host_limit if device == CPU else context.machine.capacity(device)
 
     recomputed = {path for each in built.selected("recompute") for path in inventory.tree.subtree(each)}
-    passes = Passes(config.trainer.micro_batches, built.trains, bool(config.trainer.clip_norm), recomputed, is_pipelined(built))
+    passes = Passes(
+        config.trainer.micro_batches, built.trains, bool(config.trainer.clip_norm), recomputed, is_pipelined(built)
+    )
     return Costs(inventory, capacity, trace, optimizer, ratios, processes, overhead, kinds, passes)
 
 

@@ -19,7 +19,7 @@ from trainkit.data.sources.generators import Generators
 from trainkit.data.sources.prefetch import ahead
 from trainkit.data.sources.samples import MakeBatch, SampleSource, checksum, innermost
 from trainkit.data.sources.selected import item_of
-from trainkit.data.sources.shuffle import Computed
+from trainkit.data.sources.shuffle import Computed, by_length
 from trainkit.data.sources.source import Batch, MicroBatch, Reading, Source
 from trainkit.data.sources.streams import StreamSource
 from trainkit.data.sources.workers import Reader, Reply, Request
@@ -66,6 +66,9 @@ class DatasetSource(SampleSource):
                 f"{setting} names something with several values for each sample. Name one with a single."
             )
         return np.concatenate(items)
+
+    def related(self) -> np.ndarray | None:
+        return _offered(self.dataset, "hold_out_together")
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"samples": self._samples_in_epoch}
@@ -141,6 +144,9 @@ class DatasetSource(SampleSource):
     def _ordered(self, at: Cursor) -> Iterable[list[Any]]:
         order = self._order()
         drawn = None if self.classes is None else balanced(self.classes, self.reading.seed, at.epoch)
+        if self.reading.shuffle and (lengths := _offered(self.dataset, "batch_by_length")) is not None:
+            drawn = by_length(np.arange(len(lengths)) if drawn is None else drawn, lengths, self.reading.seed, at)
+            order = Exact(order.samples, None)
         loads = ((each if drawn is None else drawn[each]).tolist() for each in order.loads(at))
         return itertools.islice(loads, order.samples // at.batch_size - at.start if self.reading.drop_last else None)
 
@@ -195,6 +201,15 @@ class _IndexReader(Reader):
         if self.passes_keys or not keys:
             return keys
         return dataset.__getitems__(keys) if is_hugging_face(innermost(dataset)) else [dataset[key] for key in keys]
+
+
+def _offered(dataset: Any, attribute: str) -> np.ndarray | None:
+    """The number for each sample that a Dataset offers under this name, also through a Subset."""
+    if isinstance(dataset, Subset):
+        values = _offered(dataset.dataset, attribute)
+        return None if values is None else values[dataset.indices]
+    values = getattr(dataset, attribute, None)
+    return None if values is None else np.asarray(values)
 
 
 def _gathered(columns: Sequence[np.ndarray], order: Exact, at: Cursor) -> Iterator[Batch]:

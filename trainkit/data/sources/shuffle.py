@@ -1,4 +1,4 @@
-"""A shuffle that needs no index: the sample at each place is computed from the place."""
+"""Two more ways to shuffle a Dataset: without an index, and into batches of like lengths."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,10 +9,13 @@ from trainkit.data.sampling.order import Cursor, Exact
 
 _ROUNDS = 8
 _AT_ONCE = 1 << 14  # places
+_SORTED_TOGETHER = 50  # batches
 
 
 @dataclass(frozen=True)
 class Computed(Exact):
+    """A shuffle that needs no index: the sample at each place is computed from the place."""
+
     def loads(self, at: Cursor, batches: int = 1) -> Iterator[np.ndarray]:
         keys = np.random.SeedSequence([self.seed or 0, at.epoch]).generate_state(_ROUNDS, np.uint64)
         size = batches * at.batch_size
@@ -41,3 +44,12 @@ def _mixed(values: np.ndarray) -> np.ndarray:
     """The hash of SplitMix64."""
     values = (values ^ values >> 30) * 0xBF58476D1CE4E5B9
     return (values ^ values >> 27) * 0x94D049BB133111EB
+
+
+def by_length(samples: np.ndarray, lengths: np.ndarray, seed: int, at: Cursor) -> np.ndarray:
+    """An epoch's order, in which each batch has samples of like lengths. The batches come in random order."""
+    generator = np.random.default_rng([seed, at.epoch])
+    full, rest = np.split(generator.permutation(samples), [len(samples) - len(samples) % at.batch_size])
+    pools = np.arange(len(full)) // (_SORTED_TOGETHER * at.batch_size)
+    batches = full[np.lexsort((lengths[full], pools))].reshape(-1, at.batch_size)
+    return np.concatenate([generator.permutation(batches).ravel(), rest])

@@ -177,6 +177,10 @@ class Source(abc.ABC):
         """A value for each sample that tells its group, by the column that a setting such as data.balance names."""
         raise NotImplementedError
 
+    def related(self) -> np.ndarray | None:
+        """A number for each sample, if those that share one must never be held out from each other."""
+        return None
+
     def named_groups(self, setting: str) -> tuple[Any, np.ndarray]:
         """The names of the `groups`, as an Arrow array, and each sample's place among them."""
         from trainkit.data.ids import words
