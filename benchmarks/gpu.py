@@ -1,6 +1,6 @@
 """All GPU benchmarks, as one table of speeds relative to their peers. `make gpu` runs this.
 
-    gpu.py [card] [tables|dense]
+    gpu.py [card] [tables|dense|pipeline]
 
 `gpu.py sim:0` rehearses them at tiny sizes, and gives no times.
 """
@@ -64,7 +64,7 @@ def main(card: str = "cuda:0", *parts: str) -> None:
         sys.exit("These benchmarks need a CUDA card. `benchmarks/gpu.py sim:0` rehearses them without one.")
     table, failed = [["work", "side", "peer", "target", "ms a step", "speed, times the peer's"]], False
     with scratch():
-        for part in parts or ("tables", "dense"):
+        for part in parts or ("tables", "dense", "pipeline"):
             for comparison in importlib.import_module(f"gpu_{part}").comparisons(card, tiny=not is_real):
                 results = measure(comparison, ROUNDS if is_real else 1)
                 table += rows(comparison, results, is_real)

@@ -104,3 +104,18 @@ def test_a_replica_inside_a_compiled_module():
         return model
 
     like_plain(make, ids(), *APART, "trainer.compile=[head]")
+
+
+def test_a_replica_crosses_once_each_way_in_a_step(counters):
+    trainkit.run(*SGD, MSE, *APART, "trainer.micro_batches=4", model=Tied(1000), train=ids(8))
+    weight, activations = 1000 * 4 * 4, 8 * 4 * 4
+    assert counters.bytes["sim:0", "sim:1"] == weight + activations
+
+
+def test_a_derivative_inside_the_step_includes_the_replicas_part():
+    class Penalised(Tied):
+        def forward(self, tokens, y):
+            loss = F.mse_loss(super().forward(tokens), y)
+            return loss + torch.autograd.grad(loss, self.words.weight, create_graph=True)[0].square().sum()
+
+    like_plain(Penalised, ids(), *APART, own_loss=True)

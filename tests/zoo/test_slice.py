@@ -11,9 +11,9 @@ from zoo import toys, trial
 
 SLICE = {
     "causal/opt": ["dp", "scattered"],
-    "causal/mixtral": ["offload", "dp"],
+    "causal/mixtral": ["offload", "pipeline"],
     "masked/bert": ["scattered"],
-    "seq2seq/t5": ["recompute"],
+    "seq2seq/t5": ["recompute", "pipeline"],
     "image/resnet": ["dp"],
     "sequence/gpt2": ["micro"],
     "token/roberta": ["split"],
