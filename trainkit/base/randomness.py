@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainkit.internals.numpy import save_global_generator
+
 
 def _mix(numbers: tuple[int, ...]) -> int:
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
@@ -65,9 +67,14 @@ def preserved(devices: Iterable[torch.device] = ()) -> Iterator[None]:
 @contextlib.contextmanager
 def seeded(*numbers: int) -> Iterator[None]:
     """Seed the host's generators from these numbers, and restore them at the end of the block."""
-    with preserved():
+    python, host, restore_numpy = random.getstate(), torch.get_rng_state(), save_global_generator()
+    try:
         seed = _mix(numbers)
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         yield
+    finally:
+        random.setstate(python)
+        torch.set_rng_state(host)
+        restore_numpy()

@@ -27,6 +27,7 @@ class Level(enum.IntEnum):
     RECOMPUTE = enum.auto()
     OFFLOAD_RECOMPUTED = enum.auto()  # a recomputation starts here, and needs the weights too
     COMPILE = enum.auto()
+    BATCH_NORM = enum.auto()
     TABLE = enum.auto()
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from trainkit.base.nested import is_record, nbytes
 from trainkit.config.paths import Tree, label, lineage
 from trainkit.errors import TrainkitError
+from trainkit.internals.lightning import COPIES
 from trainkit.internals.pytorch import MODULE_BOOKKEEPING, storage_key
 
 _DEPTH = 4  # of containers and closures within an attribute
@@ -90,7 +91,7 @@ def take_inventory(model: nn.Module) -> Inventory:
 
     hidden = []
     for path, module in modules.items():
-        for name in sorted(vars(module).keys() - MODULE_BOOKKEEPING):
+        for name in sorted(vars(module).keys() - MODULE_BOOKKEEPING - COPIES):
             for found in _reachable(vars(module)[name], seen, _DEPTH):
                 if isinstance(found, Tensor):
                     tensors[path].append(found)
