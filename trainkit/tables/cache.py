@@ -13,18 +13,19 @@ from trainkit.tables import rules
 _MOST_CREDIT = 8  # so a row that has gone cold leaves after at most nine uses of its rivals
 
 
-def slot_bytes(rule: str, width: int) -> int:
-    """A row and its state in float32, its key and its credit."""
-    return round(4 * width * (1 + rules.state_ratio(rule, width))) + 16
+def slot_bytes(rule: str, width: int, dtype: torch.dtype = torch.float32) -> int:
+    """A row and its state, its key and its credit."""
+    return round(dtype.itemsize * width * (1 + rules.state_ratio(rule, width, dtype))) + 16
 
 
 class RowCache:
-    def __init__(self, length: int, rule: str, width: int, device: torch.device) -> None:
+    def __init__(self, length: int, rule: str, width: int, dtype: torch.dtype, device: torch.device) -> None:
         """It takes at most `length` bytes. With no room, it has one slot that stays empty."""
-        self.has_room = length >= slot_bytes(rule, width)
-        self.slots = max(1, length // slot_bytes(rule, width))
-        shapes = {"weight": (self.slots, width), **rules.state_shapes(rule, self.slots, width)}
-        self.parts = {name: torch.zeros(shape, dtype=torch.float32, device=device) for name, shape in shapes.items()}
+        self.has_room = length >= slot_bytes(rule, width, dtype)
+        self.slots = max(1, length // slot_bytes(rule, width, dtype))
+        self.parts = {"weight": torch.zeros(self.slots, width, dtype=dtype, device=device)}
+        for name, shape in rules.state_shapes(rule, self.slots, width).items():
+            self.parts[name] = torch.zeros(shape, dtype=torch.float32, device=device)
         self._keys = torch.full((self.slots + 1,), -1, device=device)  # the last takes the writes that are not meant
         self.keys = self._keys[:-1]
         self._credit = torch.zeros(self.slots, dtype=torch.int64, device=device)

@@ -30,7 +30,7 @@ class Kernels(Protocol):
     """What a card's store needs, from Triton or from torch. In `keys`, -1 is no row, and the others are distinct."""
 
     def pool(self, group: Group, table: Table, lookup: Lookup) -> Tensor:
-        """The sum of each bag's rows. Bad ids and offsets add nothing, and are noted in the group's faults."""
+        """The float32 sum of each bag's rows. Bad ids and offsets add nothing, and are noted in the group's faults."""
 
     def add_up(self, runs: Runs, grads: Tensor) -> Tensor:
         """At each row's first place the sum of its gradients, and elsewhere zeros."""
@@ -59,7 +59,7 @@ def kernels_for(device: torch.device) -> Kernels:
 
 
 class CardStore(RowStore):
-    """float32 tables of one width on one card. One sort and one update serve them all, and the host does not wait."""
+    """Tables of one width and type on one card. One sort and one update serve them all, and the host does not wait."""
 
     def __init__(self, tables: Sequence[Table], cache_bytes: int) -> None:
         super().__init__(tables)
@@ -75,7 +75,7 @@ class CardStore(RowStore):
     @staticmethod
     def takes(table: Table) -> bool:
         weight = table.weight
-        return weight.device.type in CARDS and weight.dtype == torch.float32 and weight.is_contiguous()
+        return weight.device.type in CARDS and weight.dtype in rules.FUSED_DTYPES and weight.is_contiguous()
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Triton kernels for float32 tables on a card. card_operators.py holds their twins.
+"""Triton kernels for tables on a card. card_operators.py holds their twins.
 
 A program works on a tile: TILE rows, each padded to COLUMNS, a power of two. A row is found by its address, which
 may be in the cache, in the card's memory or in mapped host memory. Nothing that is computed depends on which.
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trainkit.base.devices import simulator
 from trainkit.tables import group as faults
-from trainkit.tables import rules
+from trainkit.tables import rounding, rules
 from trainkit.tables.group import Group
 from trainkit.tables.runs import FAN_IN, Runs, strides
 from trainkit.tables.table import Lookup, Table
@@ -21,6 +21,8 @@ from trainkit.tables.table import Lookup, Table
 _TILE_NUMBERS = 1024
 _BAD_ID, _BAD_OFFSETS, _FAN_IN = map(tl.constexpr, (faults.BAD_ID, faults.BAD_OFFSETS, FAN_IN))
 _FIRST_DECAY, _SECOND_DECAY = (tl.constexpr(1 - beta) for beta in rules.BETAS)
+_ROW_STRIDE, _FIRST_MIX, _SECOND_MIX = map(tl.constexpr, (rounding.ROW_STRIDE, rounding.FIRST_MIX, rounding.SECOND_MIX))
+_FP16_NORMAL = tl.constexpr(rounding.FP16_NORMAL)
 # Triton would compile a kernel again whenever one of these is 1, or a multiple of 16.
 _kernel = triton.jit(do_not_specialize=["count", "bags", "rows", "first", "skipped", "slots", "stride"])
 
@@ -39,12 +41,30 @@ def _cells(starts: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.
 
 @triton.jit
 def _either(is_cached: tl.tensor, cached: tl.tensor, home: tl.tensor) -> tl.tensor:
-    return tl.where(is_cached, cached.to(tl.int64), home.to(tl.int64)).to(tl.pointer_type(tl.float32))
+    return tl.where(is_cached, cached.to(tl.int64), home.to(tl.int64)).to(cached.dtype)
 
 
 @triton.jit
-def _home(entry: tl.tensor, PART: tl.constexpr) -> tl.tensor:
-    return tl.load(entry + 1 + PART).to(tl.pointer_type(tl.float32))
+def _home(entry: tl.tensor, PART: tl.constexpr, cached: tl.tensor) -> tl.tensor:
+    """The address of one part of a table, whose numbers have the type of those in `cached`."""
+    return tl.load(entry + 1 + PART).to(cached.dtype)
+
+
+@triton.jit
+def _rounded(
+    values: tl.tensor, key: tl.tensor, row: tl.tensor, DROPPED: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """float32 values that a 16-bit type holds exactly. rounding.py has the method."""
+    bits = key.to(tl.uint64) + row.to(tl.uint64) * _ROW_STRIDE
+    bits = (bits ^ (bits >> 30)) * _FIRST_MIX
+    bits = (bits ^ (bits >> 27)) * _SECOND_MIX
+    bits = (bits ^ (bits >> 31))[:, None]
+    words = bits.to(tl.uint32) + tl.arange(0, COLUMNS).to(tl.uint32)[None, :] * (bits >> 32).to(tl.uint32)
+    sizes = tl.abs(values)
+    lift = tl.where((sizes < _FP16_NORMAL) & (DROPPED < 16), _FP16_NORMAL, 0.0)
+    kept = ((sizes + lift).to(tl.uint32, bitcast=True) + (words >> (32 - DROPPED))) >> DROPPED << DROPPED
+    sizes = kept.to(tl.float32, bitcast=True) - lift
+    return tl.where(values == values, tl.where(values < 0, -sizes, sizes), values)
 
 
 @_kernel
@@ -74,7 +94,7 @@ def pool_kernel(
         slot = key % slots
         start = _either(tl.load(tenants + slot) == key, cached + slot * WIDTH, weight + (key - first) * WIDTH)
         cells, exist = _cells(start, counts & is_inside, WIDTH, COLUMNS)
-        total += tl.load(cells, exist, 0.0)
+        total += tl.load(cells, exist, 0.0).to(tl.float32)
         place += 1
     cells, exist = _cells(out + bag * WIDTH, is_bag, WIDTH, COLUMNS)
     tl.store(cells, total, exist)
@@ -113,10 +133,12 @@ def add_kernel(
 @_kernel
 def update_kernel(
     keys: tl.tensor, owners: tl.tensor, directory: tl.tensor, sums: tl.tensor, rates: tl.tensor, scale: tl.tensor,
-    tenants: tl.tensor, weight: tl.tensor, one: tl.tensor, other: tl.tensor, count: tl.tensor, slots: tl.tensor,
-    RULE: tl.constexpr, EPS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
+    step_keys: tl.tensor, tenants: tl.tensor, weight: tl.tensor, one: tl.tensor, other: tl.tensor, count: tl.tensor,
+    slots: tl.tensor,
+    RULE: tl.constexpr, EPS: tl.constexpr, DROPPED: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`weight`, and `one` and `other` of the state, are the cache's."""
+    """`weight`, and `one` and `other` of the state, are the cache's. Rows have DROPPED bits less than float32."""
     place = _places(TILE)
     key = tl.load(keys + place, place < count, -1)
     live = key >= 0
@@ -129,26 +151,28 @@ def update_kernel(
 
     change = grad
     if RULE == "rowwise_adagrad":
-        cell = _either(is_cached, one + slot, _home(entry, 1) + row)
+        cell = _either(is_cached, one + slot, _home(entry, 1, one) + row)
         total = tl.load(cell, live, 0.0) + tl.sum(grad * grad, 1) / WIDTH
         change = tl.div_rn(grad, tl.sqrt_rn(total)[:, None] + EPS)
     elif RULE != "sgd":
-        start = _either(is_cached, one + slot * WIDTH, _home(entry, 1) + row * WIDTH)
+        start = _either(is_cached, one + slot * WIDTH, _home(entry, 1, one) + row * WIDTH)
         firsts, _ = _cells(start, live, WIDTH, COLUMNS)
         moment = tl.load(firsts, exist, 0.0)
         if RULE == "adagrad":
             moment += grad * grad
             change = tl.div_rn(grad, tl.sqrt_rn(moment) + EPS)
         else:
-            start = _either(is_cached, other + slot * WIDTH, _home(entry, 2) + row * WIDTH)
+            start = _either(is_cached, other + slot * WIDTH, _home(entry, 2, other) + row * WIDTH)
             seconds, _ = _cells(start, live, WIDTH, COLUMNS)
             squares = tl.load(seconds, exist, 0.0)
             moment += (grad - moment) * _FIRST_DECAY
             squares += (grad * grad - squares) * _SECOND_DECAY
             change = tl.div_rn(moment, tl.sqrt_rn(squares) + EPS)
-    start = _either(is_cached, weight + slot * WIDTH, _home(entry, 0) + row * WIDTH)
+    start = _either(is_cached, weight + slot * WIDTH, _home(entry, 0, weight) + row * WIDTH)
     cells, _ = _cells(start, live, WIDTH, COLUMNS)
-    values = tl.load(cells, exist, 0.0) - tl.load(rates + owner)[:, None] * change
+    values = tl.load(cells, exist, 0.0).to(tl.float32) - tl.load(rates + owner)[:, None] * change
+    if DROPPED:
+        values = _rounded(values, tl.load(step_keys + owner), row, DROPPED, COLUMNS)
 
     tl.debug_barrier()  # several threads may read one number, and all must have before any writes it
     tl.store(cells, values, exist)
@@ -170,7 +194,8 @@ def move_kernel(
     live = key >= 0
     entry, key = directory + 4 * tl.load(owners + place, live, 0), tl.maximum(key, 0)
     has_part = tl.load(entry + 1 + PART) != 0  # a frozen table has no state yet
-    at_home, has_home = _cells(_home(entry, PART) + (key - tl.load(entry)) * WIDTH, live & has_part, WIDTH, COLUMNS)
+    start = _home(entry, PART, cached) + (key - tl.load(entry)) * WIDTH
+    at_home, has_home = _cells(start, live & has_part, WIDTH, COLUMNS)
     in_cache, exist = _cells(cached + key % slots * WIDTH, live, WIDTH, COLUMNS)
     if INTO_CACHE:
         tl.store(in_cache, tl.load(at_home, has_home, 0.0), exist)
@@ -210,10 +235,12 @@ def add_up(runs: Runs, grads: Tensor) -> Tensor:
 
 
 def update(group: Group, keys: Tensor, sums: Tensor, rates: Tensor, scale: Tensor) -> None:
-    cache, rule = group.cache, group.rule
-    arrays = keys, group.owners(keys), group.directory(), sums, rates, scale, cache.keys
+    cache, rule, dropped = group.cache, group.rule, rounding.DROPPED_BITS.get(group.dtype, 0)
+    step_keys = group.step_keys() if dropped else keys  # float32 rows ignore them
+    arrays = keys, group.owners(keys), group.directory(), sums, rates, scale, step_keys, cache.keys
     parts = [*cache.parts.values(), sums, sums][:3]  # a rule with less state ignores the rest
-    _launch(update_kernel, len(keys), group.width, *arrays, *parts, len(keys), cache.slots, rule, rules.EPS[rule])
+    constants = rule, rules.EPS[rule], dropped
+    _launch(update_kernel, len(keys), group.width, *arrays, *parts, len(keys), cache.slots, *constants)
 
 
 def move(group: Group, keys: Tensor, into_cache: bool) -> None:

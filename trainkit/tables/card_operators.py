@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainkit.tables import rules
+from trainkit.tables import rounding, rules
 from trainkit.tables.group import BAD_ID, BAD_OFFSETS, Group
 from trainkit.tables.runs import FAN_IN, Runs, strides
 from trainkit.tables.table import Lookup, Table
@@ -52,7 +52,7 @@ def pool(group: Group, table: Table, lookup: Lookup) -> Tensor:
     if len(outside := ids[counts & ~is_inside]):
         fault.copy_(F.pad(outside[:1], (1, 0), value=BAD_ID))
     places = _places(counts & is_inside)
-    rows = _Rows(group, table, ids[places]).read("weight")
+    rows = _Rows(group, table, ids[places]).read("weight").float()
     if offsets is None:
         return rows if len(rows) == len(ids) else rows.new_zeros(len(ids), group.width).index_copy_(0, places, rows)
     if len(offsets) and ((offsets[0] != 0) | (F.pad(offsets, (0, 1), value=len(ids)).diff() < 0).any()):
@@ -81,11 +81,13 @@ def add_up(runs: Runs, grads: Tensor) -> Tensor:
 def update(group: Group, keys: Tensor, sums: Tensor, rates: Tensor, scale: Tensor) -> None:
     for table, rate in zip(group.tables, rates[1:], strict=True):
         if len(places := _own_places(group, table, keys)):
-            rows = _Rows(group, table, keys[places] - group.first[table])
+            ids = keys[places] - group.first[table]
+            rows = _Rows(group, table, ids)
             state = {name: rows.read(name) for name in table.state}
             every = torch.arange(len(places), device=places.device)
             change = rules.direction(group.rule, state, every, sums[places] * scale)
-            for name, values in {"weight": rows.read("weight") - rate * change, **state}.items():
+            weight = rounding.rounded(rows.read("weight") - rate * change, group.dtype, table.step_key(), ids)
+            for name, values in {"weight": weight, **state}.items():
                 rows.write(name, values)
 
 

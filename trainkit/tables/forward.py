@@ -47,8 +47,8 @@ class ByRows(Wrapper):
             )
         ids, padding = _own_copy(input, self.store.ids_device), -1 if module.padding_idx is None else module.padding_idx
         if isinstance(module, nn.EmbeddingBag):
-            return self._bags(module, ids, padding, *args, **kwargs)
-        rows = self._rows(Lookup(ids.view(-1), None, padding))
+            return self._bags(module, ids, padding, *args, **kwargs).to(self.table.built_dtype)
+        rows = self._rows(Lookup(ids.view(-1), None, padding)).to(self.table.built_dtype)
         return rows if ids.dim() == 1 else rows.view(*ids.shape, self.table.width)
 
     def _bags(
@@ -73,13 +73,15 @@ class ByRows(Wrapper):
             rows,
             None if offsets is None else offsets.to(rows.device, torch.int64),
             mode=module.mode,
-            per_sample_weights=None if per_sample_weights is None else per_sample_weights.to(rows.device),
+            per_sample_weights=None if per_sample_weights is None else per_sample_weights.to(rows),
             include_last_offset=module.include_last_offset,
             padding_idx=padded,
         )
 
     def _rows(self, lookup: Lookup) -> Tensor:
-        table, rows = self.table, self.store.lookup(self.table, lookup)
+        table = self.table
+        with pytorch.without_subclasses():
+            rows = self.store.lookup(table, lookup)
         if not (table.weight.requires_grad and torch.is_grad_enabled()):
             return rows
         table.lookups.append(lookup)

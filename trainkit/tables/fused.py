@@ -1,4 +1,4 @@
-"""The Python side of the kernels: tensors in, addresses out. One call serves all tables of a width."""
+"""The Python side of the kernels: tensors in, addresses out. One call serves all tables of a width and type."""
 
 import functools
 import struct
@@ -16,6 +16,7 @@ from trainkit.tables import rules, threads
 from trainkit.tables.table import Lookup, Table, offsets_message
 
 _WORTH_A_THREAD = 1 << 15  # numbers
+_FILLED_AT_ONCE = 1 << 21
 
 
 @functools.cache
@@ -42,7 +43,9 @@ def pooled(table: Table, lookup: Lookup, card: torch.device | None) -> Tensor:
     count = lookup.ids.shape[0]
     words = table.weight.data_ptr(), table.rows, lookup.ids.data_ptr(), count, _address(lookup.offsets), lookup.bags
     tasks = min(4 * torch.get_num_threads(), 1 + count * table.width // _WORTH_A_THREAD)
-    if not threads.run(_kernels().lookup(table.width), tasks, (*words, lookup.skipped, out.data_ptr())):
+    if not threads.run(
+        _kernels().lookup(table.width, table.weight.dtype), tasks, (*words, lookup.skipped, out.data_ptr())
+    ):
         table.check(lookup.ids)
         raise TrainkitError(offsets_message(table.path))
     return out
@@ -91,30 +94,42 @@ def merge(item: Sorted) -> Lookup:
     """Each distinct id once, with the sum of its gradients."""
     distinct = int(item.scratch[2 : 3 * item.parts : 3].numpy().sum())
     ids, sums = (torch.empty(distinct, dtype=torch.int64), torch.empty(distinct, item.table.width, dtype=torch.float32))
-    words = [item.parts, *_gradient_words(item), sums.data_ptr(), ids.data_ptr(), *[0] * 6]
+    words = [item.parts, *_gradient_words(item), sums.data_ptr(), ids.data_ptr(), *[0] * 7]
     threads.run(_kernels().update(item.table.width, "merge"), item.parts, words)
     return Lookup(ids, grad=sums, is_merged=True)
 
 
 def update(items: Sequence[Sorted], lr: float, scale: float) -> None:
-    by_width: dict[int, list[int]] = {}
+    jobs: dict[tuple[int, torch.dtype], list[int]] = {}
     constants = _word(scale), _word(1 - rules.BETAS[0]), _word(1 - rules.BETAS[1])
     for item in items:
         table = item.table
         state = [*map(_address, table.state.values()), 0, 0][:2]
-        by_width.setdefault(table.width, []).extend(
+        jobs.setdefault((table.width, table.weight.dtype), []).extend(
             (
-                *(*_gradient_words(item), table.weight.data_ptr(), *state),
+                *(*_gradient_words(item), table.weight.data_ptr(), *state, table.step_key()),
                 *(_word(rules.step_size(table.rule, lr, table.steps)), _word(rules.EPS[table.rule]), *constants),
             )
         )
-    for width, words in by_width.items():
+    for (width, dtype), words in jobs.items():
         parts, rule = items[0].parts, items[0].table.rule
-        threads.run(_kernels().update(width, rule), parts * len(words) // _kernels().UPDATE_WORDS, [parts, *words])
+        tasks = parts * len(words) // _kernels().UPDATE_WORDS
+        threads.run(_kernels().update(width, rule, dtype), tasks, [parts, *words])
 
 
 def fill(values: Tensor, first_row: int, name: str, seed: int, scale: float) -> None:
     """Initial rows that depend only on the seed, the table's name and their own number."""
     key = (zlib.crc32(f"{seed} {name}".encode()) * 0x2545F4914F6CDD1D) % 2**63
-    words = values.data_ptr(), *values.shape, first_row, key, _word(scale / 2**23)
-    threads.run(_kernels().fill(), 1 + values.numel() // 2**22, words)
+
+    def in_float32(rows: Tensor, start: int) -> Tensor:
+        words = rows.data_ptr(), *rows.shape, start, key, _word(scale / 2**23)
+        threads.run(_kernels().fill(), 1 + rows.numel() // 2**18, words)
+        return rows
+
+    if values.dtype == torch.float32:
+        in_float32(values, first_row)
+        return
+    step = max(1, _FILLED_AT_ONCE // max(1, values.shape[1]))
+    scratch = torch.empty(min(step, len(values)), values.shape[1], dtype=torch.float32, device="cpu")
+    for start in range(0, len(values), step):
+        values[start : start + step] = in_float32(scratch[: len(values) - start], first_row + start)

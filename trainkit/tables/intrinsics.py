@@ -1,4 +1,4 @@
-"""What the kernels need and Numba lacks: raw pointers, prefetch, stack space and an atomic counter."""
+"""What the kernels need and Numba lacks: raw pointers, a float's bits, prefetch, stack space and an atomic counter."""
 
 from typing import Any
 
@@ -24,6 +24,22 @@ def _pointer_to(element: Any) -> Any:
 
 floats = _pointer_to(types.float32)
 ints = _pointer_to(types.int64)
+shorts = _pointer_to(types.uint16)
+
+
+def _bit_cast(source: Any, target: Any) -> Any:
+    @intrinsic
+    def cast(_: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.bitcast(args[0], context.get_value_type(target))
+
+        return target(source), generate
+
+    return cast
+
+
+as_bits = _bit_cast(types.float32, types.uint32)
+as_float = _bit_cast(types.uint32, types.float32)
 
 
 @intrinsic

@@ -1,4 +1,4 @@
-"""Fused CPU kernels for float32 tables, compiled for each row width and cached on disk.
+"""Fused CPU kernels for tables, compiled for each row width and type, and cached on disk.
 
 A kernel takes the address of a job (see threads.py) and checks every id that it is given. Each row is owned by
 one task, which adds its gradients in input order, so results do not depend on the number of threads.
@@ -10,33 +10,33 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 
 from trainkit.base import jit
 from trainkit.tables.intrinsics import floats, ints, prefetch, stack_counters, stack_floats, take_ticket
+from trainkit.tables.storage import KINDS, OPTIONS, inline, read, row_key, subtract
 from trainkit.tables.threads import HEADER
 
 _AHEAD = 24  # rows between a prefetch and its use
 _RADIX = 11
 _SLOTS = 1 << _RADIX
 _LOW = 0xFFFFFFFF  # a key is (row << 32) | the index of its gradient
-SORT_WORDS, UPDATE_WORDS = 9, 11  # per table, in a job
-_OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
-_inline = numba.njit(forceinline=True, **_OPTIONS)
+SORT_WORDS, UPDATE_WORDS = 9, 12  # per table, in a job
 
 
 def _compile(function: Callable[[int], None], *variant: object) -> Any:
     # A name of its own gives each variant its own cache files, which processes can then write at once.
     function.__name__ = function.__qualname__ = "_".join(map(str, (function.__name__, *variant)))
-    return jit.cached(functools.partial(numba.cfunc, "void(int64)", **_OPTIONS), function)
+    return jit.cached(functools.partial(numba.cfunc, "void(int64)", **OPTIONS), function)
 
 
-@_inline
-def _prefetch_row(base: int, row: int, width: int) -> None:
-    for offset in range(0, width * 4, 64):
-        prefetch(base + row * width * 4 + offset)
+@inline
+def _prefetch_row(base: int, row: int, row_bytes: int) -> None:
+    for offset in range(0, row_bytes, 64):
+        prefetch(base + row * row_bytes + offset)
 
 
-@_inline
+@inline
 def _bag(offsets: int, bag: int, bags: int, count: int) -> tuple[int, int]:
     """The range of a bag's ids. Without offsets, each id is a bag."""
     if offsets == 0:
@@ -45,8 +45,9 @@ def _bag(offsets: int, bag: int, bags: int, count: int) -> tuple[int, int]:
 
 
 @functools.cache
-def lookup(width: int) -> Any:
-    """Sum the rows of each bag. Tasks are runs of bags."""
+def lookup(width: int, dtype: torch.dtype) -> Any:
+    """Sum the rows of each bag, in float32. Tasks are runs of bags."""
+    kind, row_bytes, ahead = KINDS[dtype], width * dtype.itemsize, _AHEAD * 4 // dtype.itemsize
 
     def lookup(job: int) -> None:
         words = ints(job + 8 * HEADER)
@@ -65,29 +66,29 @@ def lookup(width: int) -> Any:
                 for d in range(width):
                     total[d] = 0
                 for i in range(start, stop):
-                    if i + _AHEAD < count:
-                        _prefetch_row(weight, ids[i + _AHEAD], width)
+                    if i + ahead < count:
+                        _prefetch_row(weight, ids[i + ahead], row_bytes)
                     if not 0 <= ids[i] < rows:
                         ints(job)[2] = 1
                         return
                     if ids[i] != padding:
-                        row = floats(weight + ids[i] * width * 4)
+                        row = weight + ids[i] * row_bytes
                         for d in range(width):
-                            total[d] += row[d]
+                            total[d] += read(kind, row, d)
                 result = floats(out + bag * width * 4)
                 for d in range(width):
                     result[d] = total[d]
 
-    return _compile(lookup, width)
+    return _compile(lookup, width, kind)
 
 
-@_inline
+@inline
 def _part(row: int, parts: int) -> int:
     """Scatter rows over parts in eights, so that threads seldom write to one cache line of row-wise state."""
     return ((((row >> 3) * 0x9E3779B1) & _LOW) * parts) >> 32
 
 
-@_inline
+@inline
 def _radix_pass(source: int, target: int, length: int, shift: int, mask: int) -> None:
     keys, into, slots = ints(source), ints(target), stack_counters(_SLOTS)
     for k in range(mask + 1):
@@ -155,10 +156,10 @@ def sort() -> Any:
 
 
 @functools.cache
-def update(width: int, rule: str) -> Any:
+def update(width: int, rule: str, dtype: torch.dtype = torch.float32) -> Any:
     """Add up each row's gradients, and apply a rule. The rule `merge` writes the sums out instead."""
-    merge, sgd, rowwise, adagrad = (rule == name for name in ("merge", "sgd", "rowwise_adagrad", "adagrad"))
-    adam = rule == "adam"
+    merge, rowwise, adagrad, adam = (rule == name for name in ("merge", "rowwise_adagrad", "adagrad", "adam"))
+    kind, row_bytes = KINDS[dtype], width * dtype.itemsize
 
     def update(job: int) -> None:
         parts, total = ints(job)[HEADER], stack_floats(width)
@@ -167,9 +168,9 @@ def update(width: int, rule: str) -> Any:
             if task >= ints(job)[1]:
                 return
             address, part = job + 8 * (HEADER + 1 + UPDATE_WORDS * (task // parts)), task % parts
-            words, numbers = ints(address), floats(address + 8 * 6)
+            words, numbers = ints(address), floats(address + 8 * 7)
             found, grads, stride = ints(words[0]), words[1], words[2] * 4
-            weight, first, second = words[3], words[4], words[5]
+            weight, first, second, step_key = words[3], words[4], words[5], words[6]
             lr, eps, scale, beta1, beta2 = numbers[0], numbers[2], numbers[4], numbers[6], numbers[8]
             keys, length, done = ints(found[3 * part]), found[3 * part + 1], 0
             for earlier in range(part):
@@ -185,13 +186,13 @@ def update(width: int, rule: str) -> Any:
                         for offset in range(0, width * 4, 64):
                             prefetch(grads + (coming & _LOW) * stride + offset)
                         if not merge and coming >> 32 != keys[i + _AHEAD - 1] >> 32:
-                            _prefetch_row(weight, coming >> 32, width)
+                            _prefetch_row(weight, coming >> 32, row_bytes)
                             if rowwise:
                                 prefetch(first + 4 * (coming >> 32))
                             if adagrad or adam:
-                                _prefetch_row(first, coming >> 32, width)
+                                _prefetch_row(first, coming >> 32, width * 4)
                             if adam:
-                                _prefetch_row(second, coming >> 32, width)
+                                _prefetch_row(second, coming >> 32, width * 4)
                     grad = floats(grads + (keys[i] & _LOW) * stride)
                     for d in range(width):
                         total[d] += grad[d]
@@ -202,28 +203,22 @@ def update(width: int, rule: str) -> Any:
                         floats(weight + done * width * 4)[d] = total[d]
                     done += 1
                     continue
-                values = floats(weight + row * width * 4)
                 if scale != 1:
                     for d in range(width):
                         total[d] *= scale
-                if sgd or rowwise:
-                    rate = lr
-                    if rowwise:
-                        squares = np.float32(0)
-                        for d in range(width):
-                            squares += total[d] * total[d]
-                        floats(first)[row] += squares / np.float32(width)
-                        rate = lr / (np.sqrt(floats(first)[row]) + eps)
+                rate = lr
+                if rowwise:
+                    squares = np.float32(0)
                     for d in range(width):
-                        values[d] -= rate * total[d]
+                        squares += total[d] * total[d]
+                    floats(first)[row] += squares / np.float32(width)
+                    rate = lr / (np.sqrt(floats(first)[row]) + eps)
                 elif adagrad:
                     sums = floats(first + row * width * 4)
                     for d in range(width):
                         sums[d] += total[d] * total[d]
                         total[d] /= np.sqrt(sums[d]) + eps
-                    for d in range(width):
-                        values[d] -= lr * total[d]
-                else:
+                elif adam:
                     means, variances = floats(first + row * width * 4), floats(second + row * width * 4)
                     for d in range(width):
                         variances[d] += (total[d] * total[d] - variances[d]) * beta2
@@ -231,22 +226,12 @@ def update(width: int, rule: str) -> Any:
                         means[d] += (total[d] - means[d]) * beta1
                     for d in range(width):
                         total[d] = means[d] / (np.sqrt(variances[d]) + eps)
-                    for d in range(width):
-                        values[d] -= lr * total[d]
+                subtract(kind, weight + row * row_bytes, width, rate, total, row_key(step_key, row))
 
-    return _compile(update, width, rule)
-
-
-@_inline
-def _row_key(seed: int, row: int) -> np.uint64:
-    """SplitMix64."""
-    bits = np.uint64(seed) + np.uint64(row) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    return _compile(update, width, rule, kind)
 
 
-@_inline
+@inline
 def _scramble(number: Any, shift: int, factor: int) -> np.uint32:
     """In 32 bits, which every processor with vectors can multiply eight at a time."""
     bits = np.uint32(number)
@@ -266,7 +251,7 @@ def fill() -> Any:
             if task >= tasks:
                 return
             for row in range(rows * task // tasks, rows * (task + 1) // tasks):
-                values, key = floats(weight + row * width * 4), _row_key(seed, first + row)
+                values, key = floats(weight + row * width * 4), row_key(seed, first + row)
                 low, high = np.uint32(key), np.uint32(key >> np.uint64(32))
                 for d in range(width):
                     bits = _scramble(low + np.uint32(d) * np.uint32(0x9E3779B1), 16, 0x85EBCA6B)

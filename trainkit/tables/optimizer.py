@@ -44,12 +44,14 @@ class RowOptimizer:
         self.store_of = {table: store for store in self._stores for table in store.tables}
         self._read_directly: set[Table] = set()
         self._read_whole = functools.cache(self._whole)
+        self.disguised = [table for table in tables if world.size > 1 or table.is_narrowed]  # from the model
 
     def forward_pass(self, training: bool) -> contextlib.AbstractContextManager[Any]:
-        """The model's own code runs inside this, so it neither mistakes a shard for its table nor reads old rows."""
+        """The model's own code runs inside this, and sees each weight whole, current and in its own type."""
         with contextlib.ExitStack() as stack:
-            if self._world.size > 1 and self.tables:
-                stack.enter_context(whole.seen_whole(self.tables, whole.refuse if training else self._read_whole))
+            if self.disguised:
+                read = self._in_training if training else self._read_whole
+                stack.enter_context(whole.seen_whole(self.disguised, read))
             stack.enter_context(watch.closely())
             return stack.pop_all()
 
@@ -58,7 +60,13 @@ class RowOptimizer:
         return watch.closely()
 
     def _whole(self, table: Table) -> Tensor:
-        return self.store_of[table].lookup(table, Lookup(torch.arange(table.rows)))
+        return self.store_of[table].lookup(table, Lookup(torch.arange(table.rows))).to(table.built_dtype)
+
+    def _in_training(self, table: Table) -> Tensor:
+        if self._world.size > 1:
+            whole.refuse(table)
+        watch.announce(table.weight)
+        return table.weight.to(table.built_dtype)
 
     def forget_whole(self) -> None:
         self._read_whole.cache_clear()
@@ -96,7 +104,7 @@ class RowOptimizer:
         assert table.weight.grad is not None
         grad, table.weight.grad = table.weight.grad.to_dense(), None
         ids = grad.any(1).nonzero().squeeze(1)
-        table.lookups.append(Lookup(ids.cpu(), grad=grad[ids]))
+        table.lookups.append(Lookup(ids.cpu(), grad=grad[ids].to(table.dtype)))
 
     def merged(self) -> dict[Table, Lookup]:
         """For each table that was used, its distinct ids with their summed gradients."""
@@ -177,16 +185,17 @@ def _make_stores(tables: Sequence[Table], world: World, overlap: bool, cards: Ca
 
 
 def _card_stores(tables: Sequence[Table], cache: Mapping[torch.device, int]) -> list[RowStore]:
-    """A store for each card and width. Those of a card share its cache, in proportion to their offloaded rows."""
+    """A store for each card, width and type. Those of a card share its cache, in proportion to their offloaded rows."""
 
     def needed(some: Sequence[Table]) -> int:
-        return sum(len(each.own) * slot_bytes(each.rule, each.width) for each in some if is_mapped(each.weight))
+        offloaded = [each for each in some if is_mapped(each.weight)]
+        return sum(len(each.own) * slot_bytes(each.rule, each.width, each.weight.dtype) for each in offloaded)
 
     groups = defaultdict(list)
     for table in tables:
-        groups[table.weight.device, table.width].append(table)
-    on_card = {card: needed([table for table in tables if table.weight.device == card]) for card, _ in groups}
+        groups[table.weight.device, table.width, table.weight.dtype].append(table)
+    on_card = {card: needed([table for table in tables if table.weight.device == card]) for card, *_ in groups}
     return [
         CardStore(group, cache.get(card, 0) * needed(group) // max(on_card[card], 1))
-        for (card, _), group in groups.items()
+        for (card, *_), group in groups.items()
     ]

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+FUSED_DTYPES = torch.float32, torch.bfloat16, torch.float16  # of the tables that have kernels
 BETAS = 0.9, 0.999
 EPS = {"sgd": 0.0, "adagrad": 1e-10, "rowwise_adagrad": 1e-8, "adam": 1e-8}
 
@@ -19,9 +20,15 @@ def state_shapes(rule: str, rows: int, width: int) -> dict[str, tuple[int, ...]]
     return shapes[rule]
 
 
-def state_ratio(rule: str, width: int) -> float:
+def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type of the optimizer state, gradients and arithmetic of a table that is stored in `dtype`."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def state_ratio(rule: str, width: int, dtype: torch.dtype = torch.float32) -> float:
     """Bytes of state for each byte of a table."""
-    return sum(math.prod(shape) for shape in state_shapes(rule, 1, width).values()) / width
+    numbers = sum(math.prod(shape) for shape in state_shapes(rule, 1, width).values())
+    return numbers * state_dtype(dtype).itemsize / (width * dtype.itemsize)
 
 
 def step_size(rule: str, lr: float, step: int) -> float:

@@ -1,7 +1,7 @@
 """Finding the modules that `tables.modules` names, and giving them their rows."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from trainkit.base.wrappers import Call, Level, Wrapper, wrap
 from trainkit.config.paths import Tree, label
 from trainkit.config.schema import TablesConfig
 from trainkit.errors import TrainkitError
-from trainkit.tables import fused
+from trainkit.tables import fused, narrowing
 from trainkit.tables.forward import ByRows, Stock
 from trainkit.tables.optimizer import Cards, RowOptimizer
 from trainkit.tables.table import Table
@@ -77,17 +77,33 @@ def distinct(modules: Mapping[str, Stock]) -> dict[str, Stock]:
     return {path: module for path, module in modules.items() if path in first.values()}
 
 
+def narrow(modules: Mapping[str, Stock], config: TablesConfig, is_real: bool) -> Callable[[], None]:
+    """Apply `tables.dtype`. Returns what undoes it, for a caller who goes on using the model."""
+    if config.dtype and not modules:
+        raise TrainkitError("tables.dtype is set, but there are no tables. Name them in tables.modules, or remove it.")
+    weights = [module.weight for module in distinct(modules).values()] if config.dtype else []
+    originals = {} if is_real else {weight: weight.data for weight in weights}  # a plan leaves the values alone
+    narrowing.narrow(weights, keep_values=is_real and config.init_scale is None)
+
+    def undo() -> None:
+        for weight, values in originals.items():
+            weight.data = values
+        narrowing.widen(weights)
+
+    return undo
+
+
 def make_rows(modules: Mapping[str, Stock], scale: float | None, seed: int, world: World, fill: bool = True) -> None:
     """Leave each module with this process's rows only, made afresh if there is a `scale`."""
     for path, module in distinct(modules).items():
         weight, own = module.weight, world.share(module.num_embeddings)
         if scale is not None:
-            rows = lazy_zeros((len(own), module.embedding_dim), torch.float32)
+            rows = lazy_zeros((len(own), module.embedding_dim), weight.dtype)
             if fill:
                 fused.fill(rows, own.start, path, seed, scale)
                 if module.padding_idx is not None and module.padding_idx in own:
                     rows[module.padding_idx - own.start] = 0
-            weight.data = rows.to(weight.dtype)
+            weight.data = rows
         elif world.size > 1:
             weight.data = lazy_zeros((len(own), module.embedding_dim), weight.dtype).copy_(
                 weight.data[own.start : own.stop]
@@ -96,12 +112,17 @@ def make_rows(modules: Mapping[str, Stock], scale: float | None, seed: int, worl
 
 @contextlib.contextmanager
 def attached(
-    modules: Mapping[str, Stock], config: TablesConfig, world: World, overlap: bool, cards: Cards = _NO_CARDS
+    modules: Mapping[str, Stock],
+    config: TablesConfig,
+    world: World,
+    overlap: bool,
+    cards: Cards = _NO_CARDS,
+    seed: int = 0,
 ) -> Iterator[RowOptimizer]:
     tables = {}
     for path, module in distinct(modules).items():
         weight, rows = module.weight, module.num_embeddings
-        tables[weight] = Table(path, weight, rows, world.share(rows), config.optimizer, path in cards.offloaded)
+        tables[weight] = Table(path, weight, rows, world.share(rows), config.optimizer, seed, path in cards.offloaded)
     optimizer = RowOptimizer(list(tables.values()), config.lr, world, overlap, cards)
     with contextlib.ExitStack() as stack:
         for module in dict.fromkeys(modules.values()):
@@ -128,6 +149,8 @@ class _StandIn(Wrapper):
 def use_stand_ins(modules: Mapping[str, Stock]) -> None:
     """Make each id give made-up values. Probes need this, since they run before the rows exist."""
     for module in dict.fromkeys(modules.values()):
+        weight = module.weight
+        weight.data = weight.new_zeros((), dtype=narrowing.built_dtype(weight)).expand_as(weight)
         wrap(module, _StandIn())
 
 

@@ -37,7 +37,7 @@ class ShardedStore(RowStore):
     def lookup(self, table: Table, lookup: Lookup) -> Tensor:
         distinct, places = lookup.ids.cpu().unique(return_inverse=True)
         with pytorch.without_subclasses():
-            return lookup.pool(self._fetch(table, distinct).to(table.weight.device), places)
+            return lookup.pool(self._fetch(table, distinct).to(table.weight.device, table.dtype), places)
 
     def end_forward(self) -> None:
         """Answer the others until all have finished their forward pass."""
@@ -121,11 +121,14 @@ class ShardedStore(RowStore):
         if max(indices) == _FINISHED:
             return None
         requests = zip((self.tables[each] for each in indices), self._swap(wanted, counts), strict=True)
-        answers = [
-            self._store_of[table].lookup(table, Lookup(ids)).cpu().view(-1).view(torch.uint8) for table, ids in requests
-        ]
+        answers = [self._bytes_of(table, ids) for table, ids in requests]
         row_bytes = self.tables[index].width * self.tables[index].weight.element_size()
         return torch.cat(self._swap(answers, [len(each) * row_bytes for each in wanted]))
+
+    def _bytes_of(self, table: Table, ids: Tensor) -> Tensor:
+        """Rows travel in the type that they are stored in."""
+        rows = self._store_of[table].lookup(table, Lookup(ids))
+        return rows.to(table.weight.dtype).cpu().view(-1).view(torch.uint8)
 
     def _swap(self, outgoing: Sequence[Tensor], lengths: list[int]) -> tuple[Tensor, ...]:
         sent = torch.cat(list(outgoing))

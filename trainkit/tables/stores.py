@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainkit.base import coarse
 from trainkit.base.devices import CPU
-from trainkit.tables import fused, rules
+from trainkit.tables import fused, rounding, rules
 from trainkit.tables.table import Lookup, Table, concatenated
 
 
@@ -24,7 +23,7 @@ class RowStore(abc.ABC):
 
     @abc.abstractmethod
     def lookup(self, table: Table, lookup: Lookup) -> Tensor:
-        """A new tensor with the sum of each bag's current rows, on the table's device."""
+        """A new tensor with the sum of each bag's current rows, on the table's device and in its `dtype`."""
 
     def end_forward(self) -> None:  # noqa: B027 - most stores have nothing to do here
         """This process has made its last lookup of the batch."""
@@ -48,7 +47,7 @@ class RowStore(abc.ABC):
 
 
 class HostStore(RowStore):
-    """float32 tables in host memory, served by the fused kernels."""
+    """Tables in host memory, served by the fused kernels."""
 
     def __init__(self, tables: Sequence[Table], overlap: bool, card: torch.device | None) -> None:
         """With `overlap`, ids are sorted while an accelerator runs the backward pass. Rows may go on to `card`."""
@@ -59,7 +58,7 @@ class HostStore(RowStore):
 
     @staticmethod
     def takes(table: Table) -> bool:
-        return table.weight.is_cpu and table.weight.dtype == torch.float32 and table.weight.is_contiguous()
+        return table.weight.is_cpu and table.weight.dtype in rules.FUSED_DTYPES and table.weight.is_contiguous()
 
     def lookup(self, table: Table, lookup: Lookup) -> Tensor:
         return fused.pooled(table, lookup, self._card)
@@ -86,11 +85,12 @@ class HostStore(RowStore):
 class TorchStore(RowStore):
     """Tables of any type on any device, served by torch's operators."""
 
-    _has_warned = False
-
     def lookup(self, table: Table, lookup: Lookup) -> Tensor:
         table.check(lookup.ids)
-        return lookup.pool(table.weight.data, lookup.ids)
+        if table.weight.dtype == table.dtype:
+            return lookup.pool(table.weight.data, lookup.ids)
+        rows = table.weight.data[lookup.ids.to(table.weight.device)]
+        return lookup.pool(rows.to(table.dtype), torch.arange(len(rows)))
 
     def merge(self) -> None:
         for table in (table for table in self.tables if table.lookups):
@@ -102,13 +102,9 @@ class TorchStore(RowStore):
             (lookup,), device = table.lookups, table.weight.device
             assert lookup.grad is not None
             ids, grads = lookup.ids.to(device), lookup.grad if scale is None else lookup.grad * scale.to(device)
-            change = rules.direction(table.rule, table.state, ids, grads).to(table.weight.dtype)
-            is_audited = lr and change.dtype in coarse.HALVES and coarse.is_due(table.steps) and not self._has_warned
-            before = table.weight.data[ids] if is_audited else None
-            table.weight.data.index_add_(0, ids, change, alpha=-rules.step_size(table.rule, lr, table.steps))
-            if before is not None:
-                lost = coarse.lost_share(before, table.weight.data[ids], grads)
-                self._has_warned = coarse.warn(table.name, change.dtype, lost)
+            change = rules.step_size(table.rule, lr, table.steps) * rules.direction(table.rule, table.state, ids, grads)
+            rows = table.weight.data
+            rows[ids] = rounding.rounded(rows[ids] - change, rows.dtype, table.step_key(), ids)
 
 
 def merged(lookup: Lookup, dtype: torch.dtype) -> Lookup:

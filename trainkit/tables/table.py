@@ -13,7 +13,7 @@ from trainkit.base import mapped
 from trainkit.base.memory import lazy_zeros
 from trainkit.base.shards import Shard
 from trainkit.errors import TrainkitError
-from trainkit.tables import rules
+from trainkit.tables import narrowing, rounding, rules
 
 
 @dataclass(eq=False)
@@ -76,12 +76,14 @@ def concatenated(lookups: list[Lookup]) -> Lookup:
 
 class Table:
     def __init__(
-        self, path: str, weight: Tensor, rows: int, own: range, rule: str, offloads_state: bool = False
+        self, path: str, weight: Tensor, rows: int, own: range, rule: str, seed: int, offloads_state: bool
     ) -> None:
         self.path, self.weight, self.rule, self._offloads_state = path, weight, rule, offloads_state
         self.name = f"{path}.weight".lstrip(".")
         self.rows, self.width, self.own = rows, weight.shape[1], own
-        self.dtype = torch.promote_types(weight.dtype, torch.float32)  # of gradients and state
+        self.dtype = rules.state_dtype(weight.dtype)  # also of gradients, and of the rows that a store gives
+        self.built_dtype, self._seed = narrowing.built_dtype(weight), seed
+        self.is_narrowed = self.built_dtype != weight.dtype
         self.state: dict[str, Tensor] = {}
         self.steps = 0
         self.lookups: list[Lookup] = []
@@ -94,6 +96,10 @@ class Table:
         zeros = lazy_zeros if self.weight.is_cpu else functools.partial(on_card, device=self.weight.device)
         shapes = rules.state_shapes(self.rule, len(self.own), self.width)
         self.state = self.state or {name: zeros(shape, dtype=self.dtype) for name, shape in shapes.items()}
+
+    def step_key(self) -> int:
+        """What this step's stochastic rounding of this process's rows depends on."""
+        return rounding.step_key(self._seed, self.name, self.steps, self.own.start)
 
     def shard(self) -> Shard:
         facts = {"optimizer": self.rule, "steps": self.steps}

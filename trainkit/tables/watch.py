@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from trainkit.base.nested import tensors
 from trainkit.internals import pytorch
-from trainkit.tables.whole import SAME_FOR_A_SHARD, SHAPE, name_of
+from trainkit.tables.whole import OF_THE_TYPE, SAME_FOR_A_SHARD, SHAPE, name_of
 
-_WITHOUT_VALUES = (SHAPE | SAME_FOR_A_SHARD | {"is_inference", "_version"}) - {"new_tensor", "new"}
+_WITHOUT_VALUES = (SHAPE | OF_THE_TYPE | SAME_FOR_A_SHARD | {"is_inference", "_version"}) - {"new_tensor", "new"}
 _callbacks: dict[int, Callable[[], None]] = {}  # by the id of the weight
 
 
@@ -30,6 +30,12 @@ def before_use(weight: Tensor, callback: Callable[[], None]) -> Callable[[], Non
     return stop
 
 
+def announce(weight: Tensor) -> None:
+    """Say that a weight's values are about to be used where its class is ignored."""
+    if id(weight) in _callbacks:
+        _callbacks[id(weight)]()
+
+
 def closely() -> contextlib.AbstractContextManager[Any]:
     """Also see `torch.tensor(weight)` and its kin, which ignore the weight's class."""
     return _Constructors() if _callbacks else contextlib.nullcontext()
@@ -39,8 +45,7 @@ def _call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _callbacks and (name := name_of(func)) not in _WITHOUT_VALUES:
         # `other.to(weight)` takes only the weight's type and device.
         for tensor in tensors(args[0] if name in ("to", "type_as") else (args, kwargs)):
-            if id(tensor) in _callbacks:
-                _callbacks[id(tensor)]()
+            announce(tensor)
     return func(*args, **kwargs)
 
 

@@ -1,7 +1,7 @@
-"""A sharded table's `weight`, as the model's own code sees it: with the whole table's shape, and its values."""
+"""A sharded or narrowed table's `weight`, as the model's own code sees it: whole, and in the type it was built in."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,13 @@ from trainkit.internals import pytorch
 from trainkit.tables.table import Table
 
 SHAPE = {"shape", "size", "numel", "nelement", "__len__"}
+OF_THE_TYPE = {"dtype", "element_size", "new", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"}
 SAME_FOR_A_SHARD = {
-    *("device", "dtype", "layout", "dim", "ndim", "element_size", "is_floating_point", "is_cpu", "is_cuda"),
-    *("is_sparse", "is_meta", "is_leaf", "requires_grad", "requires_grad_", "grad", "__hash__"),
-    *("new", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"),
+    *("device", "layout", "dim", "ndim", "is_floating_point", "is_cpu", "is_cuda", "is_sparse", "is_meta"),
+    *("is_leaf", "requires_grad", "requires_grad_", "grad", "__hash__"),
 }
-_tables: dict[int, tuple[Table, Callable[[Table], Tensor]]] = {}  # by the id of the weight
+Read = Callable[[Table], Tensor]
+_tables: dict[int, tuple[Table, Read]] = {}  # by the id of the weight
 
 
 class _Whole(nn.Parameter):
@@ -29,8 +30,14 @@ class _Whole(nn.Parameter):
             if name in SHAPE:
                 table, _ = _tables[id(args[0])]
                 args = torch.empty(table.rows, table.width, device="meta"), *args[1:]
+            elif name in OF_THE_TYPE:
+                args = _without_values(args[0]), *map_tensors(_values, args[1:])
             elif name in ("to", "type_as"):  # a weight after the first place gives only its type and device
-                args = _values(args[0]), *args[1:]
+                args = _values(args[0]), *map_tensors(_without_values, args[1:])
+            elif name == "data" and len(args) == 1:
+                return _values(args[0]).detach()  # unlike `data`, this counts changes together with its source
+            elif name == "data" and id(args[0]) in _tables and _tables[id(args[0])][0].is_narrowed:
+                _refuse_change(_tables[id(args[0])][0])
             elif name not in SAME_FOR_A_SHARD:
                 args, kwargs = map_tensors(_values, (args, kwargs))
             return func(*args, **kwargs or {})
@@ -49,6 +56,17 @@ def _values(tensor: Tensor) -> Tensor:
     return read(table)
 
 
+def _without_values(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(0, dtype=_tables[id(tensor)][0].built_dtype) if id(tensor) in _tables else tensor
+
+
+def _refuse_change(table: Table) -> None:
+    raise TrainkitError(
+        f"{table.name} was changed in place in a forward pass or in on_validate, where tables.dtype gives only a copy "
+        "of it. Change it in a callback's on_step, or set tables.dtype=null."
+    )
+
+
 def refuse(table: Table) -> Any:
     raise TrainkitError(
         f"The model reads {table.name} directly in training, not only through its module, but each process holds only "
@@ -57,15 +75,32 @@ def refuse(table: Table) -> Any:
 
 
 @contextlib.contextmanager
-def seen_whole(tables: Sequence[Table], read: Callable[[Table], Tensor]) -> Iterator[None]:
-    """Inside, a shard's weight looks like the whole table. `read` is called only if the model uses its values."""
-    classes = [type(table.weight) for table in tables]
+def seen_whole(tables: Sequence[Table], read: Read) -> Iterator[None]:
+    """Inside, these weights look as the model built them. `read` is called only if the model uses their values."""
+    copies: dict[Table, tuple[Tensor, int]] = {}
+
+    def read_once(table: Table) -> Tensor:
+        if table not in copies or copies[table][0].requires_grad != torch.is_grad_enabled():
+            _require_unchanged(copies)
+            rows = read(table)
+            copies[table] = rows, pytorch.version(rows)
+        return copies[table][0]
+
+    classes, outer = [type(table.weight) for table in tables], dict(_tables)
     try:
         for table in tables:
-            _tables[id(table.weight)] = table, read
+            _tables[id(table.weight)] = table, read_once
             table.weight.__class__ = _Whole
         yield
+        _require_unchanged(copies)
     finally:
         for table, original in zip(tables, classes, strict=True):
             table.weight.__class__ = original
-            _tables.pop(id(table.weight), None)
+        _tables.clear()
+        _tables.update(outer)
+
+
+def _require_unchanged(copies: Mapping[Table, tuple[Tensor, int]]) -> None:
+    for table, (rows, version) in copies.items():
+        if table.is_narrowed and pytorch.version(rows) != version:
+            _refuse_change(table)
