@@ -71,7 +71,7 @@ def draw(seed):
         lightning=chance(0.2),
         source=source,
         samples=pick.choice([13, 41, 150]),
-        batch_size=pick.choice([2, 5, 8, 13]),
+        batch_size=pick.choice([3, 5, 8, 13]),
         shuffle=source in ("dataset", *FILES) and chance(0.3),
         optimizer=pick.choice(list(OPTIMIZERS)),
         schedule=chance(0.3),
