@@ -19,8 +19,7 @@ class Plain:
         job, old = self.job, self.model
         rows = {f"t{index}": count for index, (count, _, _) in enumerate(job.tables)}
         for name, known in self.rows_of.items() if job.source in FILES else ():
-            spelt = str if job.source == "hdf5" else int  # ids are sorted as text, and the tables' have leading zeros
-            for raw in sorted(set(columns[name].flatten().tolist()) - known.keys(), key=spelt):
+            for raw in sorted(set(columns[name].flatten().tolist()) - known.keys()):
                 known[raw] = len(known)
             rows[name] = len(known) + 1
         self.model = user.Lopsided(job.tables, rows, job.tie, job.branch, job.masked)

@@ -43,7 +43,8 @@ class Increments:
 
     def carry_on(self, checkpoint: Checkpoint, shards: Sequence[Shard]) -> None:
         """Take over the whole saves that a checkpoint points to, or its own if it points to none."""
-        saved = [shard for shard in shards if shard.name in checkpoint.tables]
+        stored = {name: checkpoint.stream(name).dtype for name in checkpoint.tables}
+        saved = [shard for shard in shards if stored.get(shard.name) == shard.values.dtype]  # or all rows changed
         for shard in [each for each in saved if checkpoint.tables[each.name]["changed"]] or saved:
             entry, digests = checkpoint.tables[shard.name], _digests(shard)
             for _, _, ids in checkpoint.changed_rows(shard.name, shard.rows):

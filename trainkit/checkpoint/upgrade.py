@@ -24,7 +24,7 @@ def state(stored: dict[str, Any], step: int) -> dict[str, Any]:
     stored["resumes_only_with"] = {**unsampled, "optimizers": [], **stored["resumes_only_with"]}
     if "schedule_steps" not in stored["optimizer"]:
         _describe_schedule(stored, step)
-    return {"data": {"order": 1}, "fields": {}} | stored
+    return {"data": {"order": 1}, "fields": {}, "holds_frozen": False} | stored
 
 
 def _describe_schedule(stored: dict[str, Any], step: int) -> None:

@@ -48,6 +48,8 @@ class ParallelConfig:
     allow_coupled: bool = False
     timeout: Positive = 600.0
     pipeline: bool = False
+    shard: Literal["auto"] | list[str] = field(default_factory=list)
+    shard_size: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class TrainerConfig:
     eval: list[str] = field(default_factory=list)
     log_every: Count = 50
     val_every: Count | None = None
+    val_batches: Count | None = None
     monitor: str = "val/loss"
     monitor_mode: Literal["auto", "min", "max"] = "auto"
     patience: Count | None = None
@@ -155,6 +158,15 @@ class Config:
             raise TrainkitError(
                 f"parallel.processes={self.parallel.processes} has no use under "
                 f"parallel.mode={self.parallel.mode}. Add parallel.mode=ddp, or set parallel.processes=1."
+            )
+        if self.parallel.shard and self.parallel.mode != "ddp":
+            raise TrainkitError(
+                "parallel.shard divides weights among the processes of parallel.mode=ddp. Add that, or remove "
+                "parallel.shard."
+            )
+        if self.parallel.shard_size and not self.parallel.shard:
+            raise TrainkitError(
+                "parallel.shard_size has no use without parallel.shard. Add parallel.shard=auto, or remove it."
             )
         starts = self.checkpoint.weights, self.checkpoint.extend, self.checkpoint.load not in (None, "auto")
         if sum(map(bool, starts)) > 1:
