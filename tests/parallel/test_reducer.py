@@ -135,10 +135,10 @@ def test_the_reducer_takes_further_parameters(two_ranks):
     def work():
         with process_group(Seat.of_torchrun(), 60) as world:
             model = nn.ParameterList([torch.full([2], world.rank + 1.0) for _ in range(2)])
-            with contextlib.closing(ReplicatedReducer(model, world)) as reducer:
+            with contextlib.closing(ReplicatedReducer(model, world, lambda _: True)) as reducer:
                 for trained in ([model[0]], list(model)):
                     model.zero_grad()
-                    reducer.set_parameters(trained, trained)
+                    reducer.set_parameters(trained)
                     reducer.before_backward(is_last=True)
                     sum(each.square().sum() * (world.rank + 1) for each in trained).backward()
                     loss = reducer.reduce(world.rank + 0.5)

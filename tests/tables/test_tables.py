@@ -250,12 +250,11 @@ class Thaws:
         run.model.requires_grad_(True)
 
 
-def test_unfreezing_works_for_a_table_and_is_refused_for_the_rest():
+def test_unfreezing_works_for_a_table():
     words = *CLICKS, *TABLES, "callbacks.thaw=test_tables.Thaws"
     assert not weights(trainkit.run(*words, "trainer.freeze=[users]"))["users.weight"].equal(
         seeded(Clicks).users.weight
     )
-    assert "tower.0.weight was frozen when the run began" in refusal(*words, "trainer.freeze=[tower.0]")
 
 
 def test_a_parametrized_table_is_refused():

@@ -124,10 +124,34 @@ def test_modules_that_stay_in_eval_mode(words, capsys):
     assert trainkit.run(*words, "command=check", model=distilled(), train=vectors())["steps"] == 3
 
 
-@pytest.mark.parametrize(("words", "expected"), [((), "0.1: frozen"), (("trainer.eval=[0.1]",), "0.2: frozen")])
-def test_a_frozen_module_in_training_mode_is_pointed_out(words, expected):
-    told = warnings_of(trainkit.run(MSE, *words, model=distilled(), train=vectors()))
-    assert expected in told and "trainer.eval" in told
+def test_a_frozen_part_that_is_given_in_eval_mode_stays_so():
+    like_plain(distilled, vectors(), "callbacks.train=test_guards.Trains")
+
+
+def normed():
+    return nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False)), nn.Linear(4, 1))
+
+
+@pytest.mark.parametrize("path", ["0", "0.1"])
+def test_freezing_holds_running_statistics(path):
+    model, plain = seeded(normed), seeded(normed)
+    trainkit.run(*SGD, MSE, f"trainer.freeze=['{path}']", model=model, train=vectors())
+    plain.get_submodule(path).requires_grad_(False).eval()
+    plain_loop(
+        plain, vectors(), [torch.optim.SGD(plain.parameters(), 0.1)], lambda m, b: nn.MSELoss()(m(b[0]), b[1]), 8
+    )
+    close(on_cpu(model), on_cpu(plain))
+
+
+def test_freezing_ends_with_the_run():
+    model = normed()
+    model[0][0].bias.requires_grad_(False)
+    trainkit.run(MSE, "trainer.freeze=['0']", model=model, train=vectors())
+    assert [each.requires_grad for each in model.parameters()] == [True, False, True, True]
+
+
+def test_statistics_that_drift_in_a_part_that_the_model_froze_are_pointed_out():
+    assert "0.1: frozen" in warnings_of(trainkit.run(MSE, model=distilled().train(), train=vectors()))
 
 
 def in_halves(batch):

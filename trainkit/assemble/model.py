@@ -63,13 +63,17 @@ def build_model(context: Context, given: nn.Module | None) -> BuiltModel:
     named: dict[str, nn.Module | nn.Parameter] = dict(model.named_modules(remove_duplicate=False))
     named |= dict(model.named_parameters(remove_duplicate=False))
     for path in Tree(named).select_all(config.trainer.freeze, "trainer.freeze"):
-        named[path].requires_grad_(False)
+        part = named[path]
+        for parameter in part.parameters() if isinstance(part, nn.Module) else [part]:
+            context.cleanup.callback(parameter.requires_grad_, parameter.requires_grad)
+        part.requires_grad_(False)
     method = config.predict.method if config.command == "predict" else None
     task = Method(method, config.task, model) if method else own_task or make_task(config.task, targets, model)
     optimizer_tasks = (
         make_optimizer_tasks(config, targets, model) if config.command in ("train", "plan", "check") else {}
     )
-    return BuiltModel(config, audited(model), tables, task, optimizer_tasks)
+    in_eval = [module for module in model.modules() if not module.training]
+    return BuiltModel(config, audited(model), tables, task, optimizer_tasks, in_eval)
 
 
 def changed_settings(context: Context, key: str) -> list[str]:

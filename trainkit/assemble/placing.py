@@ -16,6 +16,7 @@ from trainkit.base.transfers import CARDS
 from trainkit.base.wrappers import wrap
 from trainkit.checkpoint import weights
 from trainkit.checkpoint.reader import Checkpoint
+from trainkit.config.paths import lineage
 from trainkit.engine.engine import Engine
 from trainkit.engine.precision import PRECISIONS
 from trainkit.errors import TrainkitError, one_line, size
@@ -54,11 +55,20 @@ def place_model(context: Context, planned: Planned) -> Engine:
     tables = _attach_tables(context, planned)
     if context.weights:
         shards = {id(table.weight): (table.rows, table.own) for table in tables.tables}
-        weights.load(built.model, context.weights, shards, strict=context.checkpoint is not None)
+        later = _added_by_callbacks(context)
+        is_strict = context.checkpoint is not None
+        weights.load(built.model, context.weights, shards, is_strict, lambda name: later.isdisjoint(lineage(name)))
     engine = Engine(built.task, tables, plan.devices, PRECISIONS[config.trainer.precision], world)
     start = context.weights if isinstance(context.weights, Checkpoint) else None
     context.cleanup.enter_context(built.task.placed(engine, start, context.checkpoint is not None))
     return engine
+
+
+def _added_by_callbacks(context: Context) -> set[str]:
+    """The paths that the resumed run had added to its model, and which its callbacks have yet to make again."""
+    if context.config.command != "train" or not context.checkpoint:
+        return set()
+    return set(context.checkpoint.state.get("parameters", {}).get("added", ()))
 
 
 def apply_plan(inventory: Inventory, plan: Plan) -> None:

@@ -11,7 +11,9 @@ from trainkit.assemble.context import Context
 from trainkit.assemble.passes import pass_order
 from trainkit.assemble.planning import Planned
 from trainkit.base import randomness
-from trainkit.config.paths import Tree
+from trainkit.base.mapped import is_mapped
+from trainkit.checkpoint import weights
+from trainkit.config.paths import Tree, within
 from trainkit.config.targets import call
 from trainkit.engine.closure import ClosureStep
 from trainkit.engine.dense import DenseOptimizer
@@ -24,7 +26,8 @@ from trainkit.engine.precision import LossScale
 from trainkit.engine.schedules import Schedule
 from trainkit.engine.state import Phase, TrainingState
 from trainkit.engine.step import Step
-from trainkit.errors import TrainkitError, suggest
+from trainkit.engine.tracker import ParameterTracker, named_parameters
+from trainkit.errors import TrainkitError, listing, suggest
 from trainkit.lightning import setup as lightning
 from trainkit.offload.state import being_made
 from trainkit.parallel.ddp import ReplicatedReducer
@@ -38,13 +41,12 @@ def prepare_training(context: Context, planned: Planned, engine: Engine, mode: s
     """`mode` says whether the monitored value should fall or rise."""
     config, built, tables = context.config, planned.built, engine.tables
     rows = {table.weight for table in tables.tables}
-    parameters = {name: each for name, each in trainable(engine.task).items() if each not in rows}
-    if not parameters and not any(each.requires_grad for each in rows):
+    if not trainable(engine.task):
         raise TrainkitError(
             "The model has no trainable parameters. Check trainer.freeze, and that its layers are registered."
         )
-    dense = engine.task.make_optimizers(rows) or dense_optimizers(context, engine.task, rows, mode)
-    parameters |= {name: each for own in dense.values() for name, each in own.parameters.items()}
+    own_optimizers = engine.task.make_optimizers(rows)
+    dense = own_optimizers or dense_optimizers(context, engine.task, rows, mode)
     _check_closures(context, list(dense.values()), has_tables=bool(rows))
     for line in (line for each in dense.values() for line in each.sizes()):
         log.info(line)
@@ -55,15 +57,25 @@ def prepare_training(context: Context, planned: Planned, engine: Engine, mode: s
         optimizers: dict[str, Optimizer] = {each.key: each for each in own}
         if rows and task is engine.task:
             optimizers["tables"], tables.factor = tables, dense[""].factor
-        return Phase(task, Optimizers(optimizers), _reducer(context, planned, own), prefix, order)
+        return Phase(task, Optimizers(optimizers), _reducer(context, planned), prefix, order)
 
     phases = [phase(task, [dense[name]], f"{name}/") for name, task in built.optimizer_tasks.items()]
     phases.append(phase(engine.task, [each for name, each in dense.items() if name not in built.optimizer_tasks]))
     loss_scale = LossScale() if config.trainer.precision == "fp16" else None
-    kept_in_eval = [built.inventory.modules[path] for path in built.selected("eval")]
-    ema = _ema(context, engine, parameters)
+    holds_frozen = context.checkpoint.state.get("holds_frozen", False) if context.checkpoint else True
+    devices = {path: each.compute for path, each in planned.plan.modules.items()}
+    optimizers, load_added = list(dense.values()), functools.partial(_load_added, context, built.model)
     state = TrainingState(
-        engine, parameters, list(dense.values()), phases, kept_in_eval, config.trainer.clip_norm, loss_scale, ema
+        engine,
+        optimizers,
+        phases,
+        built.eval_modes(holds_frozen),
+        ParameterTracker(engine.task, optimizers, devices, load_added),
+        None if own_optimizers else functools.partial(_groups, context, built.model, rows),
+        config.trainer.clip_norm,
+        loss_scale,
+        _ema(context, engine),
+        holds_frozen,
     )
     step = lightning.make_step(state) or (ClosureStep if dense[""].needs_closure else OrdinaryStep)(state)
     context.cleanup.callback(step.close)
@@ -73,10 +85,7 @@ def prepare_training(context: Context, planned: Planned, engine: Engine, mode: s
 
 
 def trainable(task: Task) -> Parameters:
-    names = {each: name for name, each in task.model.named_parameters()}
-    if isinstance(task.loss, nn.Module):
-        names |= {each: name for name, each in task.loss.named_parameters("task.loss") if each not in names}
-    return {name: each for each, name in names.items() if each.requires_grad}
+    return {name: each for name, each in named_parameters(task).items() if each.requires_grad}
 
 
 def dense_optimizers(context: Context, task: Task, rows: Collection[Tensor], mode: str) -> dict[str, DenseOptimizer]:
@@ -84,13 +93,30 @@ def dense_optimizers(context: Context, task: Task, rows: Collection[Tensor], mod
 
     `rows` are the tables' weights, which none of them gets.
     """
-    config, model = context.config, task.model
-    parameters = {name: each for name, each in trainable(task).items() if each not in rows}
-    modules = dict(model.named_modules(remove_duplicate=False))
+    names = {each: name for name, each in trainable(task).items() if each not in rows}
+    groups = _groups(context, task.model, rows, {name: each for each, name in names.items()})
+    members = {name: {each for group in own.values() for each in group["params"]} for name, own in groups.items()}
+    for name in (name for name in context.config.optimizers if not members[name]):
+        raise TrainkitError(f"optimizers.{name}.modules names no trainable parameter. Check it, and trainer.freeze.")
+    for pattern in (each for each in context.config.param_groups if each in groups[""]):
+        if not groups[""][pattern]["params"]:
+            log.warning(
+                f"param_groups.{pattern} has no effect: its parameters are frozen, tables (see tables.lr) or in deeper "
+                "groups."
+            )
+    return {
+        name: _dense(context, name, {names[each]: each for each in names if each in members[name]}, own, mode)
+        for name, own in groups.items()
+    }
+
+
+def _groups(context: Context, model: nn.Module, rows: Collection[Tensor], parameters: Parameters) -> dict[str, Groups]:
+    """The groups that the config puts these parameters in, by optimizer."""
+    config, modules = context.config, dict(model.named_modules(remove_duplicate=False))
     every_name = Tree(modules | dict(model.named_parameters(remove_duplicate=False)))
     assigned = assign_parameters(parameters, rows, every_name, config.optimizers)
     groups = make_groups(assigned, Tree(modules | dict(model.named_parameters())), config.param_groups, context.targets)
-    return {name: _dense(context, name, assigned[name], groups[name], mode) for name in ("", *config.optimizers)}
+    return {name: groups[name] for name in ("", *config.optimizers)}
 
 
 def _dense(context: Context, name: str, parameters: Parameters, groups: Groups, mode: str) -> DenseOptimizer:
@@ -120,20 +146,29 @@ def _check_closures(context: Context, dense: list[DenseOptimizer], has_tables: b
             )
 
 
-def _reducer(context: Context, planned: Planned, dense: list[DenseOptimizer]) -> GradReducer:
+def _reducer(context: Context, planned: Planned) -> GradReducer:
     if context.world.size == 1:
         return GradReducer()
     modules, held, built = planned.plan.modules, planned.built.inventory.tensors, planned.built
-    parameters = list(dict.fromkeys(parameter for each in dense for parameter in each.parameters.values()))
     during = {each for path in held if modules[path].parallel.reduction == "overlapped" for each in held[path]}
-    overlapped = [each for each in parameters if each in during and each.requires_grad and not built.task.is_manual]
-    reducer = ReplicatedReducer(built.model, context.world)
+    trained, kinds = set(trainable(built.task).values()), {each.device.type for each in during}
+    is_free = context.config.parallel.modules == "auto" and not built.inventory.replicas(
+        {path: each.compute for path, each in modules.items()}
+    )
+
+    def overlaps(parameter: nn.Parameter) -> bool:
+        """The plan knows only the parameters that were trained at the start."""
+        if parameter in during or parameter in trained:
+            return parameter in during and not built.task.is_manual
+        is_ordinary = parameter.is_floating_point() and parameter.numel() > 0 and not is_mapped(parameter)
+        return is_free and is_ordinary and parameter.device.type in kinds and not built.task.is_manual
+
+    reducer = ReplicatedReducer(built.model, context.world, overlaps)
     context.cleanup.callback(reducer.close)
-    reducer.set_parameters(parameters, overlapped)
     return reducer
 
 
-def _ema(context: Context, engine: Engine, parameters: Parameters) -> EMA | None:
+def _ema(context: Context, engine: Engine) -> EMA | None:
     if not (config := context.config.trainer.ema):
         return None
     if trained := [table.path for table in engine.tables.tables if table.weight.requires_grad]:
@@ -141,7 +176,16 @@ def _ema(context: Context, engine: Engine, parameters: Parameters) -> EMA | None
             f"trainer.ema would go through all rows of the table {trained[0]} in every step, and double its size. "
             "Remove trainer.ema, or train it as an ordinary module, with tables.modules=[]."
         )
-    wanted, saved = set(parameters.values()), reversed(engine.model.state_dict(keep_vars=True).items())
-    names = {each: name for name, each in saved if isinstance(each, nn.Parameter) and each in wanted}
-    device = context.machine.resolve(config.device, "trainer.ema.device")
-    return EMA({name: each for each, name in reversed(names.items())}, config.decay, device)
+    return EMA(engine.model, config.decay, context.machine.resolve(config.device, "trainer.ema.device"))
+
+
+def _load_added(context: Context, model: nn.Module, paths: list[str]) -> None:
+    """Fill the modules and parameters that the resumed run had added to its model."""
+    assert context.checkpoint
+    present = {name for named in (model.named_modules(), model.named_parameters()) for name, _ in named}
+    if missing := [path for path in paths if path not in present]:
+        raise TrainkitError(
+            f"checkpoint.load: the run had added {listing(missing)} to its model. Make that again in a callback's "
+            "load_state_dict or on_start; its weights and optimizer state are then filled in."
+        )
+    weights.load(model, context.checkpoint, {}, True, lambda name: any(within(name, path) for path in paths))

@@ -4,7 +4,7 @@ import json
 import logging
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -98,12 +98,16 @@ def _read_beside(beside: Path) -> Any:
         raise TrainkitError(f"{beside} is damaged. Export the weights again.") from None
 
 
-def load(model: nn.Module, source: Weights, shards: Shards, strict: bool) -> None:
-    """Copy into the model's own tensors. Without `strict`, names are matched loosely and misfits are listed."""
+def load(
+    model: nn.Module, source: Weights, shards: Shards, strict: bool, wanted: Callable[[str], bool] = lambda _: True
+) -> None:
+    """Copy the `wanted` keys into the model's tensors. Without `strict`, names match loosely and misfits are listed."""
     if isinstance(source, Foreign) and source.is_adapter:
         return adapters.load_adapter(model, source.path, source.tensors)
-    targets = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
-    made, strict = source.extra_state(), strict or isinstance(source, Grown)
+    held_now = model.state_dict(keep_vars=True)
+    targets = {name: value for name, value in held_now.items() if isinstance(value, Tensor) and wanted(name)}
+    made = {name: value for name, value in source.extra_state().items() if wanted(name)}
+    strict = strict or isinstance(source, Grown)
     for name in targets.keys() & made.keys():
         _fill_sparse(targets.pop(name), made.pop(name), f"{source.path} holds another model ({name} has another shape)")
     names = {name: name for name in targets if name in source.shapes} if strict else _match(targets, source.shapes)
@@ -116,7 +120,7 @@ def load(model: nn.Module, source: Weights, shards: Shards, strict: bool) -> Non
     covered = {id(targets[name]) for name in names}
     problems = {
         "missing keys": [name for name, target in targets.items() if id(target) not in covered],
-        "unexpected keys": sorted(source.shapes.keys() - names.values()),
+        "unexpected keys": sorted(filter(wanted, source.shapes.keys() - names.values())),
         "other shapes": [
             f"{name} is {list(source.shapes[names[name]])} there and {list(shapes[name])} here" for name in reshaped
         ],

@@ -30,9 +30,9 @@ class DenseOptimizer:
         name: str = "",
     ) -> None:
         """`make` makes another optimizer of its kind. `name` is its key under `optimizers`."""
-        self.parameters, self._listed, self._names = parameters, list(parameters.values()), group_names
+        self._names, self._built_with = list(group_names), set(parameters.values())
         self.optimizer, self._name, self.key = optimizer, name, (key := f"optimizers.{name}" if name else "optimizer")
-        self._offloaded = OffloadedState(parameters)
+        self._hold(parameters)
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
         if self.needs_closure and self._offloaded.names:
@@ -42,12 +42,42 @@ class DenseOptimizer:
             )
         self._state = DenseState(self.optimizer, parameters, make, key)
         self._configured = self._options()
-        self._has_quick_check = all(each.is_cpu for each in self._listed)
-        self._small = [each for each in self._listed if each.numel() < _SMALL]
-        self._large = {name: each for name, each in parameters.items() if each.numel() >= _SMALL}
         self.schedule = make_schedule(self.optimizer)
         first = self._configured["default"]
         self._full_lr = self.optimizer.param_groups[0].get("max_lr", first.get("initial_lr", first.get("lr")))
+
+    def _hold(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        self.parameters, self._listed = parameters, list(parameters.values())
+        self._offloaded = OffloadedState(parameters)
+        self._has_quick_check = all(each.is_cpu for each in self._listed)
+        self._small = [each for each in self._listed if each.numel() < _SMALL]
+        self._large = {name: each for name, each in parameters.items() if each.numel() >= _SMALL}
+
+    def add(self, name: str, group: dict[str, Any]) -> None:
+        """Add parameters to the group of this name, which is made with these options if it is new."""
+        if name in self._groups():
+            self._groups()[name]["params"] += group["params"]
+        else:
+            self.optimizer.add_param_group(group)
+            self._names.append(name)
+
+    def follow_groups(self, names: Mapping[Tensor, str]) -> None:
+        """Take in what has been added to the torch optimizer, and drop the parameters that have left the model."""
+        groups, known = self.optimizer.param_groups, set(self._listed)
+        for group in groups:
+            for parameter in (each for each in list(group["params"]) if each not in names):
+                if parameter not in known:
+                    raise TrainkitError(
+                        f"{self.key} was given a tensor of shape {list(parameter.shape)} that is a table or no "
+                        "parameter of the model, so it could not be saved. Make it part of the model first. "
+                        "A table needs only requires_grad_(True)."
+                    )
+                group["params"][:] = [each for each in group["params"] if each is not parameter]
+                self.optimizer.state.pop(parameter, None)
+        self._names += [f"added-{index}" for index in range(len(self._names), len(groups))]
+        self._hold({names[each]: each for group in groups for each in group["params"]})
+        self._state.set_parameters(self.parameters)
+        self.schedule.cover_new_groups()
 
     def zero_grad(self) -> None:
         for parameter in self._listed:
@@ -118,7 +148,14 @@ class DenseOptimizer:
         }
 
     def state_dict(self) -> dict[str, Any]:
+        names = {each: name for name, each in self.parameters.items() if each not in self._built_with}
+        added = {
+            name: own
+            for name, group in self._groups().items()
+            if (own := [names[each] for each in group["params"] if each in names])
+        }
         return self._state.state_dict() | {
+            **({"added": added} if added else {}),
             "groups": self._options(),
             "scheduler": self.schedule.state_dict(),
             "schedule_steps": self.schedule.steps,
@@ -149,6 +186,18 @@ class DenseOptimizer:
                 group["lr"] = groups[name]["lr"] * self._configured[name]["lr"] / then["groups"][name]["lr"]
         if changes:
             log.warning(f"The config has changed since the checkpoint, and the new values apply: {listing(changes)}.")
+
+    def load_added(self, saved: dict[str, Any], decode: Callable[[Any], Any], names: Mapping[Tensor, str]) -> None:
+        """After `load_state_dict` and the callbacks' start: add again what the saved run had added, with its state."""
+        parameters, options = {name: each for each, name in names.items()}, decode(saved["groups"])
+        for name, added in decode(saved["added"]).items():
+            if missing := [parameters[each] for each in added if each in parameters and each not in self.parameters]:
+                self.add(name, options[name] | {"params": missing})
+        self.follow_groups(names)
+        self._state.load_state_dict(saved, decode)
+        for name, group in self._groups().items():
+            if name not in self._configured:
+                group.update(options.get(name, {}))
 
     def _replay(self, steps: Any) -> Options:
         """The options that the schedule sets, such as `lr`, `initial_lr` and `momentum`, after so many steps."""

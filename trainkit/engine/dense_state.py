@@ -41,16 +41,21 @@ class DenseState:
     def __init__(
         self, optimizer: Any, parameters: Mapping[str, nn.Parameter], make: Callable[..., Any], key: str
     ) -> None:
-        self._optimizer, self._parameters, self._make, self._key = optimizer, parameters, make, key
-        self._names = {parameter: name for name, parameter in parameters.items()}
+        self._optimizer, self._make, self._key = optimizer, make, key
         self._inner = {
             name: DenseState(each, parameters, make, key)
             for name, each in vars(optimizer).items()
             if isinstance(each, torch.optim.Optimizer) and each.state is not getattr(optimizer, "state", None)
         }
+        self.set_parameters(parameters)
         self._initial = copy.deepcopy(
             {name: each for name, each in self._attributes().items() if not _has_tensors(each)}
         )
+
+    def set_parameters(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        self._parameters, self._names = parameters, {parameter: name for name, parameter in parameters.items()}
+        for each in self._inner.values():
+            each.set_parameters(parameters)
 
     def state_dict(self) -> dict[str, Any]:
         own, state = self._split(self._optimizer.state_dict())

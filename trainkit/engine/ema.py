@@ -1,7 +1,7 @@
 """`trainer.ema`: an exponential moving average of the trained weights, on a device of its own."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,13 +9,20 @@ from torch import Tensor, nn
 
 
 class EMA:
-    def __init__(self, weights: Mapping[str, nn.Parameter], decay: float, device: torch.device) -> None:
-        """The average starts at the weights. It has at least 32 bits, since 16 would lose its small steps."""
-        self._weights, self._decay = weights, decay
-        self._values = {
-            name: each.detach().to(device, torch.promote_types(each.dtype, torch.float32), copy=True)
-            for name, each in weights.items()
-        }
+    def __init__(self, model: nn.Module, decay: float, device: torch.device) -> None:
+        self._model, self._decay, self._device = model, decay, device
+        self._weights: dict[str, nn.Parameter] = {}
+        self._values: dict[str, Tensor] = {}
+
+    def set_parameters(self, parameters: Collection[nn.Parameter]) -> None:
+        """An average starts at its weight. It has at least 32 bits, since 16 would lose its small steps."""
+        wanted, saved = set(parameters), reversed(self._model.state_dict(keep_vars=True).items())
+        names = {each: name for name, each in saved if isinstance(each, nn.Parameter) and each in wanted}
+        known = {self._weights[name]: value for name, value in self._values.items()}
+        self._weights = {name: each for each, name in reversed(names.items())}
+        for each in names.keys() - known.keys():
+            known[each] = each.detach().to(self._device, torch.promote_types(each.dtype, torch.float32), copy=True)
+        self._values = {name: known[each] for name, each in self._weights.items()}
 
     @torch.no_grad()
     def update(self) -> None:
@@ -42,4 +49,5 @@ class EMA:
 
     def load_state_dict(self, saved: Mapping[str, Any], decode: Callable[[Any], Any]) -> None:
         for name in self._values.keys() & saved.keys():
-            self._values[name].copy_(decode(saved[name]))
+            if (value := decode(saved[name])).shape == self._values[name].shape:  # or its module is yet to be replaced
+                self._values[name].copy_(value)

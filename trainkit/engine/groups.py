@@ -1,6 +1,5 @@
 """`optimizers` and `param_groups`: which optimizer takes each parameter, and with which arguments."""
 
-import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,7 +11,6 @@ from trainkit.config.schema import OptimizerConfig
 from trainkit.config.targets import Targets
 from trainkit.errors import TrainkitError
 
-log = logging.getLogger(__name__)
 Groups = dict[str, dict[str, Any]]  # torch's parameter groups, by pattern; "default" comes first
 Parameters = dict[str, nn.Parameter]
 
@@ -37,8 +35,6 @@ def assign_parameters(
     assigned: dict[str, Parameters] = {name: {} for name in (*optimizers, "")}
     for path, parameter in parameters.items():
         assigned[owners.get(parameter, "")][path] = parameter
-    for name in (name for name in optimizers if not assigned[name]):
-        raise TrainkitError(f"optimizers.{name}.modules names no trainable parameter. Check it, and trainer.freeze.")
     return assigned
 
 
@@ -57,10 +53,6 @@ def make_groups(
         members[owner].setdefault(pattern, []).append(parameter)
     for pattern in (pattern for pattern in specs if not any(pattern in own for own in members.values())):
         members[""][pattern] = []
-        log.warning(
-            f"param_groups.{pattern} has no effect: its parameters are frozen, tables (see tables.lr) or in deeper "
-            "groups."
-        )
     options: dict[str, Any] = {"default": {}}
     options |= {name: targets.value(each, f"param_groups.{name}") for name, each in specs.items()}
     return {

@@ -45,6 +45,19 @@ class Schedule:
             self.scheduler.step()
             self.steps += 1
 
+    def cover_new_groups(self) -> None:
+        """Torch's schedulers keep lists with an entry for each parameter group, and do not extend them."""
+        groups = self.scheduler.optimizer.param_groups if self.scheduler else []
+        for scheduler in pytorch.schedulers_within(self.scheduler):
+            for name in ("lr_lambdas", "min_lrs"):
+                if entries := getattr(scheduler, name, None):
+                    entries += entries[:1] * (len(groups) - len(entries))
+            rates = getattr(scheduler, "base_lrs", list(groups))
+            for group in groups[len(rates) :]:
+                rates.append(group.setdefault("initial_lr", group["lr"]))
+                if isinstance(self.scheduler, LambdaLR):
+                    group["lr"] = rates[-1] * self.scheduler.lr_lambdas[0](self.scheduler.last_epoch)
+
     def state_dict(self) -> dict[str, Any]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # LambdaLR's reminder to save the optimizer too

@@ -5,15 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from trainkit.engine.accumulator import Accumulator
 from trainkit.engine.dense import DenseOptimizer
 from trainkit.engine.ema import EMA
 from trainkit.engine.engine import Engine
+from trainkit.engine.groups import Groups, Parameters
+from trainkit.engine.modes import EvalModes
 from trainkit.engine.optimizers import Optimizers
 from trainkit.engine.passes import PassOrder, in_turn
 from trainkit.engine.precision import LossScale
+from trainkit.engine.tracker import ParameterTracker
+from trainkit.errors import TrainkitError
 from trainkit.parallel.reducer import GradReducer
 from trainkit.tasks.task import Task
 
@@ -36,13 +40,15 @@ class Phase:
 @dataclass
 class TrainingState:
     engine: Engine
-    parameters: dict[str, nn.Parameter]  # all that are trained, but for tables
     dense: list[DenseOptimizer]  # the first is that of the key `optimizer`
     phases: list[Phase]
-    kept_in_eval: list[nn.Module]
+    modes: EvalModes
+    tracker: ParameterTracker
+    configured_groups: Callable[[Parameters], dict[str, Groups]] | None  # None if the model makes its own optimizers
     clip_norm: float | None
     loss_scale: LossScale | None
     ema: EMA | None
+    holds_frozen: bool = True  # frozen modules keep their statistics and modes, unlike in runs of early releases
 
     def __post_init__(self) -> None:
         self.optimizers = Optimizers(
@@ -50,11 +56,80 @@ class TrainingState:
         )
         self._loss = self.engine.task.loss if isinstance(self.engine.task.loss, nn.Module) else nn.Module()
         self._first_loss_buffers = {name: each.clone() for name, each in self._loss.named_buffers()}
+        self._resumed: tuple[dict[str, Any], Decode] | None = None  # until `finish_resuming`
+        for parameter in (each for each in self.tracker.parameters.values() if not each.requires_grad):
+            parameter.grad = None  # of an earlier run
+        self._use_parameters()
+
+    @property
+    def _names(self) -> dict[Tensor, str]:
+        rows = {table.weight for table in self.engine.tables.tables}
+        return {each: name for name, each in self.tracker.parameters.items() if each not in rows}
+
+    def _use_parameters(self) -> None:
+        optimized = {each for dense in self.dense for each in dense.parameters.values()}
+        # All that are trained, but for tables.
+        self.parameters: dict[str, Any] = {
+            name: each for each, name in self._names.items() if each.requires_grad or each in optimized
+        }
+        for phase in self.phases:
+            own = [each for each in self.dense if each.key in phase.optimizers.named]
+            phase.reducer.set_parameters(list(dict.fromkeys(p for each in own for p in each.parameters.values())))
+        if self.ema:
+            self.ema.set_parameters(self.parameters.values())
+
+    def follow_parameters(self) -> None:
+        """Take in the parameters that have been unfrozen or added. Every process calls this between steps."""
+        if self._resumed:
+            self.finish_resuming()
+        if self.tracker.has_changed():
+            self._follow_groups()
+            self._assign_the_rest()
+
+    def _follow_groups(self) -> None:
+        new, unfrozen = self.tracker.take_changes()
+        names, is_exchanged = self._names, self.engine.world.size > 1
+        for name, each in unfrozen.items() if self.configured_groups or is_exchanged else ():
+            if each.grad is not None and each in names and name not in self.parameters:
+                raise TrainkitError(
+                    f"{name} was unfrozen in the middle of a step, which is too late for that step's update. Unfreeze "
+                    "it between steps, in a callback's on_step or a module's on_train_batch_start."
+                )
+        self.phases[-1].reducer.make_equal(new)
+        for dense in self.dense:
+            dense.follow_groups(names)
+
+    def _assign_the_rest(self) -> None:
+        """The config's optimizers take every trainable parameter. A model's own take only what they are given."""
+        taken = {each for dense in self.dense for each in dense.parameters.values()}
+        rest = {name: each for each, name in self._names.items() if each.requires_grad and each not in taken}
+        if rest and self.configured_groups:
+            for dense, groups in zip(self.dense, self.configured_groups(rest).values(), strict=True):
+                for name in (name for name in groups if groups[name]["params"]):
+                    dense.add(name, groups[name])
+                dense.follow_groups(self._names)
+        self.tracker.take_changes()
+        self.modes.follow_freezing()
+        self._use_parameters()
+
+    def finish_resuming(self) -> None:
+        """After the callbacks have started: freeze, unfreeze and add parameters as the saved run had."""
+        if not self._resumed:
+            return
+        (saved, decode), self._resumed = self._resumed, None
+        self._follow_groups()
+        if "parameters" in saved:
+            self.tracker.load_state_dict(decode(saved["parameters"]))
+        for dense in (each for each in self.dense if "added" in saved.get(each.key, ())):
+            dense.load_added(saved[dense.key], decode, self._names)
+        averaged = self.ema and {id(each) for each in self.parameters.values()}
+        self._assign_the_rest()
+        if self.ema and averaged != {id(each) for each in self.parameters.values()}:
+            self.ema.load_state_dict(saved.get("average", {}), decode)
 
     def keep_in_eval(self) -> None:
-        """Put the modules of `trainer.eval` in eval mode. Each step does, as a callback may call `model.train()`."""
-        for module in self.kept_in_eval:
-            module.eval()
+        """Each step calls this, as a callback may call `model.train()`."""
+        self.modes.apply()
 
     def plateau_schedulers(self) -> list[Any]:
         return [each.schedule.scheduler for each in self.dense if each.schedule.on_plateau]
@@ -64,6 +139,7 @@ class TrainingState:
 
     def state_dict(self) -> dict[str, Any]:
         """All but the model's weights and the tables' rows. Every process calls this."""
+        self.follow_parameters()
         first = self._first_loss_buffers
         # Buffers that never change come from the config, which may be edited between runs.
         buffers = {
@@ -72,6 +148,8 @@ class TrainingState:
         state = self.optimizers.state_dict() | {
             "loss_scale": self.loss_scale and dataclasses.asdict(self.loss_scale),
             "loss": dict(self._loss.named_parameters()) | buffers,
+            "parameters": self.tracker.state_dict(),
+            "holds_frozen": self.holds_frozen,
         }
         if self.ema:
             state["average"] = self.ema.state_dict()
@@ -79,6 +157,7 @@ class TrainingState:
 
     def load_state_dict(self, saved: dict[str, Any], decode: Decode) -> None:
         self.optimizers.load_state_dict(saved, decode)
+        self._resumed = saved, decode
         if self.loss_scale and saved["loss_scale"]:
             self.loss_scale = LossScale(**saved["loss_scale"])
         self._loss.load_state_dict(decode(saved["loss"]), strict=False)

@@ -26,6 +26,7 @@ class Step(abc.ABC):
 
     def train(self, batch: WeighedBatch, number: int, measure: bool = False) -> Outcome:
         """Take step `number`, counted from 1. `measure` asks for the norm of the gradients."""
+        self.state.follow_parameters()
         norms = {}
         for phase in self.state.phases:
             weighed = batch if phase.task is self.engine.task else self.engine.weigh(batch.own, task=phase.task)

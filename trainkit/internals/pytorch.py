@@ -202,6 +202,11 @@ def buffer_slots(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def child_slots(module: nn.Module) -> list[dict[str, Any]]:
+    """The dicts that hold its submodules and its parameters. TorchScript's are no dicts, and cannot change."""
+    return [each for each in (module._modules, module._parameters) if isinstance(each, dict)]
+
+
 def persistent_buffers(module: nn.Module) -> list[Tensor]:
     """Its own buffers that are part of its state dict."""
     own = module.named_buffers(recurse=False)
@@ -238,6 +243,11 @@ def is_step_watched(optimizer: Any) -> bool:
 def mark_stepped(optimizer: Any) -> None:
     """Mark an optimizer as stepped, or its scheduler would warn that it has not been."""
     optimizer._opt_called = True
+
+
+def schedulers_within(scheduler: Any) -> list[Any]:
+    """The scheduler, and all that it is a sequence or chain of."""
+    return [scheduler, *(each for own in getattr(scheduler, "_schedulers", ()) for each in schedulers_within(own))]
 
 
 def scheduler_settings(state: dict[str, Any]) -> dict[str, Any]:

@@ -32,18 +32,25 @@ def overlappable(devices: Mapping[nn.Parameter, torch.device]) -> list[nn.Parame
 
 
 class ReplicatedReducer(GradReducer):
-    def __init__(self, model: nn.Module, world: World) -> None:
-        self._model, self._world = model, world
+    def __init__(self, model: nn.Module, world: World, overlaps: Callable[[nn.Parameter], bool]) -> None:
+        """`overlaps` says whether a parameter's gradient may be summed during the backward pass."""
+        self._model, self._world, self._overlaps = model, world, overlaps
         self._group_for = functools.cache(lambda backend: dist.new_group(backend=backend, timeout=world.timeout))
         self._buckets: Buckets | None = None
 
-    def set_parameters(self, parameters: Sequence[nn.Parameter], overlapped: Sequence[nn.Parameter]) -> None:
+    def set_parameters(self, parameters: Sequence[nn.Parameter]) -> None:
+        if self._buckets and list(map(id, parameters)) == list(map(id, self.parameters)):
+            return
         self.close()
+        overlapped = [each for each in parameters if each.requires_grad and self._overlaps(each)]
         known, self.parameters = set(self.parameters), parameters
-        _broadcast([each for each in parameters if each not in known])
+        self.make_equal([each for each in parameters if each not in known])
         self.after_update()
         backend = dist.Backend.default_device_backend_map.get(overlapped[0].device.type if overlapped else "", "gloo")
         self._buckets = Buckets(overlapped, 1 + 3 * len(parameters), self._group_for(backend))
+
+    def make_equal(self, parameters: Sequence[nn.Parameter]) -> None:
+        _broadcast(parameters)
 
     def before_backward(self, is_last: bool) -> None:
         assert self._buckets

@@ -10,8 +10,11 @@ class GradReducer:
 
     parameters: Sequence[nn.Parameter] = ()  # those whose gradients are exchanged
 
-    def set_parameters(self, parameters: Sequence[nn.Parameter], overlapped: Sequence[nn.Parameter]) -> None:
-        """Reduce these from now on, the `overlapped` ones during the backward pass. Call it between steps."""
+    def set_parameters(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Reduce these from now on. Call it between steps."""
+
+    def make_equal(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Give these the first process's values."""
 
     def before_backward(self, is_last: bool) -> None:
         """A micro-batch's backward pass comes next. A process without rows has none."""

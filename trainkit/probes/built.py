@@ -1,4 +1,4 @@
-"""The model under a probe."""
+"""The model as it was built, and running probes on it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from trainkit.config.paths import Tree
 from trainkit.config.schema import Config
 from trainkit.data.sources.source import Batch
+from trainkit.engine.modes import EvalModes
 from trainkit.internals import pytorch
 from trainkit.placement.inputs import unroute
 from trainkit.plan.inventory import Inventory
@@ -29,6 +31,7 @@ class BuiltModel:
     tables: dict[str, Stock]
     task: Task
     optimizer_tasks: dict[str, Task] = field(default_factory=dict)  # the steps of `optimizers`
+    given_in_eval: list[nn.Module] = field(default_factory=list)
 
     @property
     def model(self) -> nn.Module:
@@ -42,16 +45,27 @@ class BuiltModel:
         """The modules that a list under `trainer` names."""
         return self.inventory.tree.select_all(getattr(self.config.trainer, key), f"trainer.{key}")
 
+    def eval_modes(self, holds_frozen: bool = True) -> EvalModes:
+        modules = self.inventory.modules
+        named = [modules[path] for path in self.selected("eval")]
+        if not holds_frozen:
+            return EvalModes(self.model, named, (), ())
+        every = Tree({**modules, **dict(self.model.named_parameters(remove_duplicate=False))})
+        parts = [
+            modules[path] for path in every.select_all(self.config.trainer.freeze, "trainer.freeze") if path in modules
+        ]
+        frozen = {module for part in parts for module in part.modules()}
+        return EvalModes(self.model, named, frozen, () if self.task.sets_own_modes else self.given_in_eval)
+
     def batch_norms(self) -> list[str]:
         """The batch norms that will use the batch's own statistics."""
-        kept = {path for each in self.selected("eval") for path in self.inventory.tree.subtree(each)}
+        kept = self.eval_modes().modules()
         norms = {path: each for path, each in self.inventory.modules.items() if isinstance(each, pytorch.BatchNorm)}
-        return [path for path, norm in norms.items() if path not in kept or norm.running_mean is None]
+        return [path for path, norm in norms.items() if norm not in kept or norm.running_mean is None]
 
     def set_mode(self, training: bool) -> None:
         self.model.train(training)
-        for path in self.selected("eval"):
-            self.inventory.modules[path].eval()
+        self.eval_modes().apply()
 
     def run(self, fields: Any) -> Result:
         if self.config.command == "predict":

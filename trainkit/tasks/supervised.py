@@ -43,11 +43,17 @@ class Supervised(Task):
     def __call__(self, fields: Any) -> Result:
         returned = self._inputs.call_model(fields)
         output, target = self._output(returned), self._inputs.target(fields)
+        return Result(
+            self._compare(output, target, fields), output, target, returned if isinstance(returned, Mapping) else {}
+        )
+
+    def loss_of(self, output: Any, fields: Any) -> Tensor:
+        return self._compare(output, self._inputs.target(fields), fields)
+
+    def _compare(self, output: Any, target: Any, fields: Any) -> Tensor:
         if self.config.sample_weight is None:
-            loss = as_loss(self.loss(output, self._matched_target(target, output)), "task.loss")
-        else:
-            loss = self._weighted(output, self._matched_target(target, output), fields, self.config.sample_weight)
-        return Result(loss, output, target, returned if isinstance(returned, Mapping) else {})
+            return as_loss(self.loss(output, self._matched_target(target, output)), "task.loss")
+        return self._weighted(output, self._matched_target(target, output), fields, self.config.sample_weight)
 
     def _weighted(self, output: Any, target: Any, fields: Any, key: Key) -> Tensor:
         if "reduction" not in self._options and not (self._is_torch_loss and isinstance(self.loss, functools.partial)):

@@ -14,7 +14,7 @@ from trainkit.config.kinds import Key
 from trainkit.errors import TrainkitError, suggest
 from trainkit.tasks.weighting import Weighting
 
-Stage = Literal["fit", "epoch", "val", "test", "predict"]
+Stage = Literal["fit", "epoch", "skipped batch", "scoring", "val", "test", "predict"]
 
 
 class Result(NamedTuple):
@@ -68,6 +68,7 @@ class Task(abc.ABC):
     needs_whole = False  # it reads `batch_info.whole`
     has_scalars = False  # it may give values to log
     logs_any_name = False  # its callbacks log values whose names only a validation shows
+    sets_own_modes = False  # its hooks decide which modules are in eval mode
     is_manual = False  # it runs its own backward passes and updates
     predicts_from_all_fields = False  # `predict` is given every field that the data has, labels too
     predict_needs_labels = False  # `predict` also computes a loss, so missing labels need placeholders
@@ -79,6 +80,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def predict(self, fields: Any) -> Any:
         """The output for fields that may lack the target."""
+
+    def loss_of(self, output: Any, fields: Any) -> Tensor | None:
+        """The loss of an output that was made elsewhere, as by stitching. None if only a forward pass gives one."""
+        return None
 
     def placed(
         self, engine: PlacedModel, checkpoint: Checkpoint | None, resumes: bool

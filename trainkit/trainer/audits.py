@@ -3,13 +3,14 @@
 import logging
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainkit.base import coarse
 from trainkit.base.nested import nbytes
-from trainkit.config.paths import label, lineage
+from trainkit.config.paths import label
+from trainkit.engine.modes import frozen_modules
 from trainkit.engine.state import TrainingState
-from trainkit.errors import TrainkitError, listing
+from trainkit.errors import listing
 
 log = logging.getLogger(__name__)
 _STEPS = 10
@@ -24,15 +25,9 @@ class Audit:
         self._unused = {} if engine.task.is_manual else parameters  # such a step may clear its gradients
         self._half_precision = {name: each for name, each in parameters.items() if each.dtype in coarse.HALVES}
         self._before: dict[str, Tensor] = {}
-        trained = {*parameters.values(), *(table.weight for table in engine.tables.tables)}
-        self._frozen = {name: each for name, each in engine.model.named_parameters() if each not in trained}
-        for parameter in self._frozen.values():
-            parameter.grad = None
-        frozen_modules = _frozen_modules(engine.model)
-        self._was_in_eval = {path: module for path, module in frozen_modules.items() if module in engine.was_in_eval}
         self._statistics = {
             (path, name): (module, buffer.clone())
-            for path, module in frozen_modules.items()
+            for path, module in frozen_modules(engine.model).items()
             for name, buffer in module.named_buffers(recurse=False)
             if buffer.layout == torch.strided and nbytes(buffer) < _STATISTICS
         }
@@ -54,13 +49,6 @@ class Audit:
 
     def count_step(self) -> None:
         self.steps += 1
-        for name, parameter in self._frozen.items():
-            if parameter.grad is not None:
-                raise TrainkitError(
-                    f"{name} was frozen when the run began, so the optimizer does not have it, but it has a gradient "
-                    "now. Leave it out of trainer.freeze and trainable in the model, and freeze it in a callback's "
-                    "on_start."
-                )
 
     def finish(self) -> None:
         if 0 < self.steps < _STEPS:
@@ -102,30 +90,9 @@ class Audit:
         if paths := list(dict.fromkeys(drifting)):
             log.warning(
                 f"{listing(map(label, paths), 4)}: frozen, but in training mode, so the running statistics there "
-                f"change. To keep them, set trainer.eval=[{paths[0]}], or name the whole frozen part."
+                "change. To keep them, name the frozen part in trainer.freeze or trainer.eval."
             )
-        elif paths := [path for path, each in self._was_in_eval.items() if each.training and _is_active_dropout(each)]:
-            log.warning(
-                f"{listing(paths, 4)}: frozen and given in eval mode, but now in training mode, so dropout is on "
-                f"there. To keep it off, set trainer.eval=[{paths[0]}], or name the whole frozen part."
-            )
-        if paths:
-            self._statistics, self._was_in_eval = {}, {}
-
-
-def _frozen_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """A module without parameters counts as frozen if the nearest one with some is."""
-    modules = dict(model.named_modules())
-    trains: dict[str, bool] = {}
-    for path, module in modules.items():
-        for parameter in module.parameters(recurse=False):
-            trains |= {each: trains.get(each, False) or parameter.requires_grad for each in lineage(path)}
-    nearest = {path: next((trains[each] for each in lineage(path) if each in trains), True) for path in modules}
-    return {path: module for path, module in modules.items() if not nearest[path]}
-
-
-def _is_active_dropout(module: nn.Module) -> bool:
-    return "Drop" in type(module).__name__ and getattr(module, "p", 1) != 0
+            self._statistics = {}
 
 
 def _grad(parameter: Tensor) -> Tensor:

@@ -139,5 +139,6 @@ def _flattened(name: str, value: Any) -> dict[str, float]:
         value = value.flatten().tolist()
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        return {key: number for part, item in items for key, number in _flattened(f"{name}/{part}", item).items()}
+        parts = (_flattened(name if part == "" else f"{name}/{part}", item) for part, item in items)
+        return {key: number for each in parts for key, number in each.items()}
     return {name: float(value)}

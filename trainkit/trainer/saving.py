@@ -91,7 +91,7 @@ class Saving:
             if position.step == self._config.trainer.total_steps(self._source.steps):
                 self.finish()
             for name, parameter in self._state.parameters.items():
-                if _infinities(parameter) > self._infinities[name]:
+                if _infinities(parameter) > self._infinities.get(name, 0):
                     raise not_finite(name)
             state = self._components() | {
                 "position": dataclasses.asdict(position),
