@@ -158,12 +158,11 @@ def in_halves(batch):
     return {name: each.bfloat16() if each.is_floating_point() else each for name, each in batch.items()}
 
 
-@pytest.mark.parametrize(("key", "name"), [("optimizer.lr", "tower.0.weight"), ("tables.lr", "users.weight")])
-def test_weights_too_coarse_for_their_updates(key, name):
+def test_weights_too_coarse_for_their_updates():
     words = *CLICKS, *TABLES, "optimizer={_target_:torch.optim.Adam,lr:0.02}", "data.transform=test_guards.in_halves"
     assert not warnings_of(trainkit.run(*words, model=seeded(Clicks).bfloat16()))
-    told = warnings_of(trainkit.run(*words, f"{key}=1e-5", model=seeded(Clicks).bfloat16()))
-    assert name in told and "too coarse" in told and "trainer.precision=bf16" in told
+    told = warnings_of(trainkit.run(*words, "optimizer.lr=1e-5", model=seeded(Clicks).bfloat16()))
+    assert "tower.0.weight" in told and "too coarse" in told and "trainer.precision=bf16" in told
 
 
 @pytest.mark.slow

@@ -59,6 +59,10 @@ def build_model(context: Context, given: nn.Module | None) -> BuiltModel:
             )
         tables = setup.find(model, config.tables.modules)
         construction.finish([module.weight for module in tables.values()])
+    if config.command != "export":  # which writes the model as it is built
+        undo_narrowing = setup.narrow(tables, config.tables, is_real)
+        if given is not None:
+            context.cleanup.callback(undo_narrowing)
 
     named: dict[str, nn.Module | nn.Parameter] = dict(model.named_modules(remove_duplicate=False))
     named |= dict(model.named_parameters(remove_duplicate=False))

@@ -117,7 +117,7 @@ def _attach_tables(context: Context, planned: Planned) -> RowOptimizer:
         cache={card: each.cache for card, each in plan.estimate.memory.items()},
     )
     config = replace(context.config.tables, optimizer=table_rule(built))
-    attached = setup.attached(built.tables, config, context.world, len(plan.devices) > 1, cards)
+    attached = setup.attached(built.tables, config, context.world, len(plan.devices) > 1, cards, context.config.seed)
     return context.cleanup.enter_context(attached)
 
 

@@ -114,7 +114,10 @@ def _costs(
         specs = {f"optimizers.{name}.optimizer": each.optimizer or {} for name, each in config.optimizers.items()}
         makers = [context.targets.partial(spec, key) for key, spec in {"optimizer": config.optimizer, **specs}.items()]
         optimizer = world.first(lambda: max(map(optimizer_cost, makers), key=lambda each: each.state))
-    ratios = {path: rules.state_ratio(table_rule(built), each.embedding_dim) for path, each in built.tables.items()}
+    ratios = {
+        path: rules.state_ratio(table_rule(built), each.embedding_dim, each.weight.dtype)
+        for path, each in built.tables.items()
+    }
     offloaded = [path for path, kind in kinds.items() if kind == "weights"]
     trace = (
         world.first(lambda: trace_step(built, source, processes, offloaded))
@@ -144,9 +147,10 @@ def table_rule(built: BuiltModel) -> Any:
 def _cacheable(built: BuiltModel, processes: int) -> dict[str, int]:
     """For each table that could have a cache, the size of one that holds all of this process's rows."""
     return {
-        path: -(-table.num_embeddings // processes) * slot_bytes(table_rule(built), table.embedding_dim)
+        path: -(-table.num_embeddings // processes)
+        * slot_bytes(table_rule(built), table.embedding_dim, table.weight.dtype)
         for path, table in setup.distinct(built.tables).items()
-        if table.weight.dtype == torch.float32
+        if table.weight.dtype in rules.FUSED_DTYPES
     }
 
 

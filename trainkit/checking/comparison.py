@@ -125,7 +125,7 @@ class Comparison:
                         f"not depend on the device, or take {label(parent(name))} out of tables.modules if it is "
                         "there."
                     )
-                plain[name][part] = found
+                plain[name][part] = found.to(plain[name].dtype)
             self._engine.tables.end_forward()
         return max(gaps) if gaps and self._checks_updates else None
 
@@ -147,7 +147,8 @@ class Comparison:
     def _weights(self, name: str, part: Tensor) -> tuple[Tensor, float]:
         """The engine's weights, and how far their update may be from the reference's."""
         if table := self._tables.get(name):
-            return self._engine.tables.store_of[table].lookup(table, Lookup(part)).cpu(), _UPDATE_TOLERANCE
+            rows = self._engine.tables.store_of[table].lookup(table, Lookup(part))
+            return rows.to("cpu", table.weight.dtype), _UPDATE_TOLERANCE
         parameter = self._state.parameters[name]
         return parameter.cpu(), _UPDATE_TOLERANCE if parameter.is_cpu else _UPDATE_TOLERANCE_ON_CARDS
 
@@ -160,7 +161,7 @@ def _largest(values: Tensor | None) -> float:
 
 def _update_gap(before: Tensor, expected: Tensor, found: Tensor) -> float:
     """The error of an update relative to its size, not counting the rounding of the weights themselves."""
-    rounding = 2 * torch.finfo(before.dtype).eps * torch.maximum(before.abs(), expected.abs())
+    rounding = 2 * torch.finfo(found.dtype).eps * torch.maximum(before.abs(), expected.abs())
     excess = ((found - expected).abs() - rounding).clamp(min=0).masked_fill(found == expected, 0)
     update = (expected - before).abs().masked_fill(expected == before, 0)
     return float(excess.double().norm() / update.double().norm().clamp(min=1e-30))

@@ -16,7 +16,7 @@ from trainkit.base.world import World
 from trainkit.checkpoint import weights
 from trainkit.placement.inputs import unroute
 from trainkit.placement.move import move_model
-from trainkit.tables import setup
+from trainkit.tables import narrowing, setup
 
 
 class Reference:
@@ -31,6 +31,7 @@ class Reference:
         built.set_mode(training=True)
         if context.weights:
             weights.load(built.model, context.weights, {}, strict=context.checkpoint is not None)
+        narrowing.widen(module.weight for module in built.tables.values())
         self.model, self.task, self.parameters = built.model, built.task, trainable(built.task)
         tables: set[Any] = {module.weight for module in built.tables.values()}
         self._rules = {

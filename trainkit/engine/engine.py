@@ -34,7 +34,7 @@ class Engine:
     ) -> None:
         self.model, self.task, self.tables, self.devices, self.world = task.model, task, tables, devices, world
         self._precision, self.finite = precision, FiniteCheck()
-        self._is_plain = devices == [CPU] and precision is None and not (tables.tables and world.size > 1)
+        self._is_plain = devices == [CPU] and precision is None and not tables.disguised
         self.was_in_eval = {module for module in self.model.modules() if not module.training}
 
     def weigh(self, batch: Batch, stop: bool = False, task: Task | None = None) -> WeighedBatch:
