@@ -274,6 +274,11 @@ def test_a_return_to_the_first_card_is_warned_of():
     assert "cannot overlap" in warnings_of(trainkit.run(*words, model=Chain(), train=vectors(8)))
 
 
+def test_crossings_that_a_reentrant_checkpoint_hides_are_warned_of():
+    words = *SGD, MSE, *IN_ORDER, "placement.last=cuda:1", PIPELINE
+    assert "cannot overlap" in warnings_of(trainkit.run(*words, model=Checkpoints(True), train=vectors(8)))
+
+
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_an_error_comes_out_and_leaves_no_thread(where):
     model, calls, threads = Chain(), iter(range(3)), set(threading.enumerate())

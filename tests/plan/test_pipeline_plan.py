@@ -115,3 +115,24 @@ def test_the_line_that_makes_the_host_wait(read, capsys):
 def test_reading_the_batch_on_the_host_is_no_wait():
     plan = planned(Reads(lambda x, hidden: x.abs().max().item()), "simulate.devices=2")
     assert plan["pipeline"]["host_waits"] == []
+
+
+class WideAndDeep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.deep = Stack(nn.Embedding(10, 4), Repeats(1), Repeats(1))
+        self.wide = nn.Embedding(10, 1)
+
+    def forward(self, tokens):
+        return self.deep(tokens) + self.wide(tokens)
+
+
+def test_tables_on_the_host_and_on_a_card_cost_no_overlap():
+    words = "simulate.devices=2", "placement.wide=cpu", "tables.modules=[wide,deep.0]", ONLY_PRODUCTS
+    pipeline = planned(WideAndDeep(), *words, data=ids(8))["pipeline"]
+    assert ([stage["in_flight"] for stage in pipeline["stages"].values()], pipeline["host_waits"]) == ([2, 1], [])
+
+
+def test_a_host_module_after_a_card_makes_the_host_wait():
+    plan = planned(Stack(*map(Repeats, [1, 1, 1])), "simulate.devices=2", "placement.2=cpu", ONLY_PRODUCTS)
+    assert plan["pipeline"]["host_waits"] == ["2 is on the cpu, and needs a result of sim:1"]

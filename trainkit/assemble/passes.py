@@ -29,7 +29,9 @@ def pass_order(built: BuiltModel, plan: Plan, tables: RowOptimizer, cleanup: con
     order: PassOrder = in_turn
     replicas = KeptReplicas()
     if is_pipelined(built):
-        order = pipeline = Pipeline([device for device in plan.devices if device != CPU], [tables, replicas])
+        kind = next(device.type for device in plan.devices if device != CPU)
+        trained = {weight.device for weight in built.model.parameters() if weight.requires_grad}
+        order = pipeline = Pipeline(kind, len(trained), [tables, replicas])
         cleanup.callback(pipeline.close)
     if built.inventory.replicas({path: module.compute for path, module in plan.modules.items()}):
         return functools.partial(_keeping, replicas, order)

@@ -30,8 +30,9 @@ class Collector(Protocol):
 class Pipeline:
     """A `PassOrder`."""
 
-    def __init__(self, cards: Sequence[torch.device], collectors: Sequence[Collector]) -> None:
-        runtime = torch.get_device_module(cards[0])
+    def __init__(self, kind: str, trained_devices: int, collectors: Sequence[Collector]) -> None:
+        """`kind` is the cards' type of device. `trained_devices` counts the devices that have trainable weights."""
+        runtime, self._trained_devices = torch.get_device_module(kind), trained_devices
         self._threads = ThreadPoolExecutor(_MOST_STAGES, "backward", runtime.set_device, (runtime.current_device(),))
         self._collectors = collectors
         self._flights: list[Flight] = []  # the oldest first
@@ -57,11 +58,13 @@ class Pipeline:
             earlier and earlier[-1].lags != flight.lags
         ):  # or it could overtake them, and gradients would add up otherwise
             self._drain(earlier)
-        if len(flight.lags) > 1 and not any(flight.lags.values()) and not self._has_warned:
+        is_one_stage = max(len(flight.lags), self._trained_devices) > 1 and not any(flight.lags.values())
+        if is_one_stage and not self._has_warned:
             self._has_warned = True
             log.warning(
-                "parallel.pipeline: the forward pass returns to its first device, so micro-batches cannot overlap. "
-                "Place the modules in the order that they run, as placement=auto does."
+                "parallel.pipeline: a micro-batch has a single stage, so it cannot overlap with others. Its forward "
+                "pass returns to the first device, or crosses inside a reentrant checkpoint. Place the modules in the "
+                "order that they run, as placement=auto does, and give checkpoints use_reentrant=False."
             )
 
     def _advance(self, flights: list[Flight]) -> None:

@@ -178,11 +178,11 @@ class Costs:
         gradients = (2 * passes.micro_batches - 1) + 1 + 3 * passes.clips + 3
         return reads * held.parameters + passes.trains * gradients * held.trained + 2 * held.state
 
-    def _looked_up(self, path: str) -> tuple[int, int]:
+    def _looked_up(self, path: str, least_element_size: int = 0) -> tuple[int, int]:
         """The ids that a table is given in a step, and the bytes of their rows."""
         count = self.trace.ids[path] * self.passes.micro_batches if self.trace else 0
         weight = next(self.inventory.modules[path].parameters())
-        return count, count * weight.shape[1] * weight.element_size()
+        return count, count * weight.shape[1] * max(weight.element_size(), least_element_size)
 
     def _scratch(self, device: torch.device, own: Collection[str]) -> float:
         """What the update needs in passing. The CPU takes one parameter at a time, and accelerators all at once."""
@@ -190,7 +190,7 @@ class Costs:
         if device == CPU:
             return optimizer.takes_roots * 2 * max((self._held[path].largest for path in own), default=0)
         resident = optimizer.takes_roots * sum(self._held[path].trained for path in own if path not in self.offload)
-        looked_up = [self._looked_up(path) for path in own if path in self.tables]
+        looked_up = [self._looked_up(path, 4) for path in own if path in self.tables]  # gradients are float32 or more
         tables = self.passes.trains * sum(_SORTED_ID * count + 2 * rows for count, rows in looked_up)
         return max(resident, self._offloaded_scratch([path for path in own if path in self.offload])) + tables
 

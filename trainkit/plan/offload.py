@@ -119,8 +119,8 @@ def cache_sizes(
     """`whole` is what each card would need to cache all of its offloaded rows, and `memory` has no cache yet."""
     if asked not in ("auto", 0) and not whole:
         raise TrainkitError(
-            "tables.cache is set, but no float32 table is offloaded, so there is nothing to cache. Name the table in "
-            "tables.modules and set offload.<table>=weights, or leave tables.cache out."
+            "tables.cache is set, but no float32 or 16-bit table is offloaded, so there is nothing to cache. Name the "
+            "table in tables.modules and set offload.<table>=weights, or leave tables.cache out."
         )
     sizes = {}
     for card, length in whole.items():

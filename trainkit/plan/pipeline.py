@@ -13,6 +13,7 @@ from trainkit.plan.activity import Devices
 from trainkit.plan.plan import Stage
 from trainkit.plan.trace import Site, Trace
 
+_NO_MODULE = "<none>"  # with it, a site has a place only if its module is all on one device
 Flow = tuple[torch.device, torch.device]  # values go from the first to the second, and their gradients come back
 
 
@@ -47,6 +48,8 @@ def estimate(
     flows, waits = set(), []
     for producer, consumer in sorted(trace.flows):
         for source, destination in itertools.product(where(producer), where(consumer)):
+            if destination == CPU and not where((consumer[0], _NO_MODULE)):
+                continue  # a parent's own code, which the router runs on the card
             if source in work and destination in work:
                 flows.add((source, destination))
             if source != CPU and destination == CPU:

@@ -202,6 +202,8 @@ class _Timing:
 
     def _note_read(self, tensor: Tensor, frame: FrameType | None) -> None:
         recorder, block = self._recorder, self._recorder.live.get(storage_key(tensor))
+        if type(recorder.inventory.modules.get(recorder.scopes[-1])) in (nn.Embedding, nn.EmbeddingBag):
+            return  # the probe's stand-in for a table reads its ids, and the table itself does not
         made_at = block.owner if block else (recorder.scopes[-1], recorder.latest)
         site = (recorder.scopes[-1], HOST[1]) if self._is_from_batch(tensor) else made_at
         for caller, line in traceback.walk_stack(frame):
