@@ -26,9 +26,9 @@ def write_clicks(rows: int) -> str:
     return f"{rows}.h5"
 
 
-def ours(rows: int, threads: int | None = None) -> float:
+def ours(rows: int, threads: int | None = None, *words: str) -> float:
     """Each run has a process of its own, so that no two tables are ever in memory together."""
-    model = f"model.categories.item={rows}", "model.hidden=[64]", "simulate.devices=0", "placement=cpu"
+    model = f"model.categories.item={rows}", "model.hidden=[64]", "simulate.devices=0", "placement=cpu", *words
     ends = step_ends(STEPS, "recipe=recsys_large", *model, f"data.train={rows}.h5", "data.val=null", threads=threads)
     return (ends[-1] - ends[WARM_UP - 1]) / (STEPS - WARM_UP)
 

@@ -28,9 +28,10 @@ Step = Callable[[Tensor, Tensor], None]
 
 
 @contextlib.contextmanager
-def ours(rule: str, rows: int = ROWS) -> Iterator[tuple[Step, Tensor]]:
+def ours(rule: str, rows: int = ROWS, dtype: str | None = None) -> Iterator[tuple[Step, Tensor]]:
     """A stock module, driven by the calls that the trainer makes."""
     bag = nn.EmbeddingBag(rows, WIDTH, mode="sum", _weight=torch.empty(rows, WIDTH))
+    setup.narrow({"bag": bag}, TablesConfig(init_scale=0.01, dtype=dtype), is_real=True)
     setup.make_rows({"bag": bag}, 0.01, 0, World())
     with setup.attached({"bag": bag}, TablesConfig(optimizer=rule, lr=LR), World(), overlap=False) as tables:
 

@@ -47,7 +47,7 @@ def _bag(offsets: int, bag: int, bags: int, count: int) -> tuple[int, int]:
 @functools.cache
 def lookup(width: int, dtype: torch.dtype) -> Any:
     """Sum the rows of each bag, in float32. Tasks are runs of bags."""
-    kind, row_bytes, ahead = KINDS[dtype], width * dtype.itemsize, _AHEAD * 4 // dtype.itemsize
+    kind, row_bytes = KINDS[dtype], width * dtype.itemsize
 
     def lookup(job: int) -> None:
         words = ints(job + 8 * HEADER)
@@ -66,8 +66,8 @@ def lookup(width: int, dtype: torch.dtype) -> Any:
                 for d in range(width):
                     total[d] = 0
                 for i in range(start, stop):
-                    if i + ahead < count:
-                        _prefetch_row(weight, ids[i + ahead], row_bytes)
+                    if i + _AHEAD < count:
+                        _prefetch_row(weight, ids[i + _AHEAD], row_bytes)
                     if not 0 <= ids[i] < rows:
                         ints(job)[2] = 1
                         return
@@ -160,6 +160,7 @@ def update(width: int, rule: str, dtype: torch.dtype = torch.float32) -> Any:
     """Add up each row's gradients, and apply a rule. The rule `merge` writes the sums out instead."""
     merge, rowwise, adagrad, adam = (rule == name for name in ("merge", "rowwise_adagrad", "adagrad", "adam"))
     kind, row_bytes = KINDS[dtype], width * dtype.itemsize
+    ahead = _AHEAD if dtype == torch.float32 else _AHEAD // 2  # rounding makes each row take longer
 
     def update(job: int) -> None:
         parts, total = ints(job)[HEADER], stack_floats(width)
@@ -181,11 +182,11 @@ def update(width: int, rule: str, dtype: torch.dtype = torch.float32) -> Any:
                 for d in range(width):
                     total[d] = 0
                 while i < length and keys[i] >> 32 == row:
-                    if i + _AHEAD < length:
-                        coming = keys[i + _AHEAD]
+                    if i + ahead < length:
+                        coming = keys[i + ahead]
                         for offset in range(0, width * 4, 64):
                             prefetch(grads + (coming & _LOW) * stride + offset)
-                        if not merge and coming >> 32 != keys[i + _AHEAD - 1] >> 32:
+                        if not merge and coming >> 32 != keys[i + ahead - 1] >> 32:
                             _prefetch_row(weight, coming >> 32, row_bytes)
                             if rowwise:
                                 prefetch(first + 4 * (coming >> 32))

@@ -45,20 +45,20 @@ def read(kind: int, row: int, column: int) -> np.float32:
 @inline
 def subtract(kind: int, row: int, width: int, rate: float, change: Any, key: np.uint64) -> None:
     """Take `rate * change` from the row at an address. `key` is the row's, for rounding."""
-    noise, stride = _U32(key), _U32(key >> _U64(32))
+    word, stride = _U32(key), _U32(key >> _U64(32))
     for column in range(width):
         value = read(kind, row, column) - rate * change[column]
         if kind == FLOAT32:
             floats(row)[column] = value
         else:
-            word = _U32(noise + _U32(_U32(column) * stride))
             shorts(row)[column] = _to_bf16(value, word) if kind == BF16 else _to_fp16(value, word)
+            word = _U32(word + stride)
 
 
 @inline
 def _to_bf16(value: np.float32, word: np.uint32) -> np.uint16:
-    bits = _U32(as_bits(value) + _U32(word >> 16)) if value == value else _U32(0x7FC00000)
-    return np.uint16(bits >> 16)
+    noise = _U32(word >> 16) if value == value else _U32(0)  # a NaN could carry over into zero
+    return np.uint16(_U32(as_bits(value) + noise) >> 16)
 
 
 @inline
