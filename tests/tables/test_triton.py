@@ -9,6 +9,7 @@ import torch
 from models import seeded
 from row_optimizers import REFERENCES
 from support import close
+from test_half_tables import HALVES, after_one_step
 from test_tables import RULES
 from torch import nn
 
@@ -48,9 +49,9 @@ def loss_of(tables, step, repeats):
     )
 
 
-def trained(card, rule, width, cache, steps=3, repeats=3):
+def trained(card, rule, width, cache, steps=3, repeats=3, dtype=torch.float32):
     """The first two tables are offloaded, unless `cache` is None."""
-    tables = seeded(stock_tables, width).to(card)
+    tables = seeded(stock_tables, width).to(card, dtype)
     offloaded = [] if cache is None else ["single", "bags"]
     for name in offloaded:
         tables[name].weight.data = mapped.of(tables[name].weight, card)
@@ -84,6 +85,10 @@ def check_kernels(card):
         if rule in ("rowwise_adagrad", "adam"):
             close(trained(card, rule, width, None, repeats=repeats), found, 0)
 
+    for dtype in HALVES:
+        for cache in (None, 900):
+            close(after_one_step(dtype, card, cache), after_one_step(dtype), 0)
+
     bag = nn.EmbeddingBag(10, 3, mode="sum").to(card)
     mistakes = [([1, 10], [0], "id 10 is outside the table bag"), ([-1], [0], "id -1 is"), ([1], [0, 2], "offsets")]
     with setup.attached({"bag": bag}, TablesConfig(), World(), False) as rows:
@@ -102,19 +107,28 @@ def compile_kernels(card):
 
     from trainkit.tables import card_kernels
 
-    types, variants = {torch.float32: "*fp32", torch.int64: "*i64", torch.int32: "*i32"}, {}
+    types = {
+        torch.float32: "*fp32",
+        torch.bfloat16: "*bf16",
+        torch.float16: "*fp16",
+        torch.int64: "*i64",
+        torch.int32: "*i32",
+    }
+    variants = {}
 
     def note(kernel, places, width, *arguments):
         given = dict(zip(kernel.arg_names, [*arguments, *card_kernels.tiling(width).values()], strict=True))
         constants = {name: value for name, value in given.items() if name.isupper()}
         signature = {name: types[each.dtype] if torch.is_tensor(each) else "i32" for name, each in given.items()}
         source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
-        variants[kernel.__name__, *(value for name, value in constants.items() if name != "PART")] = source
+        variants[
+            kernel.__name__, *signature.values(), *(value for name, value in constants.items() if name != "PART")
+        ] = source
 
     card_kernels._launch = note
     trainkit.tables.card.kernels_for = lambda device: card_kernels
-    for rule in RULES:
-        trained(card, rule, 100, 9000, steps=1, repeats=40)
+    for rule, dtype in [*((rule, torch.float32) for rule in RULES), *(("sgd", dtype) for dtype in HALVES)]:
+        trained(card, rule, 100, 9000, steps=1, repeats=40, dtype=dtype)
     assert {name for name, *_ in variants} == {name for name in vars(card_kernels) if name.endswith("_kernel")} - {
         "_kernel"
     }
