@@ -47,7 +47,7 @@ def loss(logits: Tensor, mask: Tensor) -> Tensor:
 
 
 class Dice(Metric):
-    """Over all voxels of the split, averaged over the classes that occur, without class 0, the background."""
+    """Over all voxels of the split: for each class that occurs but 0, the background, and their mean."""
 
     higher_is_better = True
     both: Tensor
@@ -63,5 +63,7 @@ class Dice(Metric):
         self.both += torch.bincount(found[found == wanted], minlength=classes)
         self.either += torch.bincount(found, minlength=classes) + torch.bincount(wanted, minlength=classes)
 
-    def compute(self) -> Tensor:
-        return (2 * self.both / self.either)[1:].nanmean()
+    def compute(self) -> dict[str, Tensor]:
+        scores = 2 * self.both / self.either
+        by_class = {str(index): scores[index] for index in range(1, len(scores)) if self.either[index]}
+        return {"": scores[1:].nanmean()} | by_class

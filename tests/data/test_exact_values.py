@@ -9,11 +9,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-import torch
-from reading import listed, parquet, read, text, write
-from support import cli, refusal, warnings_of
+from reading import listed, parquet, read, splits, text, write
+from support import cli, refusal
 
-import trainkit
 from trainkit import TrainkitError
 
 LARGE = [2**63 - 1, None, -(2**62) - 3, 2**53 + 1]
@@ -35,8 +33,19 @@ def test_integers_beside_a_gap(kind, caplog):
     assert stacked == [[1, each or 0] for each in LARGE]
     assert len(set(listed(saved(kind, [2**62, None, 2**62 + 1]), {"id": {"category": True}})["id"])) == 3
     assert not caplog.text
-    read(saved(kind, [2**24 + 1, None]), {"id": {"fill": 0}})
-    assert "16777217" in caplog.text and "data.fields.id.dtype=int64" in caplog.text
+    with pytest.raises(TrainkitError, match=r"16777217.*data\.fields\.id\.dtype=int64"):
+        read(saved(kind, [2**24 + 1, None]), {"id": {"fill": 0}})
+
+
+def test_integers_stacked_with_decimals_are_rounded_only_if_asked():
+    path = text(f"id,price\n{2**24 + 1},0.5\n3,1.5\n")
+    with pytest.raises(TrainkitError, match="16777217"):
+        read(path, {"x": ["id", "price"]})
+    assert listed(path, {"x": {"key": ["id", "price"], "dtype": "float32"}})["x"] == [[2**24, 0.5], [3, 1.5]]
+
+
+def test_large_measurements_are_no_integers():
+    assert listed(write(mass=[1.989e30, 5.97e24]))["mass"] == pytest.approx([1.989e30, 5.97e24])
 
 
 def test_integers_in_lists_with_gaps():
@@ -52,28 +61,30 @@ def test_an_id_is_the_same_as_a_float(kind, train, val):
     assert found[1]["id"] == [1, 0] and found[1]["hashed"] == found[0]["hashed"][::-1]
 
 
-def test_ids_that_lost_digits_or_have_two_spellings(caplog):
-    read(text("id,y\n1.2345678901234568e+18,1\n7,1\n7.0,1\n"), {"id": {"category": True}})
-    assert "may have lost digits" in caplog.text and "with and without a point" in caplog.text
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "h5"])
+def test_two_spellings_in_the_training_data_are_one_id(kind):
+    ids = ["7", "8.0", "7.0", "v1.0"]
+    path = write(id=np.array(ids, "S")) if kind == "h5" else saved(kind, ids)
+    assert splits(path, {"id": {"category": True}}).fitted().ids("id").to_pylist() == ["7", "8", "v1.0"]
+    assert listed(path, {"id": {"category": True}})["id"] == [0, 1, 0, 2]
+
+
+def test_ids_that_lost_digits_are_refused():
+    with pytest.raises(TrainkitError, match="may have lost digits"):
+        read(text("id,y\n1.2345678901234568e+18,1\n7,1\n"), {"id": {"category": True}})
     with pytest.raises(TrainkitError, match="not an exact int64"):
         read(parquet(id=[2.0**60]), {"id": {"dtype": "int64"}})
 
 
-@pytest.mark.parametrize(
-    ("cell", "warns"), [(["a", "b"], True), ([1, 2], True), (np.arange(2), True), ("[PAD]", False)]
-)
-def test_lists_that_pandas_wrote_to_a_csv(cell, warns, caplog):
+@pytest.mark.parametrize("cell", [["a", "b"], [1, 2], np.arange(2)])
+def test_lists_that_pandas_wrote_to_a_csv_are_refused(cell):
     pd.DataFrame({"id": [cell, "c"], "y": 1}).to_csv("lists.csv", index=False)
-    read("lists.csv", {"id": {"category": True}})
-    assert ("each is read as one id" in caplog.text) == warns
+    with pytest.raises(TrainkitError, match="are lists"):
+        read("lists.csv", {"id": {"category": True}})
 
 
-@pytest.mark.parametrize("seven", ["7", "7.0"])
-def test_an_export_says_when_its_ids_were_saved_as_floats(seven):
-    words = "data.fields={id:{category:true},y:y}", "task.target=y", "task.loss=torch.nn.MSELoss"
-    run = trainkit.run(*words, model=torch.nn.Embedding(3, 1), train=text(f"id,y\n{seven},1.5\nv1.0,2.5\n"))
-    export = trainkit.run("command=export", f"checkpoint.load={run['folder']}", "output=model.safetensors")
-    assert ("other spelling" in warnings_of(export)) == (seven == "7.0")
+def test_ids_in_brackets_are_no_lists():
+    assert listed(text("id,y\n[PAD],1\n[not known],1\n"), {"id": {"category": True}})["id"] == [0, 1]
 
 
 def test_unseen_ids_are_counted_and_a_cause_is_offered(caplog):
@@ -108,12 +119,15 @@ def test_a_mark_is_for_thousands_only_where_the_file_proves_it(content, expected
     assert {listed("table.csv", csv={"decimal": mark})["price"][0] for mark in ".,"} == {1.25, 1250}
 
 
-@pytest.mark.parametrize("attribute", ["scale_factor", "add_offset", "_FillValue", "missing_value"])
-def test_attributes_that_change_what_integers_mean(attribute, caplog):
+@pytest.mark.parametrize(
+    ("attribute", "meant"),
+    [("scale_factor", [8, 4]), ("add_offset", [6, 4]), ("_FillValue", [4, -1]), ("missing_value", [4, -1])],
+)
+def test_attributes_that_change_what_integers_mean(attribute, meant):
     with h5py.File(write(x=np.int16([4, 2])), "a") as file:
         file["x"].attrs[attribute] = np.int16([2])
-    assert listed("data.h5")["x"] == [4, 2] and attribute in caplog.text
-    assert listed("data.h5", {"x": {"fill": -1}})["x"] == [4, 2 if attribute in ("scale_factor", "add_offset") else -1]
+    assert listed("data.h5", {"x": {"fill": -1}})["x"] == meant
+    assert listed("data.h5", {"x": {"unpack": False}})["x"] == [4, 2]
 
 
 def test_a_stray_byte_far_into_a_file():

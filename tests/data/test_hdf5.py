@@ -24,7 +24,6 @@ CONVERT = "command=convert", "output=out.h5"
     ("name", "key", "shape", "total"),
     [
         ("array.mat", "a1x2", (2, 1), 3),
-        ("noy_AERmonZ_UKESM1-0-LL_piControl_r1i1p1f2_gnz_200001-200012.nc", "noy", (12, 39, 144), 1.08000002164e22),
         ("blosc_bigendian.h5", "i4", (10,), 45),
         ("smpl_compound_chunked.h5", "CompoundChunked/d_name", (6, 5, 10), 2700),
         ("smpl_enum.h5", "EnumTest", (10,), 20),
@@ -59,6 +58,8 @@ def test_other_peoples_text_lists_and_fill_values():
     ]
     assert read(shared("hdf5/array.h5"), {"x": "float_arr"})["x"].shape == (2, 2, 2)
     climate = next(shared("hdf5").glob("*.nc"))
+    with pytest.raises(TrainkitError, match=r"noy has a missing value.*data\.fields\.noy\.fill"):
+        read(climate, {"noy": "noy"})
     assert read(climate, {"noy": {"fill": 0}})["noy"].double().sum().item() == pytest.approx(0.0002422393636)
     colours = splits(shared("hdf5/smpl_enum.h5"), {"x": {"key": "EnumTest", "category": True}}).fitted()
     assert list(colours.vocabularies["x"].words.to_pylist()) == ["BLACK", "BLUE", "GREEN", "RED", "WHITE"]

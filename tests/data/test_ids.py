@@ -108,14 +108,12 @@ def test_bad_fields(fields, expected):
         read(text("id\na\n"), fields)
 
 
-def test_the_end_of_the_data_is_held_out_in_the_order_of_days(caplog):
+def test_the_end_of_the_data_is_held_out_in_the_order_of_days():
     for day in (1, 2, 10):
         text(f"day\n{day}\n{day}\n", f"days/day_{day}.csv")
-    options = {"val": {"last": 0.34}, "file_order": "natural"}
+    options = {"val": {"last": 0.34}}
     assert [listed("days", split=each, **options)["day"] for each in ("train", "val")] == [[1, 1, 2, 2], [10, 10]]
-    assert not caplog.text
-    assert listed("days", split="val", val={"last": 0.34}, shuffle=True)["day"] == [2, 2]
-    assert "day_10.csv comes before days/day_2.csv" in caplog.text and "data.file_order=natural" in caplog.text
+    assert listed("days", split="val", file_order="name", **options)["day"] == [2, 2]
 
 
 def test_the_cache_is_used_and_changes_no_result(caplog):

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from reading import parquet, splits, text, write
 
 LENGTHS = np.random.default_rng(0).integers(1, 30, 61).tolist()
@@ -48,3 +49,27 @@ def test_shares_are_padded_like_the_whole_batch(data, order):
 def test_a_batch_is_padded_to_its_own_longest():
     found = padded_samples(splits(**numbers(), batch_size=6).get("train"), 4, 1)
     assert [len(found[index]) for index in range(61)] == [max(LENGTHS[index // 6 * 6 :][:6]) for index in range(61)]
+
+
+def spelled(batch):
+    """Pads each text's letters to the longest that it is given."""
+    letters = [torch.tensor(list(each.encode())) for each in batch["text"]]
+    return {"row": batch["row"], "letters": torch.nn.utils.rnn.pad_sequence(letters, batch_first=True)}
+
+
+def collated(samples):
+    return spelled(torch.utils.data.default_collate(samples))
+
+
+@pytest.mark.parametrize("setting", [{"transform": "test_padding.spelled"}, {"collate": "test_padding.collated"}])
+def test_what_the_users_functions_pad_does_not_depend_on_the_share(setting):
+    path = text("row,text\n" + "".join(f"{row},{'a' * (1 + row * 5 % 11)}\n" for row in range(10)))
+    source = splits(path, batch_size=4, shuffle=True, **setting).get("train")
+
+    def rows(world, parts):
+        batches = (batch for rank in range(world) for batch in source.batches(0, 0, rank, world, parts))
+        return {
+            int(row): each.tolist() for b in batches for p in b for row, each in zip(*p.fields.values(), strict=True)
+        }
+
+    assert rows(3, 1) == rows(1, 2) == rows(2, 2) == rows(1, 1)

@@ -140,6 +140,40 @@ def test_whatever_the_csv_module_writes(rows, separator):
     assert list(zip(found["name"], found["value"].tolist(), strict=True)) == rows
 
 
-def test_a_row_of_totals_is_pointed_out(caplog):
-    Path("table.csv").write_text(CLEAN + "Total,153,1238.875,2\n")
-    assert len(read("table.csv", FIELDS)["y"]) == 5 and "line 6 looks like a row of totals" in caplog.text
+SHOPS = "shop,sales,price\nA,10,1.5\nB,20,2.5\n"
+
+
+@pytest.mark.parametrize(
+    ("rest", "line"),
+    [
+        ("Total,30,4\n", 4),
+        ("TOTAL:,30,2\n\n,,\n", 4),  # a mean beside the sum
+        (",30,4\n", 4),
+        ("Subtotal,30,4\nC,5,1\nD,6,1\n", 4),
+        ("C,-25,1\nGrand Total,5,5\n", 5),
+    ],
+)
+def test_a_row_of_totals_is_refused_by_its_line(rest, line):
+    Path("table.csv").write_text(SHOPS + rest)
+    with pytest.raises(TrainkitError, match=f"line {line}: this is a row of totals"):
+        read("table.csv", {"x": ["sales", "price"]})
+
+
+def test_totals_in_another_column_can_be_skipped():
+    Path("table.csv").write_text("id;shop;sales\n1;A;1,5\n2;B;2,25\n;Summe;3,75\n")
+    assert read("table.csv", {"x": "sales"}, on_error="skip")["x"].tolist() == [1.5, 2.25]
+
+
+@pytest.mark.parametrize("rest", ["Total,15,2\n", "Total,70,2\nC,5,1\n", "Total,7,2\nTotal,90,1\n", ",35,1\n"])
+def test_a_shop_may_be_called_total(rest):
+    Path("table.csv").write_text(SHOPS + rest)
+    assert len(read("table.csv", {"x": ["sales", "price"]})["x"]) == 2 + rest.count("\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "fields"), [("1,2\n3,4\n", {}), ("a,b\n3,4\n", {"a": {"key": 0, "category": True}})]
+)
+def test_a_first_row_that_may_be_a_header_or_a_sample_is_refused(content, fields):
+    Path("table.csv").write_text(content)
+    with pytest.raises(TrainkitError, match=r"line 1.*data\.csv\.header"):
+        read("table.csv", fields)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from trainkit.checkpoint import weights
 from trainkit.checkpoint.averaged import averaged
 from trainkit.checkpoint.grown import Grown
 from trainkit.checkpoint.reader import Checkpoint
+from trainkit.config.data_schema import FieldConfig
 from trainkit.config.schema import Config, TaskConfig
 from trainkit.config.targets import Targets
 from trainkit.data.encoding import Encoding
@@ -24,6 +26,8 @@ from trainkit.lightning.data import set_up_datamodule
 from trainkit.parallel.hosts import Hosts
 
 log = logging.getLogger(__name__)
+
+_TRAINING = "train", "plan", "check"
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ def opened(config: Config, folder: Path, run_folder: Path, world: World, given: 
             checkpoint = averaged(checkpoint)
         start = checkpoint or _starting_weights(config)
         splits = _splits(config, start, given)
+        cleanup.callback(splits.close)
         targets = Targets(
             {
                 "vocab": lambda name: splits.fitted().vocab(name),
@@ -93,7 +98,7 @@ def _starting_weights(config: Config) -> weights.Weights | None:
     if not config.checkpoint.extend:
         start = weights.open_weights(config.checkpoint.weights) if config.checkpoint.weights else None
         return averaged(start) if isinstance(start, Checkpoint) else start
-    if config.command not in ("train", "plan", "check"):
+    if config.command not in _TRAINING:
         raise TrainkitError(f"checkpoint.extend is for training. For command={config.command}, use checkpoint.load.")
     return Grown(checkpoints.open_path(config.checkpoint.extend, "checkpoint.extend").path)
 
@@ -106,8 +111,49 @@ def _splits(config: Config, start: weights.Weights | None, given: Mapping[str, A
         before, how = {name: len(coder) for name, coder in encoding.coders.items()}, "extend"
         used = [name for name in before if _reaches_the_model(config.task, name)]
         start.growth = lambda: {name: (before[name], len(splits.fitted().coders[name])) for name in used}
-    splits = Splits(config.data, config.seed, encoding, given, _draw(config, start), how)
+        _recall_groups(config, start, encoding, given)
+    if encoding and how == "weights" and config.command in _TRAINING:
+        has_seen_files = encoding.coders or encoding.widths
+        encoding = encoding.for_a_new_run() if has_seen_files else None
+    if encoding and encoding.widths and not encoding.rules.decodes:
+        log.info("These weights are from an earlier release, so files are read as they were then.")
+    splits = Splits(config.data, config.seed, encoding, given, _draw(config, start), how, _binary_targets(config))
     return splits
+
+
+def _recall_groups(config: Config, start: Checkpoint, encoding: Encoding, given: Mapping[str, Any]) -> None:
+    """A release that noted nothing of its groups left one way to learn their sides: dividing its data again."""
+    if not encoding.division.draws_by_size:
+        return
+    then = start.config()
+    runs, asked = Draw.of(then["data"], then["seed"]), Draw.of(vars(config.data), config.seed)
+    if not all(any(each.by is not None for each in draw.holdouts.values()) for draw in (runs, asked)):
+        encoding.division.draws_by_size = False
+        return
+    keys = "train", "val", "test", "fraction", "file_order"
+    data = replace(config.data, **{key: then["data"][key] for key in keys})
+    count = start.decode(start.state["resumes_only_with"])["the number of samples in data.train"]
+    with contextlib.suppress(TrainkitError):
+        if Splits(data, then["seed"], encoding, given if data.train is None else {}).get("train").samples == count:
+            return
+    raise TrainkitError(
+        f"checkpoint.extend: {start.path} is from an earlier release, which did not note the groups that it trained "
+        f"on, and its data.train={data.train} is gone or has changed. Put that data back as it was, with the new data "
+        "under another name, or give the held-out splits files of their own."
+    )
+
+
+def _binary_targets(config: Config) -> dict[str, str] | None:
+    """The fields with two labels, and what the model gives for them. None leaves those that the weights know."""
+    task, data = config.task, config.data
+    loss = "" if task.step else str(task.loss.get("_target_") if isinstance(task.loss, dict) else task.loss or "")
+    is_binary = re.search(r"\.(BCE(WithLogits)?Loss|binary_cross_entropy(_with_logits)?)$", loss)
+    kind = "probabilities" if is_binary and "logits" not in loss.lower() else "logits"
+    targets = {name: kind for name, field in data.fields.items() if field.positive is not None}
+    may_recode = data.transform or data.augment or data.collate
+    if is_binary and (data.fields.get(str(task.target), FieldConfig()).is_category or not may_recode):
+        targets[str(task.target)] = kind
+    return targets if targets or task.loss or task.step else None
 
 
 def _reaches_the_model(task: TaskConfig, field: str) -> bool:
@@ -123,18 +169,28 @@ def _draw(config: Config, start: weights.Weights | None) -> Draw:
     then = start.config()
     runs = Draw.of(then["data"], then["seed"])
     if not (asked.val and config.command == "evaluate") and not asked.test:
-        return replace(asked, seed=runs.seed)
+        return asked.with_seed(runs.seed)
     if runs.seed != asked.seed:
         log.info(f"Splitting data.train with the run's own seed, {runs.seed}.")
     is_subset = all(mine in (None, theirs) for mine, theirs in ((asked.val, runs.val), (asked.test, runs.test)))
     if is_subset and asked.fraction in (1, runs.fraction) and then["data"]["train"] == config.data.train:
         return runs
-    if replace(asked, seed=runs.seed) != runs:
-        log.warning(
-            f"The run had {runs.describe()}, and this command has {asked.describe()}. If data.train is the same, the "
-            "model has been trained on some of these samples. Use the run's values, or give a file of their own."
-        )
-    return replace(asked, seed=runs.seed)
+    asked = asked.with_seed(runs.seed)
+    if asked == runs or _is_later_part(asked, runs):
+        return asked
+    cause = f"The run had {runs.describe()}, and this command has {asked.describe()}"
+    fix = "Use the run's values, or give a file of their own."
+    if then["data"]["train"] == config.data.train:
+        raise TrainkitError(f"{cause}, so the model has been trained on some of these samples. {fix}")
+    log.warning(f"{cause}. If data.train holds the run's data, the model has been trained on some of these. {fix}")
+    return asked
+
+
+def _is_later_part(asked: Draw, runs: Draw) -> bool:
+    """Whether all that is asked for lies within the end of the data that the run held out."""
+    mine, theirs = asked.holdouts.values(), runs.holdouts.values()
+    are_last = all(each.last for each in (*mine, *theirs)) and asked.fraction == runs.fraction
+    return are_last and sum(each.share for each in mine) <= sum(each.share for each in theirs)
 
 
 def _known_total_steps(config: Config, splits: Splits) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import math
 import re
 from collections.abc import Collection
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from trainkit.assemble.context import Context
 from trainkit.base.console import Progress
 from trainkit.config.data_schema import FieldConfig, PatchConfig, WindowConfig
-from trainkit.data.readers.hdf5.parts import RENAMED, SOURCE_KEYS, VOCABULARIES
+from trainkit.data.readers.hdf5.parts import FACTS, RENAMED, SOURCE_KEYS, VOCABULARIES
 from trainkit.data.splits import Splits
 from trainkit.data.stores.columns import count_of, objects
 from trainkit.errors import TrainkitError
@@ -51,6 +52,7 @@ def run(context: Context) -> Summary:
             progress.advance(done)
             progress.note(f"converted {done:,} of {total:,} samples")
         file.attrs[SOURCE_KEYS] = json.dumps({name: field.keys(name) for name, field in config.fields.items()})
+        file.attrs[FACTS] = json.dumps(splits.encoding.facts)
         file.attrs[RENAMED] = json.dumps({name: dataset for name, dataset in datasets.items() if dataset != name})
         for name, vocabulary in splits.encoding.vocabularies.items():
             _write_words(file, datasets.get(name, name), vocabulary.words)
@@ -59,7 +61,9 @@ def run(context: Context) -> Summary:
 
 
 def _as_stored(field: FieldConfig) -> FieldConfig:
-    every_id: Any = dict.fromkeys(("min_count", "max_size", "vocabulary", "hash"))
+    every_id: Any = dict.fromkeys(("min_count", "max_size", "vocabulary", "hash", "positive"))
+    if field.standardize and not field.is_category:  # it needs all digits, and to know which cells are missing
+        field = dataclasses.replace(field, dtype="float64", fill=None if field.fill is None else math.nan)
     return dataclasses.replace(field, category=field.is_category, standardize=False, steps=None, **every_id)
 
 

@@ -4,12 +4,10 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from trainkit.assemble.context import Context
 from trainkit.assemble.model import build_model
@@ -24,6 +22,7 @@ from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError, listing
 from trainkit.outputs import protection
 from trainkit.outputs.predictions import appending, is_table
+from trainkit.outputs.results import Target, as_arrays
 from trainkit.probes.built import BuiltModel
 from trainkit.report.gauges import Gauges
 from trainkit.report.summary import Summary
@@ -45,6 +44,7 @@ def run(context: Context) -> Summary:
         )
     built = build_model(context, context.given.get("model"))
     splits = _inputs(context, built)
+    context.cleanup.callback(splits.close)
     source = splits.get("test")
     built = _with_placeholders(context, built, source)
     protection.checked(output, context, splits)
@@ -78,7 +78,32 @@ def _inputs(context: Context, built: BuiltModel) -> Splits:
     if isinstance(built.task, Method) and (taken := built.task.takes(fields)):
         unread = [name for name in fields if name not in taken]
     optional = list(fields) if built.task.predicts_from_all_fields else []
-    return context.splits.for_predicting(unread, optional, context.config.predict.keep)
+    data, keep = context.config.data, context.config.predict.keep
+    splits = context.splits.for_predicting(unread, optional, keep)
+    setting = "data.transform" if data.transform else "data.collate" if data.collate else None
+    while setting and (asked := _field_asked_for(splits.get("test"), [name for name in unread if name in fields])):
+        unread.remove(asked)
+        splits = context.splits.for_predicting(unread, [name for name in optional if name != asked], keep)
+        try:
+            splits.get("test")
+        except TrainkitError as error:
+            raise TrainkitError(
+                f"{setting} asks for {asked}, which the model does not take. Let it do without, as in "
+                f"`if {asked!r} in batch`, or give data that has it: {error}"
+            ) from None
+    return splits
+
+
+def _field_asked_for(source: Source, unread: list[Any]) -> Any:
+    """The one among `unread` that the user's function fails without, if there is one."""
+    try:
+        if unread:
+            source.peek(min(2, source.reading.batch_size))
+    except KeyError as error:
+        if not error.args or error.args[0] not in unread:
+            raise
+        return error.args[0]
+    return None
 
 
 def _with_placeholders(context: Context, built: BuiltModel, source: Source) -> BuiltModel:
@@ -98,20 +123,21 @@ def _with_placeholders(context: Context, built: BuiltModel, source: Source) -> B
 def _results(
     context: Context, engine: Engine, source: Source, stitcher: Stitcher | None
 ) -> Generator[Result, None, None]:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for kept, rows in _outputs(context, engine, source, with_labels=not stitcher):
-        _check_shapes(rows, shapes)
+    trained = context.checkpoint.state.get("fields", {}) if context.checkpoint else {}
+    target = Target(context.config, context.splits.encoding, trained)
+    for kept, outputs in _outputs(context, engine, source):
+        rows = target.in_units(outputs)
         if not stitcher:
-            yield kept, rows
+            yield kept, rows | target.labels(rows)
             continue
-        for row, stitched in stitcher.add(rows):
+        stitcher.require_scores(rows)
+        for row, arrays in stitcher.add(rows):
+            stitched = {name: objects([each]) for name, each in arrays.items()}
             yield {name: cells[row : row + 1] for name, cells in kept.items()}, stitched
 
 
-def _outputs(context: Context, engine: Engine, source: Source, with_labels: bool) -> Iterator[Result]:
+def _outputs(context: Context, engine: Engine, source: Source) -> Iterator[Result]:
     config, world, done = context.config, context.world, 0
-    vocabulary = context.splits.encoding.vocabularies.get(str(config.task.target))
-    labels = vocabulary.words if vocabulary and with_labels and not config.predict.method else None
     batches = source.batches(0, 0, world.rank, world.size, config.trainer.micro_batches)
     progress = Progress("predicting", source.samples, visible=world.rank == 0)
     predicting = Run(engine, {}, config, context.folder)
@@ -120,43 +146,8 @@ def _outputs(context: Context, engine: Engine, source: Source, with_labels: bool
         predicting.begin("predict")
         for batch in batches:
             outputs = engine.predict_batch(batch)
-            own = [
-                (part.kept or {}, _columns(each, part.rows, labels)) for each, part in zip(outputs, batch, strict=True)
-            ]
+            own = [(part.kept or {}, as_arrays(each, part.rows)) for each, part in zip(outputs, batch, strict=True)]
             for kept, rows in itertools.chain.from_iterable(world.gather(own)):
                 progress.advance(done := done + count_of(rows))
                 yield kept, rows
         predicting.end("predict")
-
-
-def _columns(output: Any, rows: int, labels: Any) -> Rows:
-    is_text = isinstance(output, list) and all(isinstance(each, str) for each in output)
-    parts = {"": output} if isinstance(output, Tensor) or is_text else output if isinstance(output, Mapping) else None
-    if parts is None:
-        raise TrainkitError(
-            f"The model returns a {type(output).__name__}. Set task.output to the index or key of its prediction."
-        )
-    columns = {}
-    for name, values in parts.items():
-        if isinstance(values, Tensor):
-            values = (values.float() if values.dtype in (torch.bfloat16, torch.float16) else values).cpu().numpy()
-        values = objects(values) if isinstance(values, list) else np.asarray(values)
-        if values.shape[:1] != (rows,):
-            raise TrainkitError(
-                f"The model gave shape {list(values.shape)} for {rows} samples. "
-                "Set task.output to a result with a row for each."
-            )
-        columns[name or "output"] = values
-    scores = columns.get("output")
-    if labels is not None and scores is not None and scores.ndim == 2 and scores.shape[1] - len(labels) in (0, 1):
-        columns["label"] = objects([labels[each].as_py() if each < len(labels) else "" for each in scores.argmax(1)])
-    return columns
-
-
-def _check_shapes(rows: Rows, shapes: dict[str, tuple[int, ...]]) -> None:
-    for name, values in rows.items():
-        if shapes.setdefault(name, values.shape[1:]) != values.shape[1:]:
-            raise TrainkitError(
-                f"The model's {name} has shapes {shapes[name]} and {values.shape[1:]}. "
-                "Pad the input to one length, or use data.patch."
-            )

@@ -16,11 +16,16 @@ Fields = Mapping[str, FieldConfig]
 
 @dataclass(frozen=True)
 class Holdout:
-    """A share of data.train: single samples at random, whole groups `by` a column, or the `last` ones."""
+    """A share of data.train: single samples at random, whole groups `by` a column, or the `last` ones.
+
+    With `folds`, it is one of so many parts that do not overlap.
+    """
 
     share: float
     by: Key | None = None
     last: bool = False
+    folds: int | None = None
+    fold: int = 0
 
     @classmethod
     def of(cls, value: Any, key: str) -> "Holdout | None":
@@ -30,16 +35,31 @@ class Holdout:
         if not isinstance(value, dict) or "_target_" in value:
             return None
         given = {name: each for name, each in value.items() if each is not None}
+        if "folds" in given or "fold" in given:
+            return cls._of_folds(given, key)
         share = given.get("fraction", given.get("last"))
         is_known = set(given) in ({"fraction"}, {"fraction", "by"}, {"last"})
         if not is_known or not isinstance(share, float) or not 0 < share < 1:
             raise TrainkitError(
                 f"{key} is {value}. Give a _target_, or a share between 0 and 1 of data.train: "
-                "{fraction: 0.2, by: patient} for whole groups, or {last: 0.1} for its end."
+                "{fraction: 0.2, by: patient} for whole groups, {last: 0.1} for its end, or {folds: 5, fold: 0}."
             )
         return cls(share, given.get("by"), "last" in given)
 
+    @classmethod
+    def _of_folds(cls, given: dict[str, Any], key: str) -> "Holdout":
+        folds, fold = given.get("folds"), given.get("fold", 0)
+        are_counts = type(folds) is int and type(fold) is int and folds >= 2 and 0 <= fold < folds
+        if not folds or not are_counts or given.keys() - {"folds", "fold", "by"}:
+            raise TrainkitError(
+                f"{key} is {given}. Give two or more folds, a fold that counts from 0, and at most `by` beside them, "
+                f"as in {key}={{folds:5,fold:4,by:patient}}."
+            )
+        return cls(1 / folds, given.get("by"), folds=folds, fold=fold)
+
     def __str__(self) -> str:
+        if self.folds:
+            return f"{{folds:{self.folds},fold:{self.fold}{'' if self.by is None else f',by:{self.by}'}}}"
         if self.by is not None:
             return f"{{fraction:{self.share},by:{self.by}}}"
         return f"{{last:{self.share}}}" if self.last else str(self.share)
@@ -135,6 +155,10 @@ def _check_field(key: str, config: FieldConfig, window: WindowConfig) -> None:
         raise TrainkitError(f"{key} has min_count or max_size, which limit a vocabulary. Add category: true.")
     if config.unpack and config.is_category:
         raise TrainkitError(f"{key} is a category, so it has no numbers to unpack. Remove one of the two.")
+    if config.fill == "mean" and not config.standardize:
+        raise TrainkitError(f"{key}.fill=mean takes the mean that standardize finds. Set that too, or give a number.")
+    if config.positive is not None and (not config.is_category or config.hash or isinstance(config.category, str)):
+        raise TrainkitError(f"{key}.positive chooses between the field's own two labels. Set category: true for it.")
     if config.steps is None:
         return
     if not window.length:
@@ -151,6 +175,8 @@ def _check_sampling(data: DataConfig) -> None:
         raise TrainkitError("data.window has no length. Set data.window.length to the rows in a sample.")
     if data.patch != PatchConfig() and not data.patch.size:
         raise TrainkitError("data.patch has no size. Set data.patch.size, as in [64,64,64].")
+    if data.patch.foreground and not data.patch.foreground.field:
+        raise TrainkitError("data.patch.foreground has no field. Name the mask, as in {field: mask, share: 0.5}.")
     if data.window.length and data.patch.size:
         raise TrainkitError("data.window and data.patch both say what a sample is. Remove one.")
     if data.window.length and data.layout == "files":

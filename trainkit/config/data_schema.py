@@ -34,11 +34,13 @@ class FieldConfig:
     hash: Count | None = None
     dtype: DType | None = None
     shape: list[int] | None = None
-    fill: int | float | None = None
-    standardize: bool = False
-    unpack: bool = False
+    fill: int | float | Literal["mean"] | None = None
+    standardize: bool | Literal["sample"] = False
+    unpack: bool | None = None
     pad: bool = False
     steps: list[int] | None = None
+    positive: bool | int | float | str | None = None
+    may_differ: list[Literal["units", "coordinates"]] | None = None
 
     @property
     def is_category(self) -> bool:
@@ -65,6 +67,14 @@ class CsvConfig:
 class WindowConfig:
     length: Count | None = None
     stride: Count = 1
+    by: Key | None = None
+    across_files: bool = False
+
+
+@dataclass(frozen=True)
+class ForegroundConfig:
+    field: str | None = None
+    share: Fraction = 0.5
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,7 @@ class PatchConfig:
     size: list[Count] | None = None
     per_sample: Count = 1
     fields: list[str] = field(default_factory=list)
+    foreground: ForegroundConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -93,7 +104,7 @@ class DataConfig:
     locking: bool = True
     csv: CsvConfig = CsvConfig()
     cache: Literal[False] | str = "auto"
-    file_order: Literal["name", "natural"] = "name"
+    file_order: Literal["name", "natural"] | None = None
     augment: Target | None = None
     balance: Key | None = None
     window: WindowConfig = WindowConfig()

@@ -1,23 +1,33 @@
-"""What is learnt from the training data and kept with the weights: vocabularies, statistics and types."""
+"""What is learnt from the training data and kept with the weights: vocabularies, statistics, units and splits."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from trainkit.data import versions
 from trainkit.errors import TrainkitError, suggest
 
 if TYPE_CHECKING:  # Arrow is imported only where there are categories or tables
     from trainkit.data.ids.vocabularies import Coder, Vocabulary
 
 Arrays = dict[str, np.ndarray]
-# How files are turned into values. Weights keep the version that they were trained with. In version 1, each line end
-# inside a CSV's cell became \n.
-READER_VERSION = 2
 _INLINE = 4096  # bytes; a larger vocabulary gets a file of its own
+_PLAIN = "statistics", "widths", "floats", "reader_version", "run_version", "facts", "binary"
+
+
+@dataclass
+class Division:
+    """How data.train was divided, so that no later run holds out what has been trained on."""
+
+    seed: int | None = None
+    file_order: Literal["name", "natural"] = "natural"
+    holdouts: dict[str, dict[str, Any]] = field(default_factory=dict)  # by split: what its `Divider` noted
+    series: dict[str, str | int] = field(default_factory=dict)  # by setting: the column that its groups came from
+    draws_by_size: bool = False  # an earlier release drew the groups, and noted nothing
 
 
 @dataclass
@@ -26,7 +36,20 @@ class Encoding:
     statistics: dict[str, dict[str, Any]] = field(default_factory=dict)  # mean and std
     widths: dict[str, int] = field(default_factory=dict)  # numbers in a sample, for each numeric field
     floats: list[str] = field(default_factory=list)  # fields that stay floats even where a file has whole numbers
-    reader_version: int = READER_VERSION
+    reader_version: int = versions.VERSION
+    run_version: int = versions.VERSION
+    facts: dict[str, dict[str, str]] = field(default_factory=dict)  # by column: its units, coordinates or genes
+    binary: dict[str, str] = field(default_factory=dict)  # by a binary loss's target: "logits" or "probabilities"
+    division: Division = field(default_factory=Division)
+    witnesses: dict[tuple[str, str], str] = field(default_factory=dict)  # where this run first saw a fact; not saved
+
+    @property
+    def rules(self) -> versions.Rules:
+        return versions.rules_of(self.reader_version, self.run_version)
+
+    def for_a_new_run(self) -> Encoding:
+        """What a run takes over if it only starts from these weights. It divides its data anew, by its own seed."""
+        return replace(self, run_version=versions.VERSION, division=Division())
 
     @property
     def vocabularies(self) -> dict[str, Vocabulary]:
@@ -68,17 +91,16 @@ class Encoding:
         listed = {name: entry(each) for name, each in self.vocabularies.items()}
         saved: dict[str, Any] = {
             "vocabularies": listed,
-            "statistics": self.statistics,
-            "widths": self.widths,
-            "floats": self.floats,
+            **{key: getattr(self, key) for key in _PLAIN},
+            "division": asdict(self.division),
         }
-        saved["reader_version"] = self.reader_version
         if hashes := {name: len(each) for name, each in self.coders.items() if name not in listed}:
             saved |= {"hashes": hashes, "order": list(self.coders)}
         return saved
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], load: Callable[[str], Arrays]) -> Encoding:
+        saved = versions.upgraded(saved)
         coders: dict[str, Coder] = {}
         stored: dict[str, Coder] = {}
         for name in saved.get("order", saved["vocabularies"]):
@@ -91,4 +113,5 @@ class Encoding:
                 coders[name] = stored[file] = stored.get(file) or Vocabulary(from_arrays(**load(file)))
             else:
                 coders[name] = Hash(saved["hashes"][name]) if entry is None else Vocabulary(entry)
-        return cls(coders, saved["statistics"], saved["widths"], saved["floats"], saved.get("reader_version", 1))
+        plain = {key: saved[key] for key in _PLAIN if key in saved}
+        return cls(coders, division=Division(**saved.get("division", {})), **plain)

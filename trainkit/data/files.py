@@ -2,22 +2,23 @@
 
 import contextlib
 import glob
-import itertools
 import logging
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from trainkit.data.readers import foreign
 from trainkit.errors import TrainkitError, listing
 
 log = logging.getLogger(__name__)
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".jsonl", ".ndjson", ".json", ".parquet", ".pq"}
 HDF5_SUFFIXES = {".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat"}
+_PARSED = TABLE_SUFFIXES - {".json"}  # no file of a Zarr store has one of these
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _SPARKS_OWN = r"_(SUCCESS|(common_)?metadata|started_\d+|committed_\w+)"
 
@@ -25,6 +26,7 @@ _SPARKS_OWN = r"_(SUCCESS|(common_)?metadata|started_\d+|committed_\w+)"
 class File(NamedTuple):
     path: str
     root: str  # the folder that was named, or the part of a glob before its first wildcard
+    is_named: bool = False  # by itself, and not through a folder or a glob
 
     @property
     def steps(self) -> tuple[str, ...]:
@@ -86,6 +88,12 @@ def is_hdf5(path: str) -> bool:
     return False
 
 
+def first_bytes(path: str) -> bytes:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(32)
+    return b""
+
+
 def suffix(path: str) -> str:
     return Path(path.lower().removesuffix(".gz").removesuffix(".bz2").removesuffix(".zst")).suffix
 
@@ -95,7 +103,7 @@ def natural(path: str) -> list[str | int]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", path))]
 
 
-def list_files(patterns: str | list[str], key: str, order: str = "name") -> list[File]:
+def list_files(patterns: str | list[str], key: str, order: str | None = None) -> list[File]:
     """Files, folders (with those below them) and globs. Those of each pattern are in sorted order."""
     files: list[File] = []
     for given in [patterns] if isinstance(patterns, str) else patterns:
@@ -111,7 +119,9 @@ def list_files(patterns: str | list[str], key: str, order: str = "name") -> list
         paths = list(dict.fromkeys(path for match in matches for path in _files_under(match)))
         if not paths:
             raise TrainkitError(f"{key}={given}: the folder is empty. Put the data there, or correct the path.")
-        files += [File(path, root) for path in (sorted(paths, key=natural) if order == "natural" else paths)]
+        files += [
+            File(path, root, path == pattern) for path in (paths if order == "name" else sorted(paths, key=natural))
+        ]
     return _each_once(files, key)
 
 
@@ -175,6 +185,7 @@ def _is_linked(file: File) -> tuple[bool, bool]:
 
 def data_files(files: list[File], key: str) -> tuple[list[File], bool]:
     """The files that hold data, and whether they are HDF5. A damaged one is known by its name."""
+    foreign.refuse_zarr(_folders(file for file in files if suffix(file.path) not in HDF5_SUFFIXES | _PARSED))
     files = [file for file in files if not re.fullmatch(_SPARKS_OWN, os.path.basename(file.path))] or files
     try:
         chosen = [file for file in files if suffix(file.path) in HDF5_SUFFIXES or is_hdf5(file.path)]
@@ -184,8 +195,13 @@ def data_files(files: list[File], key: str) -> tuple[list[File], bool]:
     if not chosen:
         tables = [file for file in files if suffix(file.path) in TABLE_SUFFIXES]
         chosen = [file for file in tables if suffix(file.path) != ".txt"] or tables or files
-    if others := sorted(file.path for file in set(files) - set(chosen)):
-        kind = "HDF5" if are_hdf5 else "tables"
+        chosen = list(filter({*chosen, *(file for file in files if file.is_named)}.__contains__, files))
+    kind, left_out = "HDF5" if are_hdf5 else "tables", sorted(set(files) - set(chosen))
+    for file in left_out:
+        if file.is_named or suffix(file.path) in (".cdf", ".nc3"):
+            foreign.refuse_file(file.path, first_bytes(file.path))
+            raise TrainkitError(f"{key} names {file.path}, but its other files are {kind}. Give files of one kind.")
+    if others := [file.path for file in left_out]:
         log.warning(f"{key}: not reading {listing(others, 5)}, which are not {kind} like the rest.")
     finished = [file for file in chosen if not _is_work_in_progress(file, are_hdf5)] or chosen
     if others := sorted(file.path for file in set(chosen) - set(finished)):
@@ -204,12 +220,14 @@ def _is_work_in_progress(file: File, is_hdf5: bool) -> bool:
     return any(step.startswith("_") and "=" not in step for step in [*folders, *[name] * is_parquet])
 
 
-def warn_of_order(files: list[File], key: str) -> None:
-    """Warn if numbered files are read out of their numbers' order. Call it where the order matters."""
-    for before, after in itertools.pairwise(file.path for file in files):
-        if before < after and natural(before) > natural(after):
-            log.warning(
-                f"{key} is read in the order of its names, so {before} comes before {after}. "
-                "If the numbers count time, set data.file_order=natural."
-            )
-            return
+def _folders(files: Iterable[File]) -> list[str]:
+    """The folders from each file's root down to the file, the outer ones first."""
+    steps = {(file.root, *file.steps[:depth]) for file in files for depth in range(len(file.steps))}
+    return [os.path.join(*each) for each in sorted(steps)]
+
+
+def group_names(files: Sequence[File]) -> dict[str, str]:
+    """By its path, what each file is called as a group. Moving the data or adding to it leaves that the same."""
+    stems = {file.path: os.path.splitext("/".join(file.steps))[0] for file in files}
+    counts = Counter(stems.values())
+    return {path: stem if counts[stem] == 1 else os.path.normpath(path) for path, stem in stems.items()}

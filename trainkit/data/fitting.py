@@ -13,6 +13,7 @@ from trainkit.data.encoding import Encoding
 from trainkit.data.sources.arrays import ArraySource
 from trainkit.data.stores.fields import Field
 from trainkit.data.stores.parts import PartStore
+from trainkit.data.stores.scaling import Moments
 from trainkit.errors import TrainkitError
 
 log = logging.getLogger(__name__)
@@ -28,25 +29,36 @@ def take_from_config(fields: Fields, encoding: Encoding, extending: bool) -> Non
                 f"data.fields.{name}.hash is {config.hash or 'null'}, but the weights were trained with "
                 f"{had or 'null'}, so ids would get other rows. Restore it."
             )
+        if config.standardize == "sample" and name in encoding.statistics:
+            raise TrainkitError(
+                f"data.fields.{name}.standardize is sample, but the weights were trained with true. Restore it."
+            )
+        if config.hash and name in encoding.binary and encoding.rules.refuses:
+            raise TrainkitError(f"data.fields.{name} is the target of a binary loss. Set category: true, not hash.")
         if config.hash:
             from trainkit.data.ids.vocabularies import Hash
 
             encoding.coders[name] = Hash(config.hash)
         elif config.vocabulary and config.owner(name) == name:
-            _take_file(name, config.vocabulary, encoding, extending)
+            _take_file(name, config, encoding, extending)
+        if config.positive is not None and name in encoding.vocabularies:
+            _require_two_labels(name, config, encoding, is_trained=name in known)
     _share(fields, encoding)
 
 
-def _take_file(name: str, path: str, encoding: Encoding, extending: bool) -> None:
+def _take_file(name: str, config: FieldConfig, encoding: Encoding, extending: bool) -> None:
     from trainkit.data.ids.vocabularies import from_file
 
     key, old = f"data.fields.{name}.vocabulary", encoding.vocabularies.get(name)
+    path = config.vocabulary or ""
     try:
-        listed = from_file(path, key)
+        listed = from_file(path, key, encoding.rules.merges_spellings)
     except TrainkitError:
         if old and not extending:  # the weights have their own ids, as where a trained model is served
             return
         raise
+    if old and config.positive is not None and listed.words.equals(old.words[::-1]):
+        return
     if old and extending and not listed.words[: old.unseen].equals(old.words):
         raise TrainkitError(
             f"{key}: {path} does not start with the {old.unseen:,} ids that the weights were trained with, so they "
@@ -56,6 +68,12 @@ def _take_file(name: str, path: str, encoding: Encoding, extending: bool) -> Non
         encoding.coders[name] = listed
     elif not listed.words.equals(old.words):
         log.warning(f"{key}: {path} has changed, and the weights' own ids are used. To add ids, use checkpoint.extend.")
+
+
+def _require_two_labels(name: str, config: FieldConfig, encoding: Encoding, is_trained: bool) -> None:
+    from trainkit.data.ids.labels import two_labels
+
+    encoding.coders[name] = two_labels(name, config, encoding.vocabularies[name], is_trained)
 
 
 def _share(fields: Fields, encoding: Encoding) -> None:
@@ -68,7 +86,7 @@ def fit(source: ArraySource, store: PartStore, extending: bool) -> None:
     """Add to the encoding of the source's `store` what it lacks."""
     encoding, fields, numeric = store.encoding, store.fields, _numeric(store.fields)
     encoding.floats = [name for name, field in numeric.items() if field.dtype.kind == "f"]
-    by_owner = defaultdict(list)
+    by_owner, trained = defaultdict(list), set(encoding.coders)
     for name, field in fields.items():
         if field.is_category:
             by_owner[field.config.owner(name)].append(name)
@@ -76,10 +94,22 @@ def fit(source: ArraySource, store: PartStore, extending: bool) -> None:
         config = fields[owner].config if owner in fields else FieldConfig()
         if not (config.hash or config.vocabulary) and (extending or owner not in encoding.coders):
             _count_ids(source, store, names, owner, config)
+    data = store.config
+    may_recode = data.transform or data.augment or data.collate  # as to one-hot targets, of any number of labels
+    for name, field in fields.items():
+        is_binary = name in encoding.binary and encoding.rules.refuses and not may_recode
+        if name in encoding.vocabularies and (is_binary or field.config.positive is not None):
+            _require_two_labels(name, field.config, encoding, name in trained)
     _share({name: field.config for name, field in fields.items()}, encoding)
-    scaled = [name for name, field in numeric.items() if field.config.standardize and name not in encoding.statistics]
-    if scaled:
-        _measure(source, scaled, encoding)
+    for name, field in numeric.items():
+        is_single = field.kind == "number" and math.prod(field.shape) == 1 and not data.window.length
+        if field.config.standardize == "sample" and is_single:
+            raise TrainkitError(
+                f"data.fields.{name} is one number in a sample, which has no deviation. Set standardize=true."
+            )
+    scaled = [name for name, field in numeric.items() if field.config.standardize is True]
+    if scaled := [name for name in scaled if name not in encoding.statistics]:
+        encoding.statistics |= _measure(ArraySource(store.unscaled(scaled), source.reading, source.chosen), scaled)
 
 
 def note_widths(fields: Mapping[str, Field], encoding: Encoding) -> None:
@@ -93,7 +123,7 @@ def _numeric(fields: Mapping[str, Field]) -> dict[str, Field]:
 def _count_ids(source: ArraySource, store: PartStore, names: list[str], owner: str, config: FieldConfig) -> None:
     from trainkit.data.ids.vocabularies import Tally
 
-    tally, old = Tally(), store.encoding.vocabularies.get(owner)
+    tally, old = Tally(store.encoding.rules.merges_spellings), store.encoding.vocabularies.get(owner)
     for name in names:
         for samples in source.runs_of([name]):
             for _, values, labels in store.stored(source.in_store(samples), name):
@@ -103,33 +133,21 @@ def _count_ids(source: ArraySource, store: PartStore, names: list[str], owner: s
         log.info(f"data.fields.{owner}: {len(vocabulary) - len(old):,} new ids follow the {old.unseen:,} old ones.")
 
 
-def _measure(source: ArraySource, names: list[str], encoding: Encoding) -> None:
-    moments = {name: _Moments() for name in names}
+def _measure(source: ArraySource, names: list[str]) -> dict[str, dict[str, list[float]]]:
+    """Each field's mean and deviation. Lists that all have one length are vectors, with those for each column."""
+    overall, by_column = defaultdict[str, Moments](Moments), defaultdict[str, Moments](Moments)
+    lengths: dict[str, set[int]] = defaultdict(set)
     for rows in source.scan(names):
         for name, values in rows.items():
-            if values.dtype == object and len(values):
-                values = np.concatenate([each.reshape(-1) for each in values])
-            if len(values):
-                moments[name].add(values if values.ndim == 2 else values.reshape(-1, 1))
-    encoding.statistics |= {name: each.result() for name, each in moments.items()}
-
-
-class _Moments:
-    """Mean and deviation by column, summed around the first row so that large offsets cost no precision."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.origin = self.sum = self.squares = np.zeros(1)
-
-    def add(self, values: np.ndarray) -> None:
-        if not self.count:
-            self.origin = values[0].astype(np.float64)
-        shifted = values - self.origin
-        self.count = self.count + len(values)
-        self.sum = self.sum + shifted.sum(0)
-        self.squares = self.squares + (shifted**2).sum(0)
-
-    def result(self) -> dict[str, list[float]]:
-        mean = self.sum / max(self.count, 1)
-        deviation = np.sqrt(np.maximum(self.squares / max(self.count, 1) - mean**2, 0))
-        return {"mean": (self.origin + mean).tolist(), "std": np.where(deviation > 0, deviation, 1).tolist()}
+            field = source.fields[name]
+            if field.kind == "varying":
+                for array in values:
+                    overall[name].add(array.reshape(1, field.blocks(), -1))
+            elif field.kind == "number" and len(values):
+                overall[name].add(values.reshape(len(values), field.blocks(), -1))
+            elif len(values) and len(flat := np.concatenate(values)):
+                lengths[name] |= set(filter(None, map(len, values)))
+                overall[name].add(flat.reshape(-1, 1, 1))
+                if len(lengths[name]) == 1:
+                    by_column[name].add(flat.reshape(-1, *lengths[name], 1))
+    return {name: (by_column if len(lengths[name]) == 1 else overall)[name].scale().to_json() for name in names}

@@ -15,7 +15,7 @@ from trainkit.config.kinds import Key
 from trainkit.config.targets import Targets
 from trainkit.data import fitting
 from trainkit.data.encoding import Encoding
-from trainkit.data.sampling.holdouts import Draw, held_out
+from trainkit.data.sampling.holdouts import Divider, Draw
 from trainkit.data.sampling.order import choose
 from trainkit.data.sources.opening import open_source
 from trainkit.data.sources.source import Reading, Source
@@ -39,10 +39,18 @@ class Splits:
         given: Mapping[str, Any] | None = None,
         draw: Draw | None = None,
         start: Start = "load",
+        binary: Mapping[str, str] | None = None,
     ) -> None:
-        self.config, self.seed, self.given = config, seed, dict(given or {})
-        self.draw = draw or Draw.of(vars(config), seed)
         self.encoding, self._start = saved or Encoding(), start if saved else "fresh"
+        if binary is not None:
+            self.encoding.binary = dict(binary)
+        division = self.encoding.division
+        self.config = dataclasses.replace(config, file_order=config.file_order or division.file_order)
+        self.seed, self.given, self.draw = seed, dict(given or {}), draw or Draw.of(vars(config), seed)
+        if division.seed is not None:
+            self.draw = self.draw.with_seed(division.seed)
+        if self.encoding.rules.keeps_series:
+            division.series |= self._grouping()
         self.skipped = Skipped(config.on_error == "skip")
         self.offered: set[str] = set()  # among `given`, those that a Lightning object has, and nobody asked for
         self._of_test = Purpose()
@@ -64,7 +72,7 @@ class Splits:
         else:
             splits = Splits(data, self.seed, self.encoding, self.given, self.draw, self._start)
         optional = [name for name in optional if name in data.fields]
-        splits._of_test = Purpose(every_row=True, optional=tuple(optional), needs_order=True, kept=kept)
+        splits._of_test = Purpose(every_row=True, optional=tuple(optional), unread=tuple(unread), kept=kept)
         return splits
 
     def _kept_key(self, name: Key) -> Key:
@@ -99,6 +107,11 @@ class Splits:
         """The splits that have been opened so far."""
         return list(self._rows.values())
 
+    def close(self) -> None:
+        """End any workers that the open splits keep."""
+        for source in self.opened():
+            source.close()
+
     def fitted(self) -> Encoding:
         if self._start not in ("load", "weights") and self.has("train"):
             self.get("train")
@@ -116,17 +129,21 @@ class Splits:
 
     def _purpose(self, name: str) -> Purpose:
         """data.train is opened with the columns that the splits held out of it need."""
-        purpose = self._of_test if name == "test" else Purpose()
+        purpose, window = self._of_test if name == "test" else Purpose(), self.config.window
+        grouping = {} if window.by is None else {"data.window.by": window.by}
         if name != "train" and not self._holdout(name):
-            return purpose
-        holdouts = {f"data.{split}.by": holdout for split in ("val", "test") if (holdout := getattr(self.draw, split))}
-        named = {setting: holdout.by for setting, holdout in holdouts.items()} | {"data.balance": self.config.balance}
+            series = self.encoding.division.series if window.length else {}
+            return dataclasses.replace(purpose, grouping=grouping, series=series)
+        grouping |= self._grouping() | ({} if self.config.balance is None else {"data.balance": self.config.balance})
         return dataclasses.replace(
             purpose,
-            needs_order=not self.config.shuffle or any(holdout.last for holdout in holdouts.values()),
-            grouping={setting: column for setting, column in named.items() if column is not None},
+            ends_in=next((f"data.{split}" for split, holdout in self.draw.holdouts.items() if holdout.last), None),
+            grouping=grouping,
             kept=self._of_test.kept if self._holdout("test") else {},
         )
+
+    def _grouping(self) -> dict[str, Key]:
+        return {f"data.{name}.by": each.by for name, each in self.draw.holdouts.items() if each.by is not None}
 
     def _reading(self, name: str) -> Reading:
         config, trains = self.config, name == "train"
@@ -174,18 +191,12 @@ class Splits:
         if not self.config.window.length:
             source = self._fraction_of(source)
         whole = source.samples or 0
-        for name, holdout in (("test", draw.test), ("val", draw.val)):
-            if not holdout or name in self.given:
-                continue
-            if self.config.window.length and holdout.by is None and not holdout.last:
-                raise TrainkitError(
-                    f"data.{name}={holdout} holds out rows at random, and the windows around them would be trained "
-                    f"on. Use data.{name}={{last:{holdout}}}, or {{fraction:{holdout},by:file}}."
-                )
-            mask = held_out(source, holdout, whole, draw.seed, name)
+        for name in (name for name in draw.holdouts if name not in self.given):
+            mask = Divider(name, draw, self.encoding.division, self._start == "extend").held_out(source, whole)
             if self._holdout(name):
                 self._rows[name] = source.subset(mask, self._held_out_reading(name, source.reading))
             source = source.subset(~mask, source.reading)
+        self.encoding.division.draws_by_size = False  # what was drawn so has now been noted
         source.fit(self._start == "extend")
         coders = self.encoding.coders  # ${vocab:} gives them in the order of the fields
         self.encoding.coders = {
@@ -218,6 +229,11 @@ class Splits:
                 raise TrainkitError(
                     f"data.fields.{name} is a category, but has no vocabulary. "
                     "Set data.train, or checkpoint.load to a run that had this field."
+                )
+            if field.config.standardize is True and not field.is_category and name not in self.encoding.statistics:
+                raise TrainkitError(
+                    f"data.fields.{name} is standardized, but has no statistics. "
+                    "Set data.train, or checkpoint.load to a run that standardized this field."
                 )
             is_number = field.kind == "number"
             kinds.append(f"{name} {field.dtype}{list(field.shape) or ''}" if is_number else f"{name} {field.kind}")

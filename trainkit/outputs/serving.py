@@ -1,6 +1,7 @@
 """What `export` writes beside the weights: all that turns a raw row into the model's input."""
 
 import json
+import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,8 @@ from trainkit.checkpoint.reader import Checkpoint
 from trainkit.checkpoint.weights import encoding_beside
 from trainkit.data.encoding import Encoding
 
+log = logging.getLogger(__name__)
+
 _AT_ONCE = 1 << 16  # ids
 _HASH = "xxh3_64(utf8(id)) % rows, with seed 0, after an id such as 7.0 has become 7"
 
@@ -20,12 +23,24 @@ def files(checkpoint: Checkpoint, weights: Path) -> dict[Path, Callable[[Path], 
     """The files to put beside the weights, each with its writer. Those of an earlier export are always replaced."""
     saved = checkpoint.json(ENCODING)
     encoding = Encoding.from_json(saved, checkpoint.arrays)
+    _warn_of_two_spellings(encoding)
     writers: dict[Path, Callable[[Path], object]] = {
         encoding_beside(weights): lambda path: _write_encoding(encoding, path),
         weights.with_suffix(".inputs.json"): lambda path: path.write_bytes(json_bytes(_inputs(checkpoint, encoding))),
     }
     has_fields = bool(encoding.coders or encoding.widths or encoding.statistics or encoding.floats)
     return {path: write for path, write in writers.items() if has_fields or path.exists()}
+
+
+def _warn_of_two_spellings(encoding: Encoding) -> None:
+    for name, vocabulary in () if encoding.rules.merges_spellings else encoding.vocabularies.items():
+        from trainkit.data.ids.words import as_integers
+
+        if len(as_integers(vocabulary.words).unique()) < vocabulary.unseen:
+            log.warning(
+                f"These weights are from an earlier release, and {name} has one row for an id such as 7 and another "
+                "for 7.0. To serve them, look an id up as it is written, and only then in its other spelling."
+            )
 
 
 def _write_encoding(encoding: Encoding, path: Path) -> None:
@@ -54,7 +69,12 @@ def _inputs(checkpoint: Checkpoint, encoding: Encoding) -> dict[str, Any]:
         settings = data["fields"].get(name, {})
         field = {"key": name if settings.get("key") is None else settings["key"], **batches.get(name, {})}
         field |= {key: settings[key] for key in ("fill", "steps") if settings.get(key) is not None}
-        field |= {"unpack": True} if settings.get("unpack") else {}
+        unpack = settings.get("unpack")
+        field |= {"unpack": unpack} if unpack or (unpack is False and encoding.rules.decodes) else {}
+        field |= {"standardize": "sample"} if settings.get("standardize") == "sample" else {}
+        field |= {"units": units} if (units := encoding.facts.get(name, {}).get("units")) else {}
+        if name in encoding.binary and len(encoding.coders.get(name, ())) == 3:
+            field["positive"] = encoding.vocabularies[name].words[1].as_py()
         field |= encoding.statistics.get(name, {})
         if coder := encoding.coders.get(name):
             field |= {"rows": len(coder), "padding": coder.padding}

@@ -5,6 +5,9 @@ import json
 import logging
 import math
 import os
+import re
+import statistics
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from trainkit.report.text import columns, rate
 
 log = logging.getLogger(__name__)
 
+_REPEAT = r"^\+*(seed|data\.(val|test)\.fold)=.*|(?<=[{,])\s*fold\s*:\s*\d+\s*,|,\s*fold\s*:\s*\d+\s*(?=})"
 TRIAL = "trial.json"
 _KEYS = {"number", "overrides", "error", "metric", "value", "mode", "samples_per_second", "peak_bytes"}
 
@@ -50,12 +54,37 @@ def report(folder: Path) -> list[dict[str, Any]]:
         if trial["value"] is not None:
             _write_hparams(trial, own)
     table = columns(rows, right=(0, 2, 3))
+    if repeats := _over_repeats(trials, common):
+        table += f"\n\n{repeats}"
     write_together({folder / "sweep.json": json_bytes(trials), folder / "sweep.txt": f"{table}\n".encode()})
     log.info(
         f"\n{table}\n\nThis table is in {shown(folder / 'sweep.txt')}. To compare the trials: "
         f"tensorboard --logdir {shown(folder)}"
     )
     return trials
+
+
+def _over_repeats(trials: list[dict[str, Any]], common: set[str]) -> str | None:
+    """A table of the mean and spread of trials that differ only in their fold and seed. Each trial gets its own too."""
+    groups = defaultdict(list)
+    for trial in trials:
+        own = (re.sub(_REPEAT, "", each) for each in trial["overrides"] if each not in common)
+        groups[" ".join(sorted(filter(None, own)))].append(trial)
+    if len(groups) == len(trials):
+        return None
+    sign, ranks = -1 if trials[0]["mode"] == "max" else 1, []
+    for settings, group in groups.items():
+        values = [trial["value"] for trial in group if trial["value"] is not None and not trial["error"]]
+        mean = sum(values) / len(values) if values else None
+        std = statistics.stdev(values) if len(values) > 1 and all(map(math.isfinite, values)) else None
+        for trial in group:
+            trial["repeats"] = {"mean": mean, "std": std, "count": len(values)}
+        count = f"{len(values)}" + (f" of {len(group)}" if len(values) < len(group) else "")
+        cells = [settings or "all", *("" if each is None else f"{each:.4g}" for each in (mean, std)), count]
+        ranks.append((len(values) < len(group), math.inf if mean is None else sign * mean, cells))
+    rows = [[str(place), *cells] for place, (*_, cells) in enumerate(sorted(ranks), 1)]
+    header = ["rank", "over folds and seeds", f"mean {trials[0]['metric'] or ''}".strip(), "std", "trials"]
+    return columns([header, *rows], right=(0, 2, 3, 4))
 
 
 def _write_hparams(trial: dict[str, Any], overrides: list[str]) -> None:

@@ -69,9 +69,6 @@ class Vocabulary(Coder):
             rows[missing[mask(differs)]] = self._exact_rows_of(others.filter(differs))
         return rows
 
-    def has_floats(self) -> bool:
-        return not text.as_integers(self.words).equals(self.words)
-
     def _exact_rows_of(self, words: Words) -> np.ndarray:
         if not self.unseen or not len(words):
             return np.full(len(words), self.unseen)
@@ -90,7 +87,7 @@ class Vocabulary(Coder):
         return hashes[order], order.astype(np.uint32)
 
 
-def from_file(given: str, key: str) -> Vocabulary:
+def from_file(given: str, key: str, merges_spellings: bool) -> Vocabulary:
     """Read a vocabulary with one id a line, in row order."""
     path = os.path.expanduser(given)
     if not os.path.isfile(path):
@@ -102,6 +99,7 @@ def from_file(given: str, key: str) -> Vocabulary:
     if not len(filled):
         raise TrainkitError(f"{key}: {given} is empty. Write one id on each line.")
     words = words[: filled[-1] + 1]
+    words = text.as_integers(words) if merges_spellings else words
     codes = words.dictionary_encode().indices.to_numpy()
     if len(repeats := np.flatnonzero(codes != np.arange(len(codes)))):
         raise TrainkitError(
@@ -114,7 +112,8 @@ def from_file(given: str, key: str) -> Vocabulary:
 class Tally:
     """Counts the ids of the training data, and makes their vocabulary."""
 
-    def __init__(self) -> None:
+    def __init__(self, merges_spellings: bool) -> None:
+        self._merges_spellings = merges_spellings
         self._dictionary, self._counts = text.Dictionary(), np.zeros(0, np.int64)
         self._labels: Labels | None = None  # ids that come as codes are counted as codes
         self._by_code, self._is_one_table = np.zeros(0, np.int64), True
@@ -141,7 +140,7 @@ class Tally:
             np.add.at(self._counts, codes, counts)
 
         self._is_one_table = False
-        self._dictionary.add(words, count)
+        self._dictionary.add(text.as_integers(words) if self._merges_spellings else words, count)
 
     def vocabulary(self, config: FieldConfig, old: Vocabulary | None = None) -> Vocabulary:
         """The vocabulary of the counted ids. Those of `old` keep their rows, and the others follow in sorted order."""

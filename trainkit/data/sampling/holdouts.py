@@ -1,4 +1,4 @@
-"""Dividing data.train into training, validation and test samples."""
+"""Dividing data.train into training, validation and test samples. What has been trained on is never held out later."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,9 +7,15 @@ from typing import Any
 import numpy as np
 
 from trainkit.config.data import Holdout
+from trainkit.data import versions
+from trainkit.data.encoding import Division
 from trainkit.data.sampling.order import choose
 from trainkit.data.sources.source import Source
 from trainkit.errors import TrainkitError, listing
+
+_PURPOSES = {"test": 2, "val": 3}  # of the random streams
+_STEPS = {"test": 0x6A09E667F3BCC909, "val": 0x9E3779B97F4A7C15}  # √2 - 1 and the golden ratio, as parts of 2⁶⁴
+_LAST_NUMBER = r"(?s)^(?P<before>.*?)(?P<number>[0-9]{0,18})(?P<after>[^0-9]*)$"
 
 
 @dataclass(frozen=True)
@@ -23,37 +29,185 @@ class Draw:
 
     @classmethod
     def of(cls, data: Mapping[str, Any], seed: int) -> "Draw":
-        return cls(seed, data["fraction"], *(Holdout.of(data[name], f"data.{name}") for name in ("val", "test")))
+        val, test = (Holdout.of(data[name], f"data.{name}") for name in ("val", "test"))
+        return cls(0, data["fraction"], val, test).with_seed(seed)
+
+    def with_seed(self, seed: int) -> "Draw":
+        """Under cross-validation no seed applies, so that trials with different ones score the same samples."""
+        has_folds = any(holdout.folds for holdout in self.holdouts.values())
+        return Draw(0 if has_folds else seed, self.fraction, self.val, self.test)
+
+    @property
+    def holdouts(self) -> dict[str, Holdout]:
+        """In the order in which they are taken."""
+        return {name: holdout for name, holdout in (("test", self.test), ("val", self.val)) if holdout}
 
     def describe(self) -> str:
         return " ".join(f"data.{name}={getattr(self, name) or 'null'}" for name in ("fraction", "val", "test"))
 
 
-def held_out(source: Source, holdout: Holdout, whole: int, seed: int, name: str) -> np.ndarray:
-    """A mask of the samples to hold out. The share is of `whole`, the count before any other split was taken."""
-    samples = source.require_picking(f"data.{name}")
-    share, purpose = holdout.share * whole / samples, {"test": 2, "val": 3}[name]
-    if holdout.by is not None:
-        mask = _whole_groups(source.groups(f"data.{name}.by"), share, np.random.default_rng([seed, 0, 0, 0, purpose]))
-        if not mask.any():
-            origin = listing(source.reading.paths or ["data.train"], 3)
+class Divider:
+    """Takes one split out of data.train, and notes in `division` what a later run must know to keep to it."""
+
+    def __init__(self, name: str, draw: Draw, division: Division, extending: bool) -> None:
+        self._name, self._key, self._holdout = name, f"data.{name}", draw.holdouts[name]
+        self._draw, self._division, self._extending = draw, division, extending
+        earlier = division.holdouts.get(name, {})
+        self._is_known = earlier.get("holdout") == str(self._holdout)
+        if extending and not self._is_known and "moved" in earlier and self._holdout.by is not None:
             raise TrainkitError(
-                f"data.{name}.by={holdout.by} has only one value in {origin}, so no group can be held out. "
+                f"checkpoint.extend: {self._key} was {earlier['holdout']} and is {self._holdout}, which would hold out "
+                "groups that have been trained on. Restore it, or give the split a file of its own."
+            )
+        self._record: dict[str, Any] = earlier if self._is_known else {"holdout": str(self._holdout)}
+
+    def held_out(self, source: Source, whole: int) -> np.ndarray:
+        """A mask of the samples to hold out. Its share is of `whole`, the count before any other split was taken."""
+        holdout, samples = self._holdout, source.require_picking(self._key)
+        share = holdout.share * whole / samples
+        if holdout.by is not None:
+            mask = self._named_groups(source, share)
+        elif holdout.last:
+            mask = np.arange(samples) >= samples - max(1, round(samples * share))
+        elif source.reading.config.window.length:
+            mask = self._consecutive_fold(samples)
+        elif (related := source.related()) is not None:
+            mask = self._related_samples(source, related)
+        else:
+            mask = self._single_samples(samples, share)
+        if mask.all():
+            raise TrainkitError(f"{self._key}={holdout} leaves none of {whole} samples to train on. Lower it.")
+        if not mask.any():
+            raise TrainkitError(f"{self._key}={holdout} has more folds than the {samples} samples. Use fewer.")
+        self._division.seed, self._division.holdouts[self._name] = self._draw.seed, self._record
+        return mask
+
+    def _consecutive_fold(self, samples: int) -> np.ndarray:
+        holdout = self._holdout
+        if not holdout.folds:
+            raise TrainkitError(
+                f"{self._key}={holdout} holds out rows at random, and the windows around them would be trained "
+                f"on. Use {self._key}={{last:{holdout}}}, or {{fraction:{holdout},by:file}}."
+            )
+        if self._extending and self._is_known:
+            raise TrainkitError(
+                f"checkpoint.extend: each fold of {self._key}={holdout} is a stretch of the rows, which would move "
+                "onto rows that have been trained on. Use {last: 0.1}, or give the split a file of its own."
+            )
+        return np.arange(samples) * holdout.folds // samples == holdout.fold
+
+    def _single_samples(self, samples: int, share: float) -> np.ndarray:
+        """The samples that each extension adds at the end are drawn from by themselves, so the others stay put."""
+        draws, rest = [], samples
+        for count, held in self._record.get("draws", []):
+            if count > rest:
+                break
+            draws.append([count, held])
+            rest -= count
+        if rest:
+            draws.append([rest, max(1, round(rest * share))])
+        self._record["draws"] = draws
+        return np.concatenate([self._drawn(count, held) for count, held in draws])
+
+    def _drawn(self, count: int, held: int) -> np.ndarray:
+        holdout, purpose = self._holdout, _PURPOSES[self._name]
+        if holdout.folds:
+            return np.random.default_rng([0, 0, 0, 0, purpose]).permutation(count) % holdout.folds == holdout.fold
+        return choose(count, held / count, self._draw.seed, purpose)
+
+    def _named_groups(self, source: Source, share: float) -> np.ndarray:
+        holdout, setting, sides = self._holdout, f"{self._key}.by", None
+        names, numbers = source.named_groups(setting)
+        if (count := len(np.unique(numbers))) < (holdout.folds or 2):
+            found = "one value" if count == 1 else f"{count} values"
+            effect = "some folds would be empty" if holdout.folds else "no group can be held out"
+            raise TrainkitError(
+                f"{setting}={holdout.by} has only {found} in {_origin(source)}, so {effect}. "
                 "Name a column that tells groups apart, or give data with more of them."
             )
-    elif holdout.last:
-        mask = np.arange(samples) >= samples - max(1, round(samples * share))
-    else:
-        mask = choose(samples, share, seed, purpose)
-    if mask.all():
-        raise TrainkitError(f"data.{name}={holdout} leaves none of {whole} samples to train on. Lower it.")
-    return mask
+        if self._division.draws_by_size and not holdout.folds and not self._is_known:
+            held = versions.groups_drawn_by_size(source.groups(setting), share, self._draw.seed, _PURPOSES[self._name])
+            sides = np.where(held, 0, 1)
+        return self._whole_groups(names, numbers, sides)
+
+    def _related_samples(self, source: Source, related: np.ndarray) -> np.ndarray:
+        from trainkit.data.ids import words
+
+        names, numbers = words.distinct(related)
+        if len(names) < (self._holdout.folds or 2):
+            raise TrainkitError(
+                f"{self._key}={self._holdout}: all samples of {_origin(source)} repeat "
+                f"{'one' if len(names) == 1 else len(names)}, so any that were held out would be trained on too. "
+                f"Give more varied data, or set {self._key}=null."
+            )
+        return self._whole_groups(names, numbers)
+
+    def _whole_groups(self, names: Any, numbers: np.ndarray, given: np.ndarray | None = None) -> np.ndarray:
+        """A group's side follows from its name alone, but for those that the record says were moved.
+
+        `numbers` are the samples' places among the `names`, and `given` their sides, if those are settled already.
+        """
+        from trainkit.data.ids import words
+
+        holdout = self._holdout
+        used, firsts, numbers = np.unique(numbers, return_index=True, return_inverse=True)
+        names = names.take(used)
+        places, ids = _places(names, self._draw.seed, _STEPS[self._name]), words.hashes(names)
+        natural = self._sides(places)
+        if "moved" in self._record:
+            sides = _with_moves(natural, ids, self._record["moved"])
+        else:
+            sides = _with_none_empty(natural, places, holdout.folds or 2) if given is None else given[firsts]
+            moved = np.flatnonzero(sides != natural)
+            self._record["moved"] = dict(zip(map(str, ids[moved].tolist()), sides[moved].tolist(), strict=True))
+        is_held = sides == holdout.fold
+        if is_held.all() or not is_held.any():
+            raise TrainkitError(
+                f"{self._key}={holdout}: the {len(used)} groups of data.train are all on one side, and a group keeps "
+                "its side once weights have been trained. Give more data, or give the split a file of its own."
+            )
+        return is_held[numbers]
+
+    def _sides(self, places: np.ndarray) -> np.ndarray:
+        """Each group's fold. Without folds, 0 is held out and 1 is trained on."""
+        if self._holdout.folds:
+            return (places * self._holdout.folds).astype(np.int64)
+        taken = self._draw.test.share if self._draw.test and self._name == "val" else 0
+        return (places * (1 - taken) >= self._holdout.share).astype(np.int64)
 
 
-def _whole_groups(groups: np.ndarray, share: float, generator: np.random.Generator) -> np.ndarray:
-    """Groups in random order, as many as come closest to the share of the samples: at least one, and not all."""
-    _, numbers, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    order, is_held = generator.permutation(len(sizes)), np.zeros(len(sizes), bool)
-    if len(sizes) > 1:
-        is_held[order[: np.abs(np.cumsum(sizes[order])[:-1] - share * len(groups)).argmin() + 1]] = True
-    return is_held[numbers]
+def _origin(source: Source) -> str:
+    return listing(source.reading.paths or ["data.train"], 3)
+
+
+def _places(names: Any, seed: int, step: int) -> np.ndarray:
+    """A place from 0 to 1 for each name, from the name and the seed alone.
+
+    Names that differ only in their last number lie an irrational step apart. So p1, p2, p3 and so on are spread
+    evenly, and even a few of them are divided in about the share that was asked for.
+    """
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    from trainkit.data.ids import words
+
+    before, number, after = pc.extract_regex(names, _LAST_NUMBER).flatten()
+    rest = pc.binary_join_element_wise(before, after, pa.scalar(f"\0{seed}\0{step}\0", words.TEXT))
+    counts = pc.utf8_lpad(number, 1, "0").cast(pa.uint64()).to_numpy()
+    return ((words.hashes(rest) + counts * np.uint64(step)) >> np.uint64(11)) / 2.0**53
+
+
+def _with_moves(sides: np.ndarray, ids: np.ndarray, moved: Mapping[str, int]) -> np.ndarray:
+    sides = sides.copy()
+    found = np.flatnonzero(np.isin(ids, np.fromiter(map(int, moved), np.uint64)))
+    sides[found] = [moved[str(each)] for each in ids[found].tolist()]
+    return sides
+
+
+def _with_none_empty(sides: np.ndarray, places: np.ndarray, count: int) -> np.ndarray:
+    """Among very few groups a side may get none. It then takes one from the largest."""
+    sides = sides.copy()
+    for empty in np.setdiff1d(np.arange(count), sides):
+        members = np.flatnonzero(sides == np.bincount(sides).argmax())
+        sides[members[places[members].argmin()]] = empty
+    return sides

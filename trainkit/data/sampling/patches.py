@@ -1,6 +1,7 @@
 """`data.patch`: each sample is a box, cut at one place from the last axes of several fields."""
 
 import abc
+import copy
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -9,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from trainkit.config.data_schema import PatchConfig
-from trainkit.data.files import unchanged
 from trainkit.data.sampling.stitching import Stitcher
-from trainkit.data.stores.columns import GOOD, BadData, Box, Column, Handles, Part, Rows, within
+from trainkit.data.sampling.wholes import Wholes, read_into
+from trainkit.data.stores.columns import GOOD, BadData, Box, Part, Rows, within
 from trainkit.data.stores.fields import reshaped
-from trainkit.data.stores.parts import PartStore, unreadable
+from trainkit.data.stores.parts import PartStore
 from trainkit.data.stores.store import Store
 from trainkit.errors import TrainkitError, listing, suggest
 
@@ -26,6 +27,7 @@ class PatchStore(Store):
         self.base, self.wholes, self.size = base, wholes, tuple(config.size or ())
         self.encoding, self.skipped, self.fields = base.encoding, base.skipped, dict(base.fields)
         axes = len(self.size)
+        self._about = Wholes(base, axes)
         fit = [name for name, field in base.fields.items() if field.kind == "varying" and len(field.shape) >= axes]
         self._cut = config.fields or fit
         if misfit := next((name for name in self._cut or ["each field"] if name not in fit), None):
@@ -76,20 +78,15 @@ class PatchStore(Store):
     def _read_patch(self, part: Part, row: int, sample: int, out: Rows) -> None:
         box = self.box(sample, self.shape_of(part))
         extent = tuple(each.stop - each.start for each in box)
-        with unchanged(part.stamps), Handles() as handles:
-            for name, target in out.items():
-                field, columns = self.fields[name], part.columns[name]
-                try:
-                    raws = [_read_box(column, handles, row, box)[None] for column in columns]
-                except OSError as error:
-                    raise unreadable(part, name, error) from None
-                target = target.reshape(1, -1, *self.size)
-                values = target if extent == self.size else np.empty((1, target.shape[1], *extent), field.dtype)
-                for reason, fix in field.numbers(raws, columns, self.encoding, values).values():
-                    raise BadData(part.file, reason, fix, self.base.row_number(part, row))
-                if values is not target:
-                    target[:] = 0
-                    within(target, map(slice, extent))[:] = values
+        whole = int(self.wholes[self.whole_of(np.array(sample))])
+        for name, target in out.items():
+            field, target = self.fields[name], target.reshape(1, -1, *self.size)
+            values = target if extent == self.size else np.empty((1, target.shape[1], *extent), field.dtype)
+            scale = self._about.scale(whole, name) if field.config.standardize == "sample" else None
+            read_into(self.base, part, row, name, box, values, scale)
+            if values is not target:
+                target[:] = 0
+                within(target, map(slice, extent))[:] = values
 
     def shape_of(self, part: Part) -> Shape:
         """The lengths of the axes that are cut, which all fields must share."""
@@ -110,45 +107,68 @@ class PatchStore(Store):
         return shape
 
 
-def _read_box(column: Column, handles: Handles, row: int, box: Box) -> np.ndarray:
-    if column.read_box:
-        return column.read_box(handles, row, box)
-    return within(column.read(handles, row, row + 1)[0], box)
-
-
 class RandomPatches(PatchStore):
     """For training. A patch's place depends only on the seed, the epoch and its number."""
 
-    def __init__(self, base: PartStore, wholes: np.ndarray, config: PatchConfig, seed: int, epoch: int = 0) -> None:
+    def __init__(self, base: PartStore, wholes: np.ndarray, config: PatchConfig, seed: int) -> None:
         super().__init__(base, wholes, config)
-        self._config, self._seed, self._epoch = config, seed, epoch
+        self._config, self._seed, self._epoch = config, seed, 0
         self.samples = len(wholes) * config.per_sample
+        if config.foreground and (mask := config.foreground.field) not in self._cut:
+            raise TrainkitError(
+                f"data.patch.foreground.field is {mask}, which no patch is cut from. "
+                f"{suggest(mask, self._cut, 'fields of a patch')}"
+            )
 
     def in_epoch(self, epoch: int) -> "RandomPatches":
-        return RandomPatches(self.base, self.wholes, self._config, self._seed, epoch)
+        store = copy.copy(self)
+        store._epoch = epoch
+        return store
 
     def whole_of(self, samples: np.ndarray) -> np.ndarray:
         return samples // self._config.per_sample
 
     def _corner(self, sample: int, shape: Shape) -> Shape:
         room = np.maximum(0, np.subtract(shape, self.size))
-        return tuple(np.random.default_rng([self._seed, self._epoch, sample, 2]).integers(room + 1).tolist())
+        generator, foreground = np.random.default_rng([self._seed, self._epoch, sample, 2]), self._config.foreground
+        corner = generator.integers(room + 1)
+        if foreground and generator.random() < foreground.share:
+            places = self._about.foreground(int(self.wholes[sample // self._config.per_sample]), foreground.field)
+            if len(places):  # one of them comes to lie in the patch's middle half, or else near the sample's edge
+                margin = np.array(self.size) // 4
+                inside = generator.integers(margin, self.size - margin)
+                corner = np.clip(np.unravel_index(generator.choice(places), shape) - inside, 0, room)
+        return tuple(corner.tolist())
 
 
 class GridPatches(PatchStore):
     """Patches that cover each whole. Along each axis, the last is moved back to end at the edge."""
 
-    def __init__(self, base: PartStore, wholes: np.ndarray, config: PatchConfig, overlapping: bool) -> None:
+    def __init__(self, base: PartStore, wholes: np.ndarray, config: PatchConfig, is_stitched: bool) -> None:
+        """Patches that are to be stitched overlap by half."""
         super().__init__(base, wholes, config)
-        self._strides = [max(1, side // 2) if overlapping else side for side in self.size]
+        self._is_stitched = is_stitched
+        self._strides = [max(1, side // 2) if is_stitched else side for side in self.size]
         self.whole_shapes = [
             shape for part, rows in base.runs(wholes) for shape in [self._shape_if_good(part)] * len(rows)
         ]
+        if is_stitched and self.skipped.allowed:  # a sample with a bad patch cannot be put together
+            pairs = zip(wholes.tolist(), self.whole_shapes, strict=True)
+            self.whole_shapes = [shape if shape and self._is_sound(whole) else () for whole, shape in pairs]
         self.firsts = np.cumsum([0, *(math.prod(self._counts(shape)) if shape else 0 for shape in self.whole_shapes)])
         self.samples = int(self.firsts[-1])
 
-    def stitcher(self) -> Stitcher:
-        return Stitcher(self)
+    def stitcher(self) -> Stitcher | None:
+        return Stitcher(self) if self._is_stitched else None
+
+    def _is_sound(self, whole: int) -> bool:
+        try:
+            for name in self._cut:
+                self._about.require_sound(whole, name)
+        except BadData as bad:
+            self.skipped.add(bad)
+            return False
+        return bool(self.base.read(np.array([whole]), self.fields.keys() - set(self._cut))[GOOD][0])
 
     def _shape_if_good(self, part: Part | None) -> Shape:
         try:

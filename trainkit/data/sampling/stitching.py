@@ -1,11 +1,11 @@
 """Putting the results for overlapping patches back together, as one array for each input."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trainkit.data.stores.columns import Rows, count_of, objects, within
+from trainkit.data.stores.columns import Rows, count_of, within
 from trainkit.errors import TrainkitError
 
 if TYPE_CHECKING:
@@ -13,23 +13,32 @@ if TYPE_CHECKING:
 
 
 class Stitcher:
-    """Where patches overlap, the result is their mean."""
+    """Takes the patches in their order. Where they overlap, the result is their mean."""
 
     def __init__(self, store: "GridPatches") -> None:
-        self._store, self._done = store, 0
+        self._store, self._done, self.size = store, 0, store.size
         self.names = store.base.names(store.wholes)  # of the inputs
         self._sums: Rows = {}
         self._counts = np.zeros(0)
 
-    def add(self, rows: Rows) -> Iterator[tuple[int, Rows]]:
-        """Add the next patches' results. For each that completes an input, yield its row and the input's results."""
-        store, axes = self._store, len(self._store.size)
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether an array of this shape has a patch in each row."""
+        return tuple(shape[1:][-len(self.size) :]) == self.size
+
+    def require_scores(self, rows: Rows) -> None:
         for name, values in rows.items():
-            if values.shape[1:][-axes:] != store.size or values.dtype.kind != "f":
+            if not self.fits(values.shape) or values.dtype.kind != "f":
                 raise TrainkitError(
                     f"The model's {name} is {values.dtype}{list(values.shape[1:])} for each patch, which cannot be "
-                    f"stitched. Let it return scores that end in the axes of data.patch.size, {list(store.size)}."
+                    f"stitched. Let it return scores that end in the axes of data.patch.size, {list(self.size)}."
                 )
+
+    def add(self, rows: Rows, exact: Collection[str] = ()) -> Iterator[tuple[int, Rows]]:
+        """Add the next patches. For each that completes an input, yield its row and the input's arrays.
+
+        Those named in `exact`, such as a target, are not averaged: a later patch replaces an earlier one.
+        """
+        store, axes = self._store, len(self.size)
         for index in range(count_of(rows)):
             whole = int(store.whole_of(np.array(self._done)))
             shape = store.whole_shapes[whole]
@@ -39,7 +48,9 @@ class Stitcher:
             box = store.box(self._done, shape)
             self._counts[box] += 1
             for name, values in rows.items():
-                within(self._sums[name], box)[:] += within(values[index], (slice(e.stop - e.start) for e in box))
+                place = within(self._sums[name], box)
+                patch = within(values[index], (slice(each.stop - each.start) for each in box))
+                place[:] = patch if name in exact else place + patch
             self._done += 1
             if self._done == store.firsts[whole + 1]:
-                yield index, {name: objects([each / self._counts]) for name, each in self._sums.items()}
+                yield index, {name: each if name in exact else each / self._counts for name, each in self._sums.items()}

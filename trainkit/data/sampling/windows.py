@@ -9,8 +9,10 @@ import numpy as np
 
 from trainkit.config.data_schema import WindowConfig
 from trainkit.data.sampling.order import spanned
+from trainkit.data.sampling.series import Series
 from trainkit.data.stores.columns import GOOD, Rows
 from trainkit.data.stores.parts import PartStore
+from trainkit.data.stores.scaling import Scale
 from trainkit.data.stores.store import Held, Store
 from trainkit.errors import TrainkitError
 
@@ -21,35 +23,41 @@ class WindowStore(Store):
     can_seek = False
 
     def __init__(
-        self, base: PartStore, chosen: np.ndarray | None, breaks: np.ndarray, config: WindowConfig, key: str
+        self, base: PartStore, series: Series, config: WindowConfig, key: str, inputs: Collection[str] | None = None
     ) -> None:
-        """Windows lie within the `chosen` rows, and none reaches across one of the `breaks`."""
+        """With `inputs`, windows hold only those fields, end where they do, and reach each series' newest row."""
         assert config.length
-        self.base, self.encoding, self.skipped = base, base.encoding, base.skipped
-        self._length, self._stride = config.length, min(config.stride, base.samples)
-        self._steps = {name: range(*field.config.steps or [config.length]) for name, field in base.fields.items()}
+        fields = {name: field for name, field in base.fields.items() if inputs is None or name in inputs}
+        self._steps = {name: range(*field.config.steps or [config.length]) for name, field in fields.items()}
+        self._length = max(run.stop for run in self._steps.values()) if inputs else config.length
+        self._series, self._stride = series, min(config.stride, base.samples)
+        self._own_scale = {name: field for name, field in fields.items() if field.config.standardize == "sample"}
+        self.base, self.encoding, self.skipped = base.unscaled(self._own_scale), base.encoding, base.skipped
         self.fields = {}
-        for name, field in base.fields.items():
+        for name, field in fields.items():
             if field.kind != "number":
                 raise TrainkitError(
                     f"data.window: {name} holds text or lists, which cannot be stacked into windows. "
                     f"Leave it out of data.fields, or set data.fields.{name}.category=true."
                 )
             self.fields[name] = replace(field, shape=(len(self._steps[name]), *field.shape))
-        self._firsts, lengths = _series(chosen, base.samples, np.union1d(base.breaks(), breaks))
-        self.starts: np.ndarray = np.cumsum([0, *np.maximum(0, (lengths - self._length) // self._stride + 1)])
+        room = series.lengths - self._length
+        strides = -(-room // self._stride) if inputs else room // self._stride
+        self.starts: np.ndarray = np.cumsum([0, *np.where(room < 0, 0, strides + 1)])
         self.samples, self.chunk_rows = int(self.starts[-1]), max(1, base.chunk_rows // self._stride)
-        if len(short := np.flatnonzero(lengths < self._length)):
-            ((part, _),) = base.runs(self._firsts[short[:1]])
-            cause, example = f"{key}: data.window.length={self._length} is longer than", f"{lengths[short[0]]} rows"
-            example += f" in {part.file}" if part else ""
+        if len(short := np.flatnonzero(room < 0)):
+            ((part, _),) = base.runs(series.rows(series.firsts[short[:1]]))
+            cause = f"{key}: data.window.length={config.length} is longer than"
+            example = f"{series.lengths[short[0]]} rows" + (f" in {part.file}" if part else "")
             if not self.samples:
                 raise TrainkitError(f"{cause} any unbroken run of its rows, such as {example}. Shorten the window.")
             log.warning(f"{cause} {len(short)} of its files or runs of rows, such as {example}. They give no sample.")
 
-    def first_rows(self, samples: np.ndarray) -> np.ndarray:
-        series = self.starts.searchsorted(samples, "right") - 1
-        return self._firsts[series] + (samples - self.starts[series]) * self._stride
+    def _firsts(self, samples: np.ndarray) -> np.ndarray:
+        """The position in the series at which each window starts."""
+        own = self.starts.searchsorted(samples, "right") - 1
+        offsets = np.minimum((samples - self.starts[own]) * self._stride, self._series.lengths[own] - self._length)
+        return self._series.firsts[own] + offsets
 
     @property
     def held_bytes(self) -> int:
@@ -61,35 +69,41 @@ class WindowStore(Store):
         return {name: each for name, each in rows.items() if names is None or name in names or name == GOOD}
 
     def hold(self, samples: np.ndarray, threads: int = 1) -> Held:
-        firsts = self.first_rows(samples)
+        firsts = self._firsts(samples)
         own = np.minimum(np.diff(firsts, append=firsts[-1:] + self._length), self._length)  # rows before the next one's
-        rows, held_at = self.base.read(spanned(firsts, own), None, threads), np.cumsum(own) - own
+        rows, held_at = self._read_rows(spanned(firsts, own), threads), np.cumsum(own) - own
         steps = {
             name: np.arange(run.start, run.stop) for name, run in (self._steps | {GOOD: range(self._length)}).items()
         }
 
         def take(places: np.ndarray) -> Rows:
             windows = {name: values.take(held_at[places, None] + steps[name], axis=0) for name, values in rows.items()}
+            windows |= {name: self._standardized(name, windows[name]) for name in self._own_scale}
             return windows | {GOOD: windows[GOOD].all(1)} if GOOD in windows else windows
 
         return take
+
+    def _read_rows(self, positions: np.ndarray, threads: int) -> Rows:
+        if self._series.order is None:
+            return self.base.read(positions, self.fields, threads)
+        rising, places = np.unique(self._series.rows(positions), return_inverse=True)
+        return {name: values[places] for name, values in self.base.read(rising, self.fields, threads).items()}
+
+    def _standardized(self, name: str, windows: np.ndarray) -> np.ndarray:
+        """Each window by its own statistics: over its steps, for each key or column."""
+        field = self._own_scale[name]
+        blocks = field.blocks()
+        values = windows.reshape(*windows.shape[:2], blocks, windows[:1, :1].size // blocks)
+        return Scale.of(values, (1, 3)).apply(values, field.config.fill).reshape(windows.shape).astype(field.dtype)
 
     def files(self) -> Iterator[str]:
         return self.base.files()
 
     def groups(self, samples: np.ndarray, setting: str) -> np.ndarray:
         """A window counts as its last row."""
-        return self.base.groups(self.first_rows(samples) + self._length - 1, setting)
+        rows, places = np.unique(self._series.rows(self._firsts(samples) + self._length - 1), return_inverse=True)
+        return self.base.groups(rows, setting)[places]
 
     def kept(self, samples: np.ndarray) -> Iterator[dict[str, Any]]:
         """A window keeps its first row's cells."""
-        return self.base.kept(self.first_rows(samples))
-
-
-def _series(chosen: np.ndarray | None, rows: int, breaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first row and the length of each unbroken run."""
-    if chosen is None:
-        bounds = np.union1d(breaks, [0, rows])
-        return bounds[:-1], np.diff(bounds)
-    bounds = np.union1d(chosen.searchsorted(breaks), [0, *(np.flatnonzero(np.diff(chosen) > 1) + 1), len(chosen)])
-    return chosen[bounds[:-1]], np.diff(bounds)
+        return self.base.kept(self._series.rows(self._firsts(samples)))

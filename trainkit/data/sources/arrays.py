@@ -1,6 +1,7 @@
 """Batches from a store, read ahead on other threads and cut without touching single samples."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +14,12 @@ import xxhash
 from trainkit.data.sampling import order
 from trainkit.data.sampling.order import Cursor, Exact, Streams
 from trainkit.data.sampling.stitching import Stitcher
+from trainkit.data.sources.batching import Batcher, Share
 from trainkit.data.sources.padding import padded
 from trainkit.data.sources.prefetch import ahead
 from trainkit.data.sources.source import Batch, MicroBatch, Reading, Source, micro_slices
-from trainkit.data.stores.columns import GOOD, Rows, count_of
+from trainkit.data.stores.columns import GOOD, Rows, count_of, objects
+from trainkit.data.stores.opening import Purpose
 from trainkit.data.stores.store import Held, Store
 
 _SLAB = 4 << 20  # bytes gathered at once, so that threads rarely take turns
@@ -54,8 +57,13 @@ class ArraySource(Source):
         yield from self.store.files()
 
     def resume_conditions(self) -> dict[str, Any]:
-        buffer = self.reading.config.shuffle_buffer if self.is_buffered else "large enough"
-        return super().resume_conditions() | {"data.shuffle_buffer": buffer}
+        config = self.reading.config
+        window = {key: value for key, value in dataclasses.asdict(config.window).items() if value is not False}
+        return super().resume_conditions() | {
+            "data.shuffle_buffer": config.shuffle_buffer if self.is_buffered else "large enough",
+            "data.window": window if config.window.length else None,
+            "data.patch": dataclasses.asdict(config.patch) if config.patch.size else None,
+        }
 
     def groups(self, setting: str) -> np.ndarray:
         return self.store.groups(self.in_store(), setting)
@@ -135,6 +143,10 @@ class ArraySource(Source):
         drawn = None if self.classes is None else order.balanced(self.classes, self.reading.seed, at.epoch)
         plan, reading = self._order(drawn), self.reading
         calls_user = reading.collate or reading.transform
+        may_cut = self.store.encoding.rules.collates_whole_batches and not reading.config.sharded
+        if calls_user and may_cut and not (share := Share(at.rank, at.world, parts)).is_all:
+            yield from self._cut_from_whole_batches(plan, Cursor(at.batch_size, at.epoch, at.start), drawn, share)
+            return
         is_plain = parts == 1 and not (calls_user or self.varies or self.store.skipped.allowed or reading.purpose.kept)
         take_kept = self._kept(plan, at)
         with contextlib.closing(self._slabs(plan, at, drawn)) as slabs:
@@ -150,13 +162,39 @@ class ArraySource(Source):
                         batch = [reading.micro_batch(fields, size, take_kept(size)) for fields, size in pieces]
                     yield batch
 
+    def _cut_from_whole_batches(
+        self, plan: Exact | Streams, at: Cursor, drawn: np.ndarray | None, share: Share
+    ) -> Iterator[Batch]:
+        """Each process gives the user's functions the whole batch, so what they pad or draw is the same in all."""
+        config = dataclasses.replace(self.reading.config, fields={})
+        reading = dataclasses.replace(self.reading, config=config, purpose=Purpose())
+        batcher, take_kept = Batcher(reading, share, collates_parts=False, stack=self._stacked), self._kept(plan, at)
+        with contextlib.closing(self._slabs(plan, at, drawn)) as slabs:
+            for index, (rows, _) in enumerate(_cut(slabs, plan.counts(at)), at.start):
+                samples = _samples(_good(rows), as_tensors=bool(reading.collate))
+                with reading.seeded(at, index):
+                    batch = batcher(samples)
+                if kept := take_kept(len(samples)):
+                    pairs = zip(batch, share.slices(len(samples)), strict=False)
+                    batch = [
+                        part._replace(kept={name: each[own] for name, each in kept.items()}) for part, own in pairs
+                    ]
+                yield batch
+
+    def _stacked(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
+        columns = {name: [sample[name] for sample in samples] for name in samples[0]}
+        are_numbers = {name for name in columns if self.fields[name].kind == "number"}
+        return self._tensors(
+            {name: (np.array if name in are_numbers else objects)(e) for name, e in columns.items()}, {}
+        )
+
     def _collated(self, rows: Rows, parts: int, largest: Rows) -> Iterator[tuple[Any, int]]:
         """The fields of each micro-batch, and its number of rows."""
         count, collate = count_of(rows), self.reading.collate
         whole = self._tensors(rows, largest) if count and not collate else {}
         for own in micro_slices(count, parts):
             if collate:
-                samples = [{name: _item(values[i]) for name, values in rows.items()} for i in range(count)[own]]
+                samples = _samples({name: values[own] for name, values in rows.items()}, as_tensors=True)
                 yield collate(samples), len(samples)
             else:
                 yield {name: values[own] for name, values in whole.items()}, own.stop - own.start
@@ -203,6 +241,11 @@ class ArraySource(Source):
     def _batches_in(self, rows: int, at: Cursor) -> int:
         """How many batches to read at once, where about so many `rows` are wanted."""
         return 1 if self.store.starts is None else max(1, rows // at.batch_size)
+
+
+def _samples(rows: Rows, as_tensors: bool) -> list[dict[str, Any]]:
+    columns = [map(_item, values) if as_tensors else values for values in rows.values()]
+    return [dict(zip(rows, sample, strict=True)) for sample in zip(*columns, strict=True)]
 
 
 def _item(value: Any) -> Any:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ Spans = list[tuple[int, int]]  # the start and stop of runs of consecutive rows
 Box = tuple[slice, ...]  # of the last axes of one row
 GOOD = "\0good"  # an entry of `Rows` that marks which rows to keep
 KEPT = "predict.keep."  # starts the name of a field that holds one of those columns
+NO_INTEGER = np.iinfo(np.int64).min  # stands for a missing one, where the file marks those in another way
 
 
 class BadData(TrainkitError):
@@ -73,11 +74,30 @@ class Column:
     is_floating: bool = False  # its integers were written as floats, or beside empty cells
     stacked: bool = False  # it was made from all of its field's keys
     chunk_rows: int = 1
-    missing: tuple[Any, ...] = ()  # values that the file uses for "none"
-    is_packed: bool = False  # the file has a scale or an offset for it
+    absent: Callable[[np.ndarray], np.ndarray] | None = None  # which values stand for "none", as NaN always does
     read_into: Callable[[Handles, Spans, np.ndarray], object] | None = None  # without a copy
     read_box: Callable[[Handles, int, Box], np.ndarray] | None = None
     read_arrow: Callable[[], Any] | None = None  # all rows of a table's kept column, with the file's own type
+    as_dates: Callable[[np.ndarray, np.ndarray], Any] | None = None  # of kept times, from their values and `absent`
+
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> Column:
+        """The column with a function applied to all values that are read."""
+
+        def through(read: Any) -> Any:
+            return read and (lambda *where: function(read(*where)))
+
+        dtype = function(np.zeros(1, self.dtype)).dtype
+        return replace(self, read=through(self.read), read_box=through(self.read_box), read_into=None, dtype=dtype)
+
+    def ids(self, raw: np.ndarray) -> np.ndarray:
+        """Values as a category takes them: a missing one is the empty id, whatever its file marks it with."""
+        if self.labels or not self.absent or not (absent := self.absent(raw)).any():
+            return raw
+        return (
+            np.where(absent, np.nan, raw)
+            if raw.dtype.kind == "f"
+            else np.where(absent, "", raw.astype(str)).astype(object)
+        )
 
     def take(self, handles: Handles, rows: np.ndarray, spans: Spans, out: np.ndarray | None = None) -> np.ndarray:
         """Rows in rising order, by reading `spans`. Where it saves a copy, `out` is filled and returned."""
@@ -92,6 +112,14 @@ class Column:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
+class Period(NamedTuple):
+    """The times of a part's rows, in seconds."""
+
+    first: float
+    last: float
+    step: float  # the longest between two rows
+
+
 @dataclass(frozen=True, slots=True)
 class Part:
     file: str
@@ -101,6 +129,7 @@ class Part:
     stamps: tuple[Stamp, ...] = ()  # of the files that reading it opens
     seams: Sequence[int] = ()  # further rows at which a block of the shuffled order starts
     gaps: Sequence[int] = ()  # rows before which a line of the file was left out
+    period: Period | None = None
 
 
 @dataclass
@@ -142,7 +171,7 @@ def objects(items: Sequence[Any]) -> np.ndarray:
 
 def is_internal(name: str) -> bool:
     """Whether this field is read only for a setting, such as data.balance, after which it is then named."""
-    return name in ("data.val.by", "data.test.by", "data.balance") or name.startswith(KEPT)
+    return name in ("data.val.by", "data.test.by", "data.window.by", "data.balance") or name.startswith(KEPT)
 
 
 def key_of(field: str) -> str:

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from trainkit.config.data_schema import FieldConfig
 from trainkit.data.encoding import Encoding
 from trainkit.data.stores.columns import BadData, Column, Kind, Part, objects
 from trainkit.data.stores.recycling import Recycler
+from trainkit.data.stores.scaling import Scale
 from trainkit.errors import TrainkitError
 
 log = logging.getLogger(__name__)
@@ -54,6 +56,20 @@ class Field:
     def empty(self, rows: int) -> np.ndarray:
         return self._memory.empty((rows, *self.shape), self.dtype) if self.kind == "number" else np.empty(rows, object)
 
+    def blocks(self, of_one_sample: bool = False) -> int:
+        """Into how many equal blocks a row is cut for `standardize`: one for each key, or each column of a vector."""
+        keys, size = len(self.config.keys(self.name)), math.prod(self.shape)
+        is_vector = len(self.shape) == 1 or (keys > 1 and self.shape[:-1] == (keys,) and not self.config.shape)
+        if self.kind == "number" and not of_one_sample and (is_vector or size % keys):
+            return size
+        return keys if size > keys and not size % keys else 1
+
+    def unscaled(self) -> "Field":
+        """The field as `standardize` sees it: in float64, with NaN in the cells that are to be filled."""
+        fill = None if self.config.fill is None else math.nan
+        config = replace(self.config, standardize=False, dtype="float64", fill=fill)
+        return Field(self.name, config, self.kind, self.is_category, np.dtype(np.float64), self.shape)
+
     def warn_once(self, kind: str, message: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
@@ -83,59 +99,105 @@ class Field:
             arrays = np.empty((len(out), *_stacked_shape(self.config, columns)), self.dtype)
             out[:] = objects(list(arrays))
             return self.numbers(raws, columns, encoding, arrays)
-        ends = np.cumsum([len(row) for row in raws[0]])
-        flat = np.empty(ends[-1], self.dtype)
-        faults = self.numbers([np.concatenate(raws[0]).astype(columns[0].dtype)], columns, encoding, flat)
-        out[:] = objects(np.split(flat, ends[:-1]))
-        faults = {int(np.searchsorted(ends, cell, "right")): fault for cell, fault in faults.items()}
+        faults = self._lists(raws[0], columns, encoding, out)
         for row in (row for row, each in enumerate(out) if self.config.shape and len(each) > self.config.shape[0]):
             faults[row] = f"{self.name} has {len(out[row])} values", f"Raise data.fields.{self.name}.shape"
         return faults
 
-    def numbers(self, raws: list[np.ndarray], columns: Sequence[Column], encoding: Encoding, out: np.ndarray) -> Faults:
-        """Convert columns into `out`. Each is cast by itself, so that integers never pass through another's floats."""
-        if not out.size:
-            return {}
-        faults: Faults = {}
-        result, start = out.reshape(len(out), -1), 0
-        for raw, column in zip(raws, columns, strict=True):
-            if not self.is_category:
-                values = self._filled(raw, column)
-            else:
-                values = raw if column.is_hashed else encoding.coders[self.name].encode(raw, column.labels)
-            values = values.reshape(len(out), -1)
-            here, start = slice(start, start + values.shape[1]), start + values.shape[1]
-            if statistics := encoding.statistics.get(self.name):
-                mean, std = (np.broadcast_to(statistics[part], result.shape[1])[here] for part in ("mean", "std"))
-                values = (values - mean) / std
-            faults = self._cast(values, result[:, here], is_copy=raw is not out or bool(statistics)) | faults
+    def _lists(self, lists: np.ndarray, columns: Sequence[Column], encoding: Encoding, out: np.ndarray) -> Faults:
+        lengths = np.array([len(row) for row in lists])
+        ends, width = lengths.cumsum(), len(encoding.statistics.get(self.name, {}).get("mean", [0]))
+        raw, flat = np.concatenate(lists).astype(columns[0].dtype), np.zeros(ends[-1], self.dtype)
+        out[:] = objects(np.split(flat, ends[:-1]))
+        if self.config.standardize != "sample" and (width == 1 or np.isin(lengths, (0, width)).all()):
+            found = self.numbers([raw.reshape(-1, width)], columns, encoding, flat.reshape(-1, width))
+            return {int(ends.searchsorted(cell * width, "right")): fault for cell, fault in found.items()}
+        faults = {}
+        for row, values in enumerate(np.split(raw, ends[:-1])):
+            if width > 1 and len(values) not in (0, width):
+                reason = f"{self.name} has {len(values)} values, but each of {width} has its own mean from training"
+                faults[row] = reason, "Correct it"
+            elif found := self.numbers([values[None]], columns, encoding, out[row][None]):
+                faults[row] = found[0]
         return faults
 
-    def _filled(self, raw: np.ndarray, column: Column) -> np.ndarray:
-        key, fill = f"data.fields.{self.name}", self.config.fill
-        if column.is_packed:
-            self.warn_once(
-                "packed",
-                f"The field {self.name} has a scale_factor, add_offset or _Unsigned in its file, but is read as it is "
-                f"stored. For the values that they stand for, set {key}.unpack=true.",
-            )
-        if not column.missing and (fill is None or raw.dtype.kind != "f"):
-            return raw
-        marked = np.isin(raw, column.missing)
-        if fill is not None:
-            return np.where(np.isnan(raw) | marked, fill if raw.dtype.kind == "f" else np.asarray(fill), raw)
-        if marked.any():
-            self.warn_once(
-                "missing",
-                f"The field {self.name} holds its file's _FillValue or missing_value, {raw[marked][0]:g}, which is "
-                f"read as it is. To replace it, set {key}.fill.",
-            )
-        return raw
+    def numbers(
+        self,
+        raws: list[np.ndarray],
+        columns: Sequence[Column],
+        encoding: Encoding,
+        out: np.ndarray,
+        scale: Scale | None = None,
+    ) -> Faults:
+        """Convert columns into `out`. `scale` is that of the whole sample, where these are only a part of one."""
+        if not out.size:
+            return {}
+        result, faults, pieces = out.reshape(len(out), -1), Faults(), []
+        for raw, column in zip(raws, columns, strict=True):
+            convert = self._encoded if self.is_category else self._filled
+            values, found = convert(raw, column, encoding)
+            pieces.append(values.reshape(len(out), -1))
+            faults = found | faults
+        is_scaled = not self.is_category and (self.config.standardize == "sample" or self.name in encoding.statistics)
+        if is_scaled:
+            pieces = [self._standardized(np.concatenate(pieces, 1, dtype=np.float64), encoding, scale)]
+        start, is_exact = 0, encoding.rules.refuses and not is_scaled
+        for piece in pieces:  # each is cast by itself, so that integers never pass through another's floats
+            here, start = slice(start, start + piece.shape[1]), start + piece.shape[1]
+            faults = self._cast(piece, result[:, here], is_scaled or values is not out, is_exact) | faults
+        if self.name in encoding.binary and encoding.rules.refuses and not self.is_category:
+            for row, value in _firsts(result, (result < 0) | (result > 1)):
+                reason = f"{self.name} holds {value:g}, but a binary loss takes targets from 0 to 1"
+                faults.setdefault(row, (reason, f"For two other labels, set data.fields.{self.name}.category=true"))
+        return faults
 
-    def _cast(self, values: np.ndarray, out: np.ndarray, is_copy: bool) -> Faults:
+    def _encoded(self, raw: np.ndarray, column: Column, encoding: Encoding) -> tuple[np.ndarray, Faults]:
+        if column.is_hashed:
+            return raw, {}
+        coder, ids, faults = encoding.coders[self.name], column.ids(raw), {}
+        rows = coder.encode(ids, column.labels)
+        if self.name in encoding.binary and encoding.rules.refuses and len(coder) == 3:
+            from trainkit.data.ids.words import distinct
+
+            for row, value in _firsts(ids, rows == coder.padding):
+                label = distinct(np.array([value], ids.dtype), column.labels)[0][0].as_py()
+                known = " and ".join(encoding.vocabularies[self.name].words.to_pylist())
+                faults[row] = f"{self.name} holds {label!r}, but its binary loss has the labels {known}", "Correct it"
+        return rows, faults
+
+    def _filled(self, raw: np.ndarray, column: Column, encoding: Encoding) -> tuple[np.ndarray, Faults]:
+        """Where the mean is needed for filling, or is still to be found, missing cells become NaN for now."""
+        fill = self.config.fill
+        if not column.absent and (fill is None or raw.dtype.kind != "f"):
+            return raw, {}
+        absent = column.absent(raw) if column.absent else np.zeros(raw.shape, bool)
+        if fill is not None:
+            value = math.nan if fill == "mean" or self.config.standardize == "sample" else fill
+            return np.where(np.isnan(raw) | absent, value if raw.dtype.kind == "f" else np.asarray(value), raw), {}
+        if not absent.any():
+            return raw, {}
+        fix = f"Say what to put there, as in data.fields.{self.name}.fill=0"
+        faults = {
+            row: (f"{self.name} has a missing value, stored as {each}", fix) for row, each in _firsts(raw, absent)
+        }
+        return np.where(absent, 0, raw), faults
+
+    def _standardized(self, values: np.ndarray, encoding: Encoding, scale: Scale | None) -> np.ndarray:
+        if self.config.standardize != "sample":
+            scale = Scale.from_json(encoding.statistics[self.name])
+        blocks = scale.blocks if scale else self.blocks(of_one_sample=True)
+        if values.shape[1] % blocks:
+            raise TrainkitError(
+                f"data.fields.{self.name} has {values.shape[1]} numbers in a sample, which do not match the {blocks} "
+                "means that the weights were trained with. Give it the keys and the shape that it had then."
+            )
+        cut = values.reshape(len(values), blocks, -1)
+        return (scale or Scale.of(cut, (2,))).apply(cut, self.config.fill).reshape(values.shape)
+
+    def _cast(self, values: np.ndarray, out: np.ndarray, is_copy: bool, is_exact: bool) -> Faults:
         is_sound, step = True, max(1, _CACHED // max(1, out.shape[1]))
         is_checked = self.dtype.kind in "fc" or not np.can_cast(values.dtype, self.dtype)
-        may_round = self.dtype.kind != "c" and values.dtype != self.dtype and not self.config.standardize
+        may_round = is_exact and self.dtype.kind != "c" and values.dtype != self.dtype
         with np.errstate(all="ignore"):
             for start in range(0, len(out), step):
                 piece, source = out[start : start + step], values[start : start + step]
@@ -144,14 +206,15 @@ class Field:
                 if is_checked:
                     is_sound &= bool((np.isfinite(piece) if self.dtype.kind in "fc" else piece == source).all())
                 if is_checked and may_round and piece.size:
-                    self._look_for_rounding(source, piece)
+                    self._refuse_rounding(source, piece)
         if is_sound:
             return {}
-        wrong = ~np.isfinite(out) if self.dtype.kind in "fc" else out != values
-        return {int(row): self._fault(values[row][wrong[row]][0]) for row in np.flatnonzero(wrong.any(1))}
+        keeps_nan = isinstance(self.config.fill, float) and math.isnan(self.config.fill)
+        wrong = out != values if self.dtype.kind not in "fc" else np.isinf(out) if keeps_nan else ~np.isfinite(out)
+        return {row: self._fault(value) for row, value in _firsts(values, wrong)}
 
-    def _look_for_rounding(self, source: np.ndarray, cast: np.ndarray) -> None:
-        """Warn if whole numbers lost digits. They are usually ids or counts, of which every digit matters."""
+    def _refuse_rounding(self, source: np.ndarray, cast: np.ndarray) -> None:
+        """Whole numbers are usually ids, times or counts, of which every digit matters."""
         floats = cast if cast.dtype.kind == "f" else source
         if floats.dtype.kind != "f" or (floats is cast and self.config.dtype):
             return
@@ -163,18 +226,27 @@ class Field:
                 f"The field {self.name} is stored as {source.dtype}, which cannot hold every integer as large as "
                 f"{np.abs(source).max():.0f}, so it may have been rounded when it was saved. Save it as integers.",
             )
-        elif len(changed := source[cast.astype(source.dtype) != source]) and (source == np.round(source)).all():
-            self.warn_once(
-                "rounded",
-                f"The field {self.name} holds whole numbers, such as {int(changed[0])}, that {self.dtype} rounds. "
-                f"To keep them, set data.fields.{self.name}.dtype=int64; to accept that, set it to {self.dtype}.",
+            return
+        is_whole = (source == np.round(source)) & (np.abs(source) < 2.0**64)  # larger ones are no integer type's
+        are_integers = is_whole.all(0) if source.shape[1] == len(self.config.keys(self.name)) else is_whole.all()
+        if len(changed := source[(cast.astype(source.dtype) != source) & are_integers]):
+            key = f"data.fields.{self.name}"
+            raise TrainkitError(
+                f"{key} holds whole numbers, such as {int(changed[0])}, that {self.dtype} would round. To keep them, "
+                f"set {key}.dtype=int64 or float64. To accept the rounding, set it to {self.dtype}, or standardize."
             )
 
     def _fault(self, value: np.number) -> tuple[str, str]:
         key = f"data.fields.{self.name}"
         if np.isfinite(value):
             return f"{self.name} holds {value}, which does not fit {self.dtype}", f"Set {key}.dtype"
-        return f"{self.name} holds {value}, a non-finite value", f"Correct it, set {key}.fill for NaN"
+        return f"{self.name} holds {value}, a missing or non-finite value", f"Correct it, set {key}.fill for NaN"
+
+
+def _firsts(values: np.ndarray, wrong: np.ndarray) -> Iterator[tuple[int, Any]]:
+    """Each row that has a wrong value, with the first of them."""
+    values, wrong = values.reshape(len(values), -1), wrong.reshape(len(values), -1)
+    return ((int(row), values[row, wrong[row].argmax()]) for row in np.flatnonzero(wrong.any(1)))
 
 
 def describe(name: str, config: FieldConfig, parts: Sequence[Part], floating: bool, varies: bool = False) -> Field:
@@ -222,7 +294,7 @@ def _dtype(config: FieldConfig, stored: list[Column], is_category: bool, floatin
         return np.dtype(config.dtype or "int64")
     if "c" in kinds:
         return np.dtype("complex64")
-    floating |= any(each.is_floating or (each.missing and isinstance(config.fill, float)) for each in stored)
+    floating |= any(each.is_floating or (each.absent and isinstance(config.fill, float)) for each in stored)
     if floating or config.standardize or "f" in kinds:
         return np.dtype("float32")
     return dtypes.pop() if dtypes in ({np.dtype("uint8")}, {np.dtype("bool")}) else np.dtype("int64")

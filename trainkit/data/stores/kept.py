@@ -18,7 +18,13 @@ def cells_of(column: Column, handles: Handles, rows: np.ndarray, spans: Spans) -
         raise TrainkitError("predict.keep: a key has several values for each sample. Name ones with a single.")
     if column.labels:
         return column.labels.with_empty().take(column.labels.places(values))
-    return pa.array(values.astype(values.dtype.newbyteorder("=")))
+    values = values.astype(values.dtype.newbyteorder("="))
+    absent = column.absent(values) if column.absent else np.zeros(len(values), bool)
+    if column.as_dates:
+        return column.as_dates(values, absent | np.isnan(values))
+    if values.dtype.kind == "f":
+        return pa.array(np.where(absent, np.nan, values))
+    return pa.array(values, mask=absent)
 
 
 class KeptRows:

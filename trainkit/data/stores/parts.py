@@ -2,10 +2,12 @@
 
 import abc
 import contextlib
+import copy
+import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +27,7 @@ from trainkit.data.stores.columns import (
     Skipped,
     Spans,
     is_internal,
+    objects,
     or_all,
     places_of,
 )
@@ -46,9 +49,13 @@ _REMEMBERED = 2048  # files whose layout is kept, at about 5 kB each; none of th
 class PartStore(Store):
     """Reads the columns of parts."""
 
+    paths: list[str]  # by the files' numbers
+    group_names: Mapping[str, str] = {}  # by path
+
     def __init__(self, config: DataConfig, encoding: Encoding, skipped: Skipped) -> None:
         self.config, self.encoding, self.skipped = config, encoding, skipped
         self.fields = {}
+        self.columns: Collection[str] = ()  # the fields that the files have, the internal ones too
 
     @abc.abstractmethod
     def runs(self, samples: np.ndarray) -> Iterator[tuple[Part | None, np.ndarray]]:
@@ -83,14 +90,28 @@ class PartStore(Store):
                 with unchanged(part.stamps), contextlib.suppress(OSError):  # `read` will explain
                     raw = column.take(handles, rows, self._spans(rows))
                     flat = np.concatenate(raw).astype(column.dtype) if column.kind == "ragged" else raw.reshape(-1)
-                    yield here, flat, column.labels
+                    yield here, column.ids(flat), column.labels
+
+    def unscaled(self, names: Collection[str]) -> "PartStore":
+        """The same samples, with some fields as `standardize` sees them."""
+        view, statistics = copy.copy(self), self.encoding.statistics
+        view.fields = {name: field.unscaled() if name in names else field for name, field in self.fields.items()}
+        view.encoding = dataclasses.replace(
+            self.encoding, statistics={name: each for name, each in statistics.items() if name not in names}
+        )
+        return view
 
     def groups(self, samples: np.ndarray, setting: str) -> np.ndarray:
-        if setting not in self.config.fields:
-            return self.file_numbers(samples)
+        return self.named_groups(samples, setting)[1] if setting in self.config.fields else self.file_numbers(samples)
+
+    def named_groups(self, samples: np.ndarray, setting: str) -> tuple[Any, np.ndarray]:
+        from trainkit.data.ids import words
         from trainkit.data.sampling.groups import numbered
 
-        return numbered(self.stored(samples, setting), len(samples), setting)
+        if setting in self.config.fields:
+            return numbered(self.stored(samples, setting), len(samples), setting, self.encoding.rules.merges_spellings)
+        names, places = words.distinct(objects([self.group_names[path] for path in self.paths]))
+        return names, places[self.file_numbers(samples)]
 
     def kept(self, samples: np.ndarray) -> Iterator[dict[str, Any]]:
         from trainkit.data.stores.kept import cells_of
@@ -118,9 +139,13 @@ class PartStore(Store):
         """What to call the result of each sample."""
         return list(map(str, samples.tolist()))
 
-    def breaks(self) -> np.ndarray:
-        """The samples that do not follow from the one before."""
+    def file_starts(self) -> np.ndarray:
+        """Each file's first sample."""
         return np.arange(self.samples)
+
+    def gaps(self) -> np.ndarray:
+        """The samples that come after a line or a file that is left out."""
+        return np.empty(0, np.int64)
 
     def _opened(self, samples: np.ndarray) -> Generator[tuple[Part | None, np.ndarray, slice, Handles], None, None]:
         done, current = 0, None
@@ -175,7 +200,8 @@ class PartStore(Store):
         return part.first_row + row
 
     def _describe(self, parts: Sequence[Part]) -> None:
-        names = itertools.filterfalse(is_internal, parts[0].columns)
+        self.columns = list(parts[0].columns)
+        names = itertools.filterfalse(is_internal, self.columns)
         self.fields = {name: field_of(name, parts, self.config, name in self.encoding.floats) for name in names}
 
     def _checked(self, load: Callable[[], Part]) -> Part | None:
@@ -209,6 +235,8 @@ class ConcatStore(PartStore):
         self.can_seek = self.row_bytes >= _LARGE_ROW and self.chunk_rows == 1
         is_new = (after.file != before.file or not after.first_row for before, after in itertools.pairwise(self.parts))
         self._file_of_part = np.cumsum([0, *is_new])
+        self._first_parts = np.flatnonzero(np.diff(self._file_of_part, prepend=-1))[: len(self.parts)]
+        self.paths = [self.parts[index].file for index in self._first_parts]
 
     def file_numbers(self, samples: np.ndarray) -> np.ndarray:
         return self._file_of_part[self._firsts.searchsorted(samples, "right") - 1]
@@ -216,11 +244,14 @@ class ConcatStore(PartStore):
     def files(self) -> Iterator[str]:
         return (stamp.path for part in self.parts for stamp in part.stamps)
 
-    def breaks(self) -> np.ndarray:
-        """Each file's first row, and those after a line that is left out."""
-        gaps = (first + gap for part, first in zip(self.parts, self._firsts, strict=False) for gap in part.gaps)
-        files = self._firsts[np.flatnonzero(np.diff(self._file_of_part, prepend=-1))]
-        return np.union1d(files, np.fromiter(gaps, np.int64))
+    def file_starts(self) -> np.ndarray:
+        return self._firsts[self._first_parts]
+
+    def gaps(self) -> np.ndarray:
+        gaps = [first + gap for part, first in zip(self.parts, self._firsts, strict=False) for gap in part.gaps]
+        numbers = {path: number for number, path in enumerate(self.group_names)}  # of all files that were listed
+        after_lost_files = np.diff([numbers[path] for path in self.paths], prepend=-1) > 1
+        return np.union1d(self.file_starts()[after_lost_files], np.array(gaps, np.int64))
 
     def runs(self, samples: np.ndarray) -> Iterator[tuple[Part | None, np.ndarray]]:
         least = max(1, _RUN // self.row_bytes)
@@ -261,7 +292,7 @@ class FileStore(PartStore):
 
         path = self.paths[sample]
         with unchanged([self._stamps.setdefault(sample, Stamp.of(path))]):
-            part = self._checked(lambda: hdf5.open_part(path, self._configs, self.config))
+            part = self._checked(lambda: hdf5.open_part(path, self._configs, self.config, self.encoding))
         self._configs = or_all(self._configs, part.columns.keys) if part else self._configs
         return part
 

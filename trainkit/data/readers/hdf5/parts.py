@@ -12,17 +12,34 @@ import numpy as np
 
 from trainkit.config.data_schema import DataConfig, FieldConfig
 from trainkit.config.kinds import Key
-from trainkit.data.files import Stamp, unchanged
-from trainkit.data.readers.hdf5 import conventions, direct
+from trainkit.data.encoding import Encoding
+from trainkit.data.files import Stamp, first_bytes, unchanged
+from trainkit.data.readers import foreign
+from trainkit.data.readers.hdf5 import agreement, anndata, direct, netcdf, times
+from trainkit.data.readers.hdf5.attributes import decoded
 from trainkit.data.readers.hdf5.checks import check_filters, keys_present, refuse_pandas, virtual_sources
-from trainkit.data.readers.hdf5.conventions import decoded
-from trainkit.data.stores.columns import BadData, Box, Column, Handles, Kind, Part, is_internal, key_of, objects, or_all
+from trainkit.data.stores.columns import (
+    KEPT,
+    BadData,
+    Box,
+    Column,
+    Handles,
+    Kind,
+    Part,
+    Period,
+    is_internal,
+    key_of,
+    objects,
+    or_all,
+)
 from trainkit.errors import TrainkitError, listing, one_line, size, suggest
 
 LARGEST_SAMPLE = 4 << 30  # bytes
+_MOST_AXES = 32  # HDF5's own limit
 # What `convert` adds to a file.
 SOURCE_KEYS = "trainkit_keys"  # an attribute: the columns that each field was made of
 RENAMED = "trainkit_renamed"  # an attribute: the dataset of each field whose own name HDF5 cannot hold
+FACTS = "trainkit_facts"  # an attribute: the units and coordinates of those columns
 VOCABULARIES = "trainkit_vocabularies"  # a group
 
 
@@ -40,15 +57,16 @@ def open_file(path: str, locking: bool) -> h5py.File:
                 f"{path} is locked by a writer, or its file system has no locks ({one_line(error)}). "
                 "Close the writer, or set data.locking=false."
             ) from None
+        foreign.refuse_file(path, first_bytes(path))
         state = "is truncated" if "truncated" in str(error) else "cannot be read as HDF5"
         raise BadData(path, f"the file {state} ({one_line(error)})", "Replace it") from None
 
 
-def open_part(path: str, fields: Mapping[str, FieldConfig], data: DataConfig) -> Part:
+def open_part(path: str, fields: Mapping[str, FieldConfig], data: DataConfig, encoding: Encoding) -> Part:
     stamp = Stamp.of(path)
     with open_file(path, data.locking) as file, unchanged([stamp]):
         try:
-            opened = _Opened(file, path, data)
+            opened = _Opened(file, path, data, encoding)
             found = {name: opened.columns(name, each) for name, each in or_all(fields, opened.default_fields).items()}
         except (OSError, KeyError, RuntimeError) as error:
             raise BadData(path, f"the file is damaged ({one_line(error)})", "Replace it") from None
@@ -60,12 +78,14 @@ def open_part(path: str, fields: Mapping[str, FieldConfig], data: DataConfig) ->
         )
     columns = {name: [column for *_, column in group] for name, group in found.items()}
     stamps = stamp, *map(Stamp.of, sorted(opened.other_files - {path}))
-    return Part(path, next(iter(lengths.values()), 1), columns, stamps=stamps)
+    return Part(path, next(iter(lengths.values()), 1), columns, stamps=stamps, period=opened.period)
 
 
 class _Opened:
-    def __init__(self, file: h5py.File, path: str, data: DataConfig) -> None:
-        self._file, self._path, self._data = file, path, data
+    def __init__(self, file: h5py.File, path: str, data: DataConfig, encoding: Encoding) -> None:
+        self._file, self._path, self._data, self._encoding = file, path, data, encoding
+        self._is_netcdf = netcdf.is_netcdf(file)
+        self.period: Period | None = None
         self._whole = data.layout == "files"  # otherwise the first axis counts samples
         self._converted: dict[str, list[Key]] = json.loads(file.attrs[SOURCE_KEYS]) if SOURCE_KEYS in file.attrs else {}
         self._renamed: dict[str, str] = json.loads(file.attrs[RENAMED]) if RENAMED in file.attrs else {}
@@ -76,6 +96,8 @@ class _Opened:
             refuse_pandas(self._file, self._path)
             keys = listing(keys_present(self._file))
             raise TrainkitError(f"{self._path}: name what to read in data.fields. The keys are: {keys}.")
+        if self._is_netcdf and self._encoding.rules.decodes:
+            names = [name for name in names if not netcdf.is_bare_dimension(self._file[name])]
         fields = {dataset: name for name, dataset in self._renamed.items()}
         return [fields.get(name, name) for name in names]
 
@@ -84,23 +106,93 @@ class _Opened:
         keys = config.keys(name)
         for stored in self._converted if is_internal(name) else [name]:
             if self._converted.get(stored) == keys:
-                rows, column = self._column(name, stored, replace(config, unpack=False))
-                return [(stored, rows, replace(column, stacked=True))]
-        return [(str(key), *self._column(name, str(key), config)) for key in keys]
+                return [(stored, *self._converted_column(name, stored, config))]
+        slots = [name] if len(keys) == 1 else [f"{name}[{index}]" for index in range(len(keys))]
+        return [(str(key), *self._column(name, str(key), config, slot)) for key, slot in zip(keys, slots, strict=True)]
 
-    def _column(self, field: str, key: str, config: FieldConfig) -> tuple[int | None, Column]:
-        file, key = self._file, self._renamed.get(key, key)
-        node, members = _walk(file, self._path, field, key)
+    def _converted_column(self, field: str, stored: str, config: FieldConfig) -> tuple[int | None, Column]:
+        for slot, facts in json.loads(self._file.attrs.get(FACTS, "{}")).items():
+            if field in (slot, slot.rpartition("[")[0]) and self._encoding.rules.refuses:
+                agreement.require_same(facts, slot, field, config, f"{stored} in {self._path}", self._encoding)
+        rows, column = self._column(field, stored, replace(config, unpack=False), field)
+        return rows, replace(column, stacked=True)
+
+    def _column(self, field: str, key: str, config: FieldConfig, slot: str) -> tuple[int | None, Column]:
+        """`slot` is the column's name among the encoding's facts."""
+        key = self._renamed.get(key, key)
+        node, members = _walk(self._file, self._path, field, key)
         if not isinstance(node, h5py.HLObject):
             return _constant(node, self._whole)
         attributes = node.attrs if h5py.h5a.get_num_attrs(node.id) else {}  # each look-up costs, in each file
-        words = file.get(f"{VOCABULARIES}/{key}") if self._converted else None
-        labels = conventions.labels(file, node, attributes, words) if config.is_category or words is not None else None
-        if isinstance(node, h5py.Group) and conventions.is_csr(node) and not self._whole:
-            return conventions.csr_column(node, functools.partial(_dataset, self._home(node), self._data.locking))
-        rows, column = self._dataset(self._codes(node, key) if isinstance(node, h5py.Group) else node, members, key)
-        column = replace(column, labels=labels, is_category=words is not None)
-        return rows, conventions.with_packing(column, attributes, config.unpack) if column.kind == "number" else column
+        decodes = self._encoding.rules.decodes or field.startswith(KEPT)
+        rows, column = self._stored(node, members, attributes, key, config, decodes)
+        units, is_plain = times.units_of(attributes) if attributes else "", isinstance(node, h5py.Dataset)
+        if column.kind != "text" and is_plain and not column.labels:
+            if config.unpack or (decodes and config.unpack is None):
+                column = self._unpacked(column, attributes, config)
+                if decodes and (clock := times.clock_of(units)) and column.kind == "number":
+                    column, units = self._on_one_clock(column, clock, units, slot)
+            elif column.kind == "number":
+                column = netcdf.as_stored(column, attributes, config.fill is not None)
+        if self._encoding.rules.refuses and not is_internal(field):
+            facts = {agreement.UNITS: units} if units else {}
+            if not column.labels and column.kind != "text":
+                facts |= agreement.layout_of(node, not self._whole, self._free_axes(field, config))
+            agreement.require_same(facts, slot, field, config, f"{key} in {self._path}", self._encoding)
+        if is_plain and attributes and not self._whole and not self.period:
+            self.period = times.period_of(node)
+        return rows, column
+
+    def _stored(
+        self, node: h5py.HLObject, members: list[str], attributes: Any, key: str, config: FieldConfig, decodes: bool
+    ) -> tuple[int | None, Column]:
+        is_group = isinstance(node, h5py.Group)
+        if is_group and anndata.is_csr(node) and not self._whole:
+            return anndata.csr_column(node, functools.partial(_dataset, self._home(node), self._data.locking))
+        if is_group and anndata.is_nullable(node):
+            (rows, values), (_, mask) = (self._dataset(node[name], [], key) for name in ("values", "mask"))
+            return rows, anndata.with_mask(values, mask)
+        if decodes and self._is_netcdf and netcdf.is_bare_dimension(node):
+            raise TrainkitError(f"{self._path}: {key} is a dimension without values. Name a variable instead.")
+        rows, column = self._dataset(self._codes(node, key) if is_group else node, members, key)
+        words = self._file.get(f"{VOCABULARIES}/{key}") if self._converted else None
+        if config.is_category or words is not None:
+            column = replace(column, labels=anndata.labels(node, attributes, words), is_category=words is not None)
+        elif decodes and (categories := anndata.categories(node, attributes)) is not None:
+            column = anndata.with_categories(column, categories[()])
+        if decodes and self._is_netcdf and not is_group and node.dtype == "S1" and column.shape:
+            read = functools.partial(
+                _read_letters, functools.partial(_dataset, self._home(node), self._data.locking, node.name), self._whole
+            )
+            column = Column(read, column.dtype, column.shape[:-1], "text")
+        return rows, column
+
+    def _unpacked(self, column: Column, attributes: Any, config: FieldConfig) -> Column:
+        if column.kind != "number" or not (attributes or self._is_netcdf or config.unpack):
+            return column
+        attributes = netcdf.as_meant(attributes, column.dtype) if self._encoding.rules.decodes else attributes
+        return netcdf.unpacked(column, attributes, self._is_netcdf or bool(config.unpack), bool(config.unpack))
+
+    def _on_one_clock(self, column: Column, clock: times.Clock, units: str, slot: str) -> tuple[Column, str]:
+        """Times as the first training file counts them, and those units. Kept ones become dates instead."""
+        column = times.with_missing_times(column)
+        if slot.startswith(KEPT) and clock.calendar:
+            return replace(column, as_dates=clock.dates), units
+        wanted = self._encoding.facts.setdefault(slot, {}).get(agreement.UNITS)
+        if wanted is None:
+            self._encoding.facts[slot][agreement.UNITS] = wanted = units
+            self._encoding.witnesses[slot, agreement.UNITS] = self._path
+        other = times.clock_of(wanted)
+        if not other or other.calendar != clock.calendar:
+            return column, units
+        return column if other == clock else clock.converted(column, other), wanted
+
+    def _free_axes(self, field: str, config: FieldConfig) -> int:
+        """How many of a sample's last axes may have another extent in each file."""
+        patch = self._data.patch
+        if patch.size and (field in patch.fields or not patch.fields):
+            return len(patch.size)
+        return _MOST_AXES if config.pad else 0
 
     def _codes(self, group: h5py.Group, key: str) -> h5py.Dataset:
         if "codes" in group and "categories" in group:
@@ -220,6 +312,12 @@ def _dataset(path: str, locking: bool, name: str, handles: Handles) -> h5py.Data
 
 def _read_box(opened: Any, single: bool, handles: Handles, row: int, box: Box) -> np.ndarray:
     return opened(handles)[(*[row] * (not single), ..., *box)]
+
+
+def _read_letters(opened: Any, single: bool, handles: Handles, start: int, stop: int) -> np.ndarray:
+    """netCDF stores text as a last axis of single bytes."""
+    letters = opened(handles)[()][None] if single else opened(handles)[start:stop]
+    return decoded(letters.view(f"S{letters.shape[-1]}")[..., 0])
 
 
 def _read(opened: Any, members: tuple[str, ...], single: bool, handles: Handles, start: int, stop: int) -> np.ndarray:

@@ -12,9 +12,9 @@ import pyarrow as pa
 from trainkit import limits
 from trainkit.config.data_schema import CsvConfig, FieldConfig
 from trainkit.config.kinds import Key
-from trainkit.data.encoding import READER_VERSION
 from trainkit.data.readers.tabular.cells import DecimalMark
 from trainkit.data.stores.columns import Skipped, key_of, or_all
+from trainkit.data.versions import Rules
 from trainkit.errors import TrainkitError, suggest
 
 TOO_WIDE = "Store so wide a table as one array in HDF5, or as a column of lists in Parquet."
@@ -30,7 +30,13 @@ class Request:
     warn: Callable[[str], None]
     every_row: bool = False  # a row of empty cells is a sample too, since results are matched to rows by order
     optional: tuple[str, ...] = ()  # fields that are left out if the file lacks them
-    version: int = READER_VERSION
+    rules: Rules = Rules()  # noqa: RUF009 - it is frozen
+
+    def refuse(self, message: str) -> None:
+        """Raise, or only warn for weights that were trained on such a file."""
+        if self.rules.refuses:
+            raise TrainkitError(message)
+        self.warn(message)
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,13 @@ def looks_numeric(text: Any) -> bool:
     return 2 * (pc.sum(numeric).as_py() or 0) >= len(filled)
 
 
+def readable_numbers(text: Any) -> np.ndarray:
+    """A rough reading, with whichever decimal mark fits more cells, and NaN for the others."""
+    readings = [_with_care(_plain(pc.utf8_trim_whitespace(text), mark), integers=False) for mark in ".,"]
+    best = min(readings, key=lambda each: each.junk.sum())
+    return np.where(best.junk | best.empty, np.nan, best.values)
+
+
 def numbers(text: Any, decimal: DecimalMark | None, where: str, integers: bool) -> Numbers:
     """Parse text as numbers. With `integers`, one that is not whole counts as a bad cell."""
     is_blank, no_junk = pc.equal(pc.binary_length(text), 0), np.zeros(len(text), bool)

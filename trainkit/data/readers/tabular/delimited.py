@@ -16,6 +16,7 @@ from trainkit.data.readers.tabular.cells import DecimalMark
 from trainkit.data.readers.tabular.dialect import sniff
 from trainkit.data.readers.tabular.records import Records, whole_records
 from trainkit.data.readers.tabular.text import TextFile
+from trainkit.data.readers.tabular.totals import rows_of_totals
 from trainkit.data.stores.columns import BadData, is_internal
 from trainkit.errors import listing
 
@@ -33,8 +34,11 @@ class Delimited:
         numeric = {index for name, group in self._wanted.items() if name not in categories for index in group}
         self._decimal = DecimalMark(request.csv.decimal, dialect.separator, dialect.head, numeric)
         self._empty: list[int] = []
-        for doubt in dialect.doubts:
-            request.warn(doubt)
+        self._numeric = sorted(numeric.intersection(self._used))
+        if dialect.title:
+            request.warn(dialect.title)
+        if dialect.doubt:
+            request.refuse(dialect.doubt)
 
     def blocks(self, texts: Iterator[str]) -> Iterator[Block]:
         batches = whole_records(self._path, texts, self._dialect, self._request.csv.quote, self._request.warn)
@@ -62,7 +66,10 @@ class Delimited:
             return None
         table, lines = table if kept.all() else table.filter(kept), lines[kept]
         columns = {index: each.combine_chunks() for index, each in zip(self._used, table.columns, strict=True)}
-        self._look_for_totals(columns[0][-1].as_py(), lines[-1])
+        if self._request.rules.refuses and (totals := self._totals(records, columns, lines, is_last)):
+            dropped += lines[totals].tolist()
+            samples = np.delete(np.arange(len(lines)), totals)
+            columns, lines = {index: each.take(samples) for index, each in columns.items()}, lines[samples]
         cells = self._header.cells(self._wanted, len(lines), columns)
         return Block(cells, lines, self._text.position, "line", self._decimal, records.seams, dropped + left_out)
 
@@ -127,8 +134,13 @@ class Delimited:
             self._request.warn(f"{self._path}, line {listing(found, 8)} repeats the header, and is not read.")
         return found
 
-    def _look_for_totals(self, cell: str, line: int) -> None:
-        if re.fullmatch(r"(grand )?totals?:?|sum", cell.strip(), re.IGNORECASE):
-            self._request.warn(
-                f"{self._path}, line {line} looks like a row of totals, but is read as a sample. If so, delete it."
-            )
+    def _totals(self, records: Records, columns: dict[int, Any], lines: np.ndarray, is_last: bool) -> list[int]:
+        last_cells = None
+        if is_last:
+            line = records.text.rsplit("\n", records.stop - lines[-1] + 1)[lines[-1] - records.stop - 1]
+            last_cells = [cell.strip(f" {self._request.csv.quote or ''}") for cell in line.split(self._dialect.mark)]
+        found = rows_of_totals(columns[0], [columns[index] for index in self._numeric], last_cells)
+        for row in found:
+            reason = "this is a row of totals, and no sample"
+            self._request.skipped.add(BadData(self._path, reason, "Delete it", int(lines[row]), "line"))
+        return found

@@ -34,7 +34,8 @@ class Dialect:
     names: list[str]  # of the columns; their positions, if there is no header
     has_header: bool
     head: list[list[str]]  # the first rows of data
-    doubts: list[str]  # to warn of
+    title: str | None  # what to say of the lines that are passed over
+    doubt: str | None  # why the first row may not be what it is taken for
 
     @property
     def mark(self) -> str:
@@ -91,8 +92,8 @@ def sniff(path: str, start: str, keys: Sequence[Key], config: CsvConfig) -> Dial
     skip = rows[first].stop if has_header else rows[first].start
     if not has_header and not first:  # rows of empty cells may come first
         skip = int(bool(declared))
-    doubts = _doubts(path, rows, first, has_header, config.header is None and not wanted)
-    return Dialect(separator, skip, names, has_header, [row.cells for row in body], doubts)
+    doubt = _doubt(path, rows[first : first + 10], has_header) if config.header is None and not wanted else None
+    return Dialect(separator, skip, names, has_header, [row.cells for row in body], _title(path, rows, first), doubt)
 
 
 def _limit_columns(path: str, lines: list[str], separators: list[str], quote: str | None) -> None:
@@ -134,24 +135,22 @@ def _is_title(cells: list[str], width: int, has_header: bool) -> bool:
     return width > 1 and not any(cells[1:]) and (has_header or " " in cells[0])
 
 
-def _doubts(path: str, rows: list[_Row], first: int, has_header: bool, is_guess: bool) -> list[str]:
-    doubts, top = [], rows[first]
-    if first:
-        lines = listing((line + 1 for row in rows[:first] for line in range(row.start, row.stop)), 8)
-        doubts.append(
-            f"{path}, line {lines}: taken for a title ({rows[0].cells[0][:40]!r}) and not read. The table starts on "
-            f"line {top.start + 1}."
-        )
-    is_number = [[bool(_NUMBER.fullmatch(cell)) for cell in row.cells] for row in rows[first : first + 10]]
+def _title(path: str, rows: list[_Row], first: int) -> str | None:
+    if not first:
+        return None
+    lines = listing((line + 1 for row in rows[:first] for line in range(row.start, row.stop)), 8)
+    return (
+        f"{path}, line {lines}: taken for a title ({rows[0].cells[0][:40]!r}) and not read. The table starts on "
+        f"line {rows[first].start + 1}."
+    )
+
+
+def _doubt(path: str, rows: list[_Row], has_header: bool) -> str | None:
+    is_number = [[bool(_NUMBER.fullmatch(cell)) for cell in row.cells] for row in rows]
     has_numbers = any(below and all(below) for _, *below in itertools.zip_longest(*is_number))
-    if is_guess and has_header and all(is_number[0]):
-        doubts.append(
-            f"{path}, line {top.start + 1} holds only numbers, but is taken for the header. If it is a sample, set "
-            "data.csv.header=false."
-        )
-    if is_guess and not has_header and has_numbers and not any(is_number[0]) and all(top.cells):
-        doubts.append(
-            f"{path}, line {top.start + 1} looks like a header, but is read as a sample, since the keys are "
-            "positions. If it is one, set data.csv.header=true."
-        )
-    return doubts
+    where, fix = f"{path}, line {rows[0].start + 1}", "Set data.csv.header=true if it is the header, or false if not."
+    if has_header and all(is_number[0]):
+        return f"{where} holds only numbers, so it may be a sample and not the header. {fix}"
+    if not has_header and has_numbers and not any(is_number[0]) and all(rows[0].cells):
+        return f"{where} looks like a header, although the keys are positions. {fix}"
+    return None

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainkit.data.files import File, Stamp, suffix, unchanged
+from trainkit.data.files import File, Stamp, first_bytes, suffix, unchanged
+from trainkit.data.readers import foreign
 from trainkit.data.readers.tabular.blocks import Block, Header, Request
 from trainkit.data.readers.tabular.delimited import Delimited
 from trainkit.data.readers.tabular.text import TextFile, plain_newlines
@@ -28,9 +29,10 @@ def blocks(file: File, request: Request) -> Generator[Block, None, None]:
 
 
 def _by_format(file: File, request: Request) -> Iterator[Block]:
-    with open(file.path, "rb") as raw:
-        if raw.read(4) == b"PAR1":
-            return _parquet(file, request)
+    signature = first_bytes(file.path)
+    if signature.startswith(b"PAR1"):
+        return _parquet(file, request)
+    foreign.refuse_file(file.path, signature)
     text = TextFile(file.path, request.csv.encoding)
     rest = text.blocks()
     start = next(rest, "")

@@ -62,7 +62,7 @@ def _folder(cache: str | bool) -> Path | None:
 def _cached(files: Sequence[File], request: Request, folder: Path) -> tuple[Parsed, Index]:
     """Open or make a cache entry. It is named by paths and settings, so a changed file replaces its old entry."""
     fields = {name: _as_parsed(each) for name, each in request.fields.items()}
-    settings = fields, request.csv, request.skipped.allowed, request.every_row, request.optional, request.version
+    settings = fields, request.csv, request.skipped.allowed, request.every_row, request.optional, request.rules
     name = _digest(files, [os.path.realpath(file.path) for file in files], settings)
     path, source = folder / f"{name}.parsed", _digest(_version(), *map(_state, files))
     folder.mkdir(parents=True, exist_ok=True)
@@ -90,7 +90,7 @@ def _as_parsed(config: FieldConfig) -> FieldConfig:
     """A field's settings, without those that apply after parsing, so that a sweep over them shares one entry."""
     category = config.category or config.is_category
     return dataclasses.replace(
-        config, category=category, min_count=None, max_size=None, vocabulary=None, shape=None, steps=None
+        config, category=category, min_count=None, max_size=None, vocabulary=None, shape=None, steps=None, positive=None
     )
 
 

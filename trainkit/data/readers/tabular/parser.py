@@ -23,6 +23,8 @@ from trainkit.data.stores.columns import KEPT, Skipped, key_of
 
 _WAITING = 256 << 20  # bytes of ids, over all fields, that may wait to be numbered
 _ANNOUNCED = 32 << 20  # bytes; a smaller table is parsed before anyone wonders
+_ITEM = r"""('[^']*'|"[^"]*"|[-+.0-9e]+)"""
+_LIST = rf"""^\[\s*('[^']*'|"[^"]*"|{_ITEM}([,\s]+{_ITEM})+)\s*\]$"""
 
 
 class Parser:
@@ -123,27 +125,23 @@ class Parser:
         ranks[order] = np.arange(len(order))
         for start, count in self._codes[name]:
             self._out.write(start, ranks.take(self._out.read(start, np.int32, count)))
-        self._warnings += _mangled_ids(dictionary.words, f"{key_of(name)}: {path}")
+        for fault in _mangled_ids(dictionary.words, f"{key_of(name)}: {path}"):
+            self._request.refuse(fault)
         return len(order), self._out.append_arrow(dictionary.words.take(order))
 
 
 def _mangled_ids(ids: words.Words, where: str) -> list[str]:
     found, pointed = [], ids.filter(pc.match_substring(ids, "."))
-    if len(rounded := pointed.filter(pc.match_substring_regex(pointed, r"^[0-9]\.[0-9]+[eE]\+[0-9]+$"))):
+    if len(rounded := pointed.filter(pc.match_substring_regex(pointed, r"^[0-9]\.[0-9]+[eE]\+0?[1-9][0-9]$"))):
         found.append(
             f"{where} has ids such as {rounded[0].as_py()}, which were saved as floats and may have lost digits. "
             "Save that column as text or as integers."
         )
-    floats = pointed.filter(pc.not_equal(words.as_integers(pointed), pointed))
-    if len(floats) and len(both := floats.filter(pc.is_in(words.as_integers(floats), ids))):
-        found.append(
-            f"{where} has ids both with and without a point, such as {both[0].as_py()}, which training gives a row "
-            "each. pandas writes integers as floats once a column has a gap; give it the type Int64 before saving."
-        )
     bracketed = ids.filter(pc.starts_with(ids, "["))
-    if len(lists := bracketed.filter(pc.match_substring_regex(bracketed, r"""(?s)^\[.*[\s,'"].*\]$"""))):
+    lists = bracketed.filter(pc.match_substring_regex(bracketed, _LIST))
+    if len(lists) and 2 * len(bracketed) >= len(ids):
         found.append(
-            f"{where} has cells such as {lists[0].as_py()[:80]}, and each is read as one id. If they are lists, save "
+            f"{where} has cells such as {lists[0].as_py()[:80]}, which are lists, and would each be one id. Save "
             "the table as Parquet or JSON Lines, which can hold those."
         )
     return found

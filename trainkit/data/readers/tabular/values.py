@@ -9,13 +9,12 @@ import pyarrow.compute as pc
 
 from trainkit.config.data_schema import FieldConfig
 from trainkit.data.ids import words
-from trainkit.data.readers.tabular import cells
+from trainkit.data.readers.tabular import arrow_types, cells
 from trainkit.data.readers.tabular.blocks import Block, Request
 from trainkit.data.readers.tabular.cells import Numbers
-from trainkit.data.stores.columns import BadData
+from trainkit.data.stores.columns import BadData, key_of
 from trainkit.errors import TrainkitError
 
-_LISTS = pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list
 _NUMBERS = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
 
 
@@ -28,7 +27,7 @@ class Values:
 
 class FieldReader:
     def __init__(self, name: str, config: FieldConfig, request: Request) -> None:
-        self.name, self.config, self._skipped, self._version = name, config, request.skipped, request.version
+        self.name, self.config, self._skipped, self._rules = name, config, request.skipped, request.rules
         self._integers = config.dtype is not None and "int" in config.dtype
         self._is_text: bool | None = None  # the first block decides, unless the settings do
         if config.dtype or config.standardize or config.fill is not None or isinstance(config.key, list):
@@ -37,9 +36,10 @@ class FieldReader:
     def read(self, path: str, block: Block, good: np.ndarray) -> Values:
         """Turn a field's cells into values. Rows with a bad cell are cleared in `good`."""
         names = [name for name, _ in block.cells[self.name]]
-        arrays, lengths = self._flattened(path, [array for _, array in block.cells[self.name]])
+        arrays, lengths = self._flattened(path, block.cells[self.name])
         if self.config.is_category:
-            return Values(self._text(arrays, block, words.as_words), lengths)
+            ids = self._text(arrays, block, words.as_words)
+            return Values(words.as_integers(ids) if self._rules.merges_spellings else ids, lengths)
         if not self._is_text and any(test(kind) for kind in {each.type for each in arrays} for test in _NUMBERS):
             found = _concatenated([self._of_any_type(each) for each in arrays])
         else:
@@ -50,6 +50,8 @@ class FieldReader:
                 return Values(text)
             found = self._of_text(text, block, path, names)
         fill = self.config.fill
+        if fill is not None and self.config.standardize:  # it fills these cells itself, and leaves them out
+            fill = np.nan
         faults = found.junk | np.isinf(found.values) | (found.empty if fill is None else False)
         for cell in np.flatnonzero(faults):
             column, place = divmod(int(cell), len(arrays[0]))
@@ -65,23 +67,34 @@ class FieldReader:
         text = arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
         if not block.decimal:  # only a CSV has spaces around its cells
             return text
-        if self._version == 1:
+        if not self._rules.keeps_line_ends:
             text = pc.replace_substring(pc.replace_substring(text, "\r\n", "\n"), "\r", "\n")
         return pc.utf8_trim_whitespace(text)
 
-    def _flattened(self, path: str, arrays: list[Any]) -> tuple[list[Any], np.ndarray | None]:
-        lengths = None
-        if any(test(kind) for kind in {each.type for each in arrays} for test in _LISTS):
-            if len(arrays) > 1:
-                raise TrainkitError(
-                    f"data.fields.{self.name}: only columns of numbers stack, and {path} has lists. "
-                    "Make separate fields."
-                )
-            lengths, arrays = pc.list_value_length(arrays[0]).fill_null(0).to_numpy(), [arrays[0].flatten()]
-        arrays = [each.dictionary_decode() if isinstance(each, pa.DictionaryArray) else each for each in arrays]
-        if any(map(pa.types.is_nested, {each.type for each in arrays})):
-            raise TrainkitError(f"data.fields.{self.name}: its column in {path} is nested. Make it one list a row.")
+    def _flattened(self, path: str, columns: list[tuple[str, Any]]) -> tuple[list[Any], np.ndarray | None]:
+        """Each column as flat numbers or text, and the length of each row's list if it holds lists."""
+        arrays, lengths = [], None
+        for column, array in columns:
+            if array.type != words.TEXT:
+                where = f"{key_of(self.name)}: the column {column} of {path}"
+                array = arrow_types.unwrapped(array, where)
+                if arrow_types.is_list(array.type):
+                    array, lengths = self._items(array, path, len(columns))
+                    array = arrow_types.unwrapped(array, where)
+                arrow_types.require_flat(array, where)
+                if self._rules.decodes:
+                    is_category = self.config.is_category
+                    array = arrow_types.in_one_unit(array, self._is_text is False and not is_category, is_category)
+            arrays.append(array)
         return arrays, lengths
+
+    def _items(self, lists: Any, path: str, columns: int) -> tuple[Any, np.ndarray]:
+        if columns > 1:
+            raise TrainkitError(
+                f"data.fields.{self.name}: only columns of numbers stack, and {path} has lists. Make separate fields."
+            )
+        lists = arrow_types.with_null_vectors_filled(lists) if self._rules.decodes else lists
+        return lists.flatten(), pc.list_value_length(lists).fill_null(0).to_numpy()
 
     def _of_any_type(self, array: Any) -> Numbers:
         if not any(test(array.type) for test in _NUMBERS):
