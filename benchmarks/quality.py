@@ -39,6 +39,13 @@ def svd(data: Path) -> None:
         report(f"quality/distilgpt2 perplexity, {name}", quietly("recipe=svd_lm", *words)["metrics"]["val/perplexity"])
 
 
+def defaults(_: Path) -> None:
+    report("quality/recsys AUC", quietly("recipe=recsys")["best"]["value"], ">= 0.78")
+    report("quality/recsys AUC, untrained tables", quietly("recipe=recsys", "tables.lr=0")["best"]["value"], "< 0.75")
+    for recipe, bound in {"weighted_mse": 0.05, "volumes": 0.02, "volumes_classes": 0.4}.items():
+        report(f"quality/{recipe} loss", quietly(f"recipe={recipe}")["metrics"]["val/loss"], f"< {bound}")
+
+
 def turbine(data: Path) -> None:
     words = (
         "data.fields.x.key=[AT,AP,AH,AFDP,GTEP,TIT,TAT,TEY,CDP]",
@@ -170,7 +177,7 @@ def plans(data: Path) -> None:
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
-    parts = turbine, forecast, days, retrieval, vessels, segmentation, documents, svd, lora, plans, gpt2
+    parts = defaults, turbine, forecast, days, retrieval, vessels, segmentation, documents, svd, lora, plans, gpt2
     for name in sys.argv[2:] or [each.__name__ for each in parts]:
         with scratch():
             globals()[name](folder)

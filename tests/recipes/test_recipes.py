@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from models import seeded
-from support import DDP, close, logged, plan_of, shared, weights
+from support import DDP, close, logged, plan_of, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import trainkit
@@ -18,8 +18,9 @@ pytestmark = pytest.mark.slow
 
 
 def test_recsys_learns_through_its_tables():
-    assert trainkit.run("recipe=recsys")["best"]["value"] >= 0.78
-    assert trainkit.run("recipe=recsys", "tables.lr=0")["best"]["value"] < 0.75
+    """benchmarks/quality.py trains the recipes to their end."""
+    words = "recipe=recsys", "trainer.epochs=1"
+    assert trainkit.run(*words)["best"]["value"] > trainkit.run(*words, "tables.lr=0")["best"]["value"] + 0.02
 
 
 def test_recsys_stopped_on_one_placement_resumes_on_another():
@@ -51,27 +52,15 @@ def test_the_large_variant_at_a_small_size():
     assert run["best"]["value"] > 0.75 and plan_of(run)["modules"]["tower"]["device"] == "sim:0"
 
 
-def test_weighted_mse_beats_a_linear_fit_on_the_gas_turbine(cards):
-    table = np.loadtxt(shared("data/gas-turbine/gt_2015.csv"), delimiter=",", skiprows=1)
-    inputs = np.c_[table[:, :9], np.ones(len(table))]
-    linear = np.sqrt(np.linalg.lstsq(inputs, table[:, 9:])[1] / len(table))
-    words = (
-        f"data.train={shared('data/gas-turbine/gt_2015.csv')}",
-        "data.fields.x.key=[AT,AP,AH,AFDP,GTEP,TIT,TAT,TEY,CDP]",
-        "data.fields.y.key=[CO,NOX]",
-    )
-    run = trainkit.run(
-        "recipe=weighted_mse",
-        *words,
-        "model.weights=[1,0.05]",
-        f"placement={{default:{cards[1]},body:{cards[0]},body.0:cpu}}",
-    )
-    assert run["metrics"]["val/rmse/0"] < min(linear[0], 1.28) and run["metrics"]["val/rmse/1"] < min(linear[1], 7.0)
+def test_weighted_mse_over_three_devices_is_as_on_one(cards):
+    words = "recipe=weighted_mse", "trainer.max_steps=5"
+    split = trainkit.run(*words, f"placement={{default:{cards[1]},body:{cards[0]},body.0:cpu}}")
+    close(weights(split), weights(trainkit.run(*words, "placement=cpu")), 1e-4)
 
 
-@pytest.mark.parametrize(("recipe", "bound"), [("weighted_mse", 0.05), ("volumes", 0.02), ("volumes_classes", 0.4)])
-def test_generated_defaults_learn_and_say_what_they_are(recipe, bound, capsys):
-    assert trainkit.run(f"recipe={recipe}")["metrics"]["val/loss"] < bound
+@pytest.mark.parametrize("recipe", ["weighted_mse", "volumes", "volumes_classes"])
+def test_generated_defaults_say_what_they_are(recipe, capsys):
+    trainkit.run(f"recipe={recipe}", "trainer.max_steps=2")
     assert "generated sample data" in capsys.readouterr().out
 
 
@@ -145,11 +134,16 @@ def test_doc_classifier_splits_sections_or_documents(tiny):
         assert trainkit.run(*words, *layout, "command=check")["differences"]["loss"] < 1e-5
 
 
-def test_retrieval_beats_popularity_and_is_the_same_on_two_processes(two_ranks):
-    alone, shared_out = trainkit.run("recipe=retrieval"), two_ranks(lambda: trainkit.run("recipe=retrieval", *DDP))
-    assert alone["metrics"]["val/recall"] >= 0.14
+RETRIEVAL = "recipe=retrieval", "trainer.max_steps=6"
+
+
+def test_retrieval_is_the_same_on_two_processes(two_ranks):
+    alone, shared_out = trainkit.run(*RETRIEVAL), two_ranks(lambda: trainkit.run(*RETRIEVAL, *DDP))
     assert shared_out["metrics"] == pytest.approx(alone["metrics"], abs=2e-3)
 
+
+def test_retrieval_predicts_the_vectors_that_it_writes():
+    alone = trainkit.run(*RETRIEVAL)
     words = f"from_run={alone['folder']}", "command=predict", "predict.method=item_vectors", "predict.keep=[item]"
     items = pd.read_parquet(f"{alone['folder']}/items.parquet").set_index("id")
     Path("films.dat").write_text("".join(f"1::{each}\n" for each in items.index[::500]))

@@ -24,6 +24,7 @@ class Leg:
     offload: tuple = ()  # pairs of a module and what of it stays on the host
     data_parallel: bool = False
     micro_batches: int = 1
+    pipeline: bool = False
     recompute: bool = False
     every: int = 1
     then: str = ""  # predict, evaluate or export
@@ -89,7 +90,7 @@ def _leg(pick, job):
     cards = {name: pick.randrange(2 if processes == 1 else 1) for name in modules if pick.random() < 0.5}
     cards = cards if pick.random() < 0.6 else {}
     offload = {name: pick.choice(["weights", "optimizer"]) for name in cards if pick.random() < 0.25}
-    return Leg(
+    leg = Leg(
         steps=pick.randint(1, 5),
         start=pick.choice(["auto", "from_run", "signal", "extend"]),
         processes=processes,
@@ -101,6 +102,8 @@ def _leg(pick, job):
         every=pick.choice([1, 1, 2]),
         then=pick.choice(["", "predict", "evaluate", "export"]),
     )
+    can_overlap = len(set(cards.values())) == 2 and leg.micro_batches > 1 and not leg.data_parallel
+    return replace(leg, pipeline=can_overlap and pick.random() < 0.7)
 
 
 def simpler(job):

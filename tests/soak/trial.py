@@ -135,7 +135,12 @@ class _Trial:
         mode = "ddp" if leg.processes > 1 else "dp" if leg.data_parallel else "none"
         layout = {
             "simulate": {"devices": max(2, leg.processes), "strict": True} if leg.cards else {},
-            "parallel": {"mode": mode, "timeout": 60, "modules": ["body"] if leg.data_parallel else "auto"},
+            "parallel": {
+                "mode": mode,
+                "timeout": 60,
+                "pipeline": leg.pipeline and "command" not in settings,
+                "modules": ["body"] if leg.data_parallel else "auto",
+            },
             "placement": "cpu",
             **{f"placement.{name}": f"gpu:{card}" for name, card in leg.cards},
             "offload": {},
