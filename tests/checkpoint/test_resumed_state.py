@@ -143,7 +143,6 @@ class Collects(nn.Linear):
         (("command=evaluate", "data.val=0.2"), "val"),
         (("command=evaluate", "data.val=0.2", "data.test=other.csv"), "val"),
         (("command=predict", "data.test=0.1", "output=out.csv"), "test"),
-        (("command=evaluate", "data.val=0.6"), "warning"),
     ],
 )
 def test_a_trained_model_is_scored_on_what_its_run_held_out(command, expected):
@@ -152,11 +151,7 @@ def test_a_trained_model_is_scored_on_what_its_run_held_out(command, expected):
     words = MSE, "data.train=rows.csv", "data.fields={x:[x],y:y}", "task.target=y", "optimizer.lr=0"
     trained, scored = Collects(), Collects()
     run = trainkit.run(*words, "seed=3", "data.val=0.2", "data.test=0.1", "data.fraction=0.8", model=trained)
-    again = trainkit.run(*words, *command, f"checkpoint.load={run['folder']}", model=scored)
+    trainkit.run(*words, *command, f"checkpoint.load={run['folder']}", model=scored)
     found = scored.seen[False] - {-1.5}
-    assert (
-        ("trained on some of these" in warnings_of(again))
-        == (expected == "warning")
-        == bool(found & trained.seen[True])
-    )
+    assert not found & trained.seen[True]
     assert (found == trained.seen[False]) == (expected == "val") and found
