@@ -62,7 +62,7 @@ def test_files_keep_their_side_when_they_move_and_grow():
 
 @pytest.mark.parametrize("val", [{"folds": 1}, {"folds": 5, "fold": 5}, {"fold": 0}, {"folds": 5, "last": 0.1}])
 def test_folds_that_make_no_sense_are_refused(val):
-    with pytest.raises(TrainkitError, match="two or more folds"):
+    with pytest.raises(TrainkitError, match=r"two or more folds|data\.val\.last=null"):
         held("abcdef", val)
 
 

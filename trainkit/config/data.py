@@ -50,11 +50,14 @@ class Holdout:
     def _of_folds(cls, given: dict[str, Any], key: str) -> "Holdout":
         folds, fold = given.get("folds"), given.get("fold", 0)
         are_counts = type(folds) is int and type(fold) is int and folds >= 2 and 0 <= fold < folds
-        if not folds or not are_counts or given.keys() - {"folds", "fold", "by"}:
+        if not folds or not are_counts:
             raise TrainkitError(
-                f"{key} is {given}. Give two or more folds, a fold that counts from 0, and at most `by` beside them, "
+                f"{key} is {given}. Give two or more folds, and a fold that counts from 0, "
                 f"as in {key}={{folds:5,fold:4,by:patient}}."
             )
+        for name in given.keys() - {"folds", "fold", "by"}:
+            if (name, given[name]) != ("fraction", 1 / folds):  # a recipe's share may say the same
+                raise TrainkitError(f"{key} has folds, which say what is held out. Set {key}.{name}=null.")
         return cls(1 / folds, given.get("by"), folds=folds, fold=fold)
 
     def __str__(self) -> str:
