@@ -46,6 +46,12 @@ def test_folds_hold_out_each_sample_once_whatever_the_seed(count, by):
     assert sorted(name for fold in folds for name in fold) == sorted(names)
 
 
+@pytest.mark.parametrize("numbers", [range(10), range(1, 11), range(0, 4000, 10)])
+def test_numbered_groups_fill_the_folds_evenly(numbers):
+    names = [f"p{number}" for number in numbers]
+    assert {len(held(names, {"folds": 5, "fold": fold, "by": "patient"})) for fold in range(5)} == {len(names) // 5}
+
+
 def test_the_seed_chooses_the_groups_of_a_fraction():
     val = {"fraction": 0.2, "by": "patient"}
     assert held(NAMES["numbered"], val, 0) != held(NAMES["numbered"], val, 1)

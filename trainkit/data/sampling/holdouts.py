@@ -15,6 +15,7 @@ from trainkit.errors import TrainkitError, listing
 
 _PURPOSES = {"test": 2, "val": 3}  # of the random streams
 _STEPS = {"test": 0x6A09E667F3BCC909, "val": 0x9E3779B97F4A7C15}  # √2 - 1 and the golden ratio, as parts of 2⁶⁴
+_ROUNDS = 8  # after so many, the turns shift by one, or ids in steps of five would share one of five folds
 _LAST_NUMBER = r"(?s)^(?P<before>.*?)(?P<number>[0-9]{0,18})(?P<after>[^0-9]*)$"
 
 
@@ -152,12 +153,11 @@ class Divider:
         holdout = self._holdout
         used, firsts, numbers = np.unique(numbers, return_index=True, return_inverse=True)
         names = names.take(used)
-        places, ids = _places(names, self._draw.seed, _STEPS[self._name]), words.hashes(names)
-        natural = self._sides(places)
+        natural, ids = self._sides(names), words.hashes(names)
         if "moved" in self._record:
             sides = _with_moves(natural, ids, self._record["moved"])
         else:
-            sides = _with_none_empty(natural, places, holdout.folds or 2) if given is None else given[firsts]
+            sides = _with_none_empty(natural, ids, holdout.folds or 2) if given is None else given[firsts]
             moved = np.flatnonzero(sides != natural)
             self._record["moved"] = dict(zip(map(str, ids[moved].tolist()), sides[moved].tolist(), strict=True))
         is_held = sides == holdout.fold
@@ -168,10 +168,20 @@ class Divider:
             )
         return is_held[numbers]
 
-    def _sides(self, places: np.ndarray) -> np.ndarray:
-        """Each group's fold. Without folds, 0 is held out and 1 is trained on."""
-        if self._holdout.folds:
-            return (places * self._holdout.folds).astype(np.int64)
+    def _sides(self, names: Any) -> np.ndarray:
+        """Each group's fold, from its name and the seed alone. Without folds, 0 is held out and 1 is trained on.
+
+        Names that differ only in their last number, as p1, p2 and p3 do, are spread evenly, so even a few of them are
+        divided as was asked: they take turns among the folds, or lie an irrational step apart on a circle.
+        """
+        folds = self._holdout.folds
+        hashes, numbers = _stems_and_numbers(names, f"{self._draw.seed} {self._name}")
+        if folds and self._name == "val":  # turns for both splits would coincide
+            turns = hashes % folds + numbers + numbers // (_ROUNDS * folds)
+            return (turns % folds).astype(np.int64)
+        places = ((hashes + numbers * np.uint64(_STEPS[self._name])) >> np.uint64(11)) / 2.0**53
+        if folds:
+            return (places * folds).astype(np.int64)
         taken = self._draw.test.share if self._draw.test and self._name == "val" else 0
         return (places * (1 - taken) >= self._holdout.share).astype(np.int64)
 
@@ -180,21 +190,16 @@ def _origin(source: Source) -> str:
     return listing(source.reading.paths or ["data.train"], 3)
 
 
-def _places(names: Any, seed: int, step: int) -> np.ndarray:
-    """A place from 0 to 1 for each name, from the name and the seed alone.
-
-    Names that differ only in their last number lie an irrational step apart. So p1, p2, p3 and so on are spread
-    evenly, and even a few of them are divided in about the share that was asked for.
-    """
+def _stems_and_numbers(names: Any, salt: str) -> tuple[np.ndarray, np.ndarray]:
+    """For each name, a hash of all but its last number, and that number."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
     from trainkit.data.ids import words
 
     before, number, after = pc.extract_regex(names, _LAST_NUMBER).flatten()
-    rest = pc.binary_join_element_wise(before, after, pa.scalar(f"\0{seed}\0{step}\0", words.TEXT))
-    counts = pc.utf8_lpad(number, 1, "0").cast(pa.uint64()).to_numpy()
-    return ((words.hashes(rest) + counts * np.uint64(step)) >> np.uint64(11)) / 2.0**53
+    stems = pc.binary_join_element_wise(before, after, pa.scalar(f"\0{salt}\0", words.TEXT))
+    return words.hashes(stems), pc.utf8_lpad(number, 1, "0").cast(pa.uint64()).to_numpy()
 
 
 def _with_moves(sides: np.ndarray, ids: np.ndarray, moved: Mapping[str, int]) -> np.ndarray:
@@ -204,10 +209,10 @@ def _with_moves(sides: np.ndarray, ids: np.ndarray, moved: Mapping[str, int]) ->
     return sides
 
 
-def _with_none_empty(sides: np.ndarray, places: np.ndarray, count: int) -> np.ndarray:
+def _with_none_empty(sides: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray:
     """Among very few groups a side may get none. It then takes one from the largest."""
     sides = sides.copy()
     for empty in np.setdiff1d(np.arange(count), sides):
         members = np.flatnonzero(sides == np.bincount(sides).argmax())
-        sides[members[places[members].argmin()]] = empty
+        sides[members[ids[members].argmin()]] = empty
     return sides
