@@ -172,3 +172,11 @@ def test_files_out_of_the_order_of_time_are_refused(options):
 def test_a_fold_of_a_series_is_one_stretch():
     found = listed(write(t=np.arange(9)), split="val", window={"length": 2}, val={"folds": 3, "fold": 1})
     assert found["t"] == [[3, 4], [4, 5]]
+
+
+def test_a_datasets_groups_get_the_folds_of_a_files():
+    names, val = NAMES["random"][:30], {"folds": 3, "fold": 2, "by": "patient"}
+    opened = Splits(
+        parse({"data": {"val": val}}).data, 0, given={"train": torch.utils.data.StackDataset(patient=names)}
+    )
+    assert set(concatenated(opened.get("val").batches(0, 0, 0, 1))["patient"]) == held(names, val)

@@ -143,3 +143,32 @@ def test_results_may_differ_in_length(output, method):
         kept, rows = (column for _, column in pd.read_parquet(output).items())
     assert list(kept) == lengths
     assert [list(row) for row in rows] == [list(range(length)) for length in lengths]
+
+
+class Scores(nn.Linear):
+    def forward(self, x):
+        return torch.ones(len(x), int(x[0]), 2)
+
+
+def test_rows_of_several_axes_come_with_their_shapes():
+    words = "command=predict", "data.batch_size=1", f"data.test={write(x=[1, 3])}", "output=out.h5"
+    trainkit.run(*words, "task.loss=torch.nn.MSELoss", model=Scores(1, 1))
+    with h5py.File("out.h5") as file:
+        assert file["output_shapes"][()].tolist() == [[1, 2], [3, 2]]
+        assert list(map(len, file["output"])) == [2, 6]
+
+
+def test_kept_times_of_another_calendar_are_written_as_its_dates():
+    time = xr.date_range("2001-02-29 06:00", periods=3, calendar="360_day")
+    xr.Dataset({"x": ("time", [1.0, 2, 3])}, {"time": time}).to_netcdf("a.nc")
+    words = "command=predict", "data.test=a.nc", "data.fields={x:x}", "predict.keep=[time]", "output=out.csv"
+    trainkit.run(*words, "task.loss=torch.nn.MSELoss", model=nn.PReLU())
+    assert pd.read_csv("out.csv")["time"].tolist() == list(map(str, time))
+
+
+def test_kept_columns_stay_beside_their_rows_under_a_transform_in_micro_batches():
+    path = text("id,x,y\n" + "".join(f"r{row},{row}.5,0\n" for row in range(7)))
+    words = "data.fields={x:x,y:y}", "data.transform=test_results.doubled", "task.target=y", "task.loss=torch.nn.L1Loss"
+    trainkit.run(*words, "data.batch_size=4", "hydra.run.dir=fit", model=nn.PReLU(), train=path)
+    found = predicted(nn.PReLU(), path, "predict.keep=[id]", "trainer.micro_batches=3")
+    assert dict(zip(found["id"], found["output"], strict=True)) == {f"r{row}": 2 * row + 1 for row in range(7)}

@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from reading import parquet, read, text, write
 
 import trainkit
@@ -100,3 +101,22 @@ def test_a_constant_stays_zero():
 def test_one_number_has_no_statistics_of_its_own():
     with pytest.raises(TrainkitError, match="one number in a sample"):
         read(write(x=[1.0, 2.0]), {"x": {"standardize": "sample"}})
+
+
+def test_a_missing_vector_is_missing_numbers():
+    path = parquet(x=pa.array([[1.0, 2.0], None], pa.list_(pa.float64(), 2)))
+    with pytest.raises(TrainkitError, match=r"row 1.*fill"):
+        read(path)
+    assert read(path, {"x": {"fill": 9}})["x"].tolist() == [[1, 2], [9, 9]]
+
+
+def masked_loss(output, target):
+    assert target.isnan().tolist() == [False, True]
+    return (output - target.nan_to_num())[0].square()
+
+
+def test_missing_values_can_reach_the_model():
+    words = "data.fields={x:x,y:{fill:nan,standardize:true}}", "task.target=y", "task.loss=test_standardize.masked_loss"
+    run = trainkit.run(*words, "data.shuffle=false", model=torch.nn.PReLU(), train=text("x,y\n1.5,2\n2.5,\n"))
+    assert trainkit.run(f"from_run={run['folder']}", "command=export", "output=model.safetensors")
+    assert run["metrics"]["train/loss"] == 2.25
