@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping
+import random
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -12,29 +15,44 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound="nn.Module")
 
 
-def run(*overrides: str, model: nn.Module | None = None, train: Any = None, val: Any = None) -> dict[str, Any]:
+def run(
+    *overrides: str,
+    model: nn.Module | None = None,
+    train: Any = None,
+    val: Any = None,
+    test: Any = None,
+    callbacks: Sequence[Any] | Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
     """Run one job and return its summary, as in summary.json.
 
     `overrides` are the command line's words, such as "recipe=recsys" or "--config-dir=conf". `model` stands in for
-    the config's, and is trained in place. `train` and `val` stand in for its data: Datasets, or paths.
+    the config's, and is trained in place. `train`, `val` and `test` stand in for its data: Datasets, DataLoaders or
+    paths. `callbacks` are added to the config's: trainkit's, or Lightning's callbacks and loggers.
+
+    The global random generators, and the model's `requires_grad` and `training` flags, are afterwards as they were.
 
     Raises TrainkitError for bad input.
     """
     from trainkit.cli import run_one
     from trainkit.config.compose import quoted
 
-    paths = {
-        f"data.{name}": each
-        for name, each in {"train": train, "val": val}.items()
-        if isinstance(each, str | os.PathLike | float)
-    }
-    words = [f"{key}={each if isinstance(each, float) else quoted(os.fspath(each))}" for key, each in paths.items()]
-    given = {
-        name: each
-        for name, each in {"model": model, "train": train, "val": val}.items()
-        if each is not None and f"data.{name}" not in paths
-    }
-    summary, config = run_one([*(f"data.{name}=null" for name in given.keys() - {"model"}), *overrides, *words], given)
+    splits = {name: each for name, each in {"train": train, "val": val, "test": test}.items() if each is not None}
+    paths = {name: each for name, each in splits.items() if isinstance(each, str | os.PathLike | float)}
+    given = {name: each for name, each in splits.items() if name not in paths}
+    words = [
+        *(f"data.{name}=null" for name in given),
+        *overrides,
+        *(
+            f"data.{name}={each if isinstance(each, float) else quoted(os.fspath(each))}"
+            for name, each in paths.items()
+        ),
+    ]
+    if model is not None:
+        given["model"] = model
+    if callbacks:
+        given["callbacks"] = _by_name(callbacks)
+    with _generators_kept(), _flags_kept(model):
+        summary, config = run_one(words, given)
     if model is not None and config.command == "train" and config.parallel.processes > 1 and not config.transforms:
         from trainkit.checkpoint import folder, weights
 
@@ -42,6 +60,55 @@ def run(*overrides: str, model: nn.Module | None = None, train: Any = None, val:
             model, folder.open_path(summary["folder"], "run"), {}, strict=True
         )  # other processes trained copies
     return dict(summary)
+
+
+def _by_name(callbacks: Any) -> dict[str, Any]:
+    """Checkpoints keep a callback's state under its name, which for those in a list is that of its class."""
+    if isinstance(callbacks, Mapping):
+        return dict(callbacks)
+    named, kinds = {}, []
+    for callback in callbacks if isinstance(callbacks, Sequence) else [callbacks]:
+        kinds.append(kind := type(callback).__name__)
+        named[kind if kinds.count(kind) == 1 else f"{kind}_{kinds.count(kind)}"] = callback
+    return named
+
+
+@contextlib.contextmanager
+def _generators_kept() -> Iterator[None]:
+    """Restore the generators that a run seeds. One whose library was not yet imported gets a random seed."""
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        if numpy:
+            stack.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
+        else:
+            stack.callback(lambda: "numpy" in sys.modules and sys.modules["numpy"].random.seed())
+        if not torch:
+            stack.callback(lambda: "torch" in sys.modules and sys.modules["torch"].seed())
+        else:
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+            for cards in (torch.cuda, torch.xpu):
+                if cards.is_initialized():
+                    stack.callback(cards.set_rng_state_all, cards.get_rng_state_all())
+                else:  # they have drawn nothing yet, and `torch.manual_seed` gives them the host's seed
+                    stack.callback(cards.manual_seed_all, torch.initial_seed())
+        yield
+
+
+@contextlib.contextmanager
+def _flags_kept(model: nn.Module | None) -> Iterator[None]:
+    is_module = hasattr(model, "named_parameters")  # anything else is refused later
+    modules = list(model.modules()) if model is not None and is_module else []
+    flags: list[tuple[Any, str]] = [(each, "training") for each in modules]
+    flags += [(each, "track_running_stats") for each in modules if hasattr(each, "track_running_stats")]
+    flags += [(each, "requires_grad") for module in modules for each in module.parameters(recurse=False)]
+    before = [getattr(holder, name) for holder, name in flags]
+    try:
+        yield
+    finally:
+        for (holder, name), value in zip(flags, before, strict=True):
+            if getattr(holder, name) != value:
+                setattr(holder, name, value)
 
 
 def place(model: Model, placement: Mapping[str, str] | str) -> Model:

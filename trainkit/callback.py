@@ -27,6 +27,10 @@ class Run(Protocol):
     def epoch(self) -> int: ...
 
     @property
+    def batch(self) -> int:
+        """How many batches of this epoch have been begun."""
+
+    @property
     def optimizer(self) -> torch.optim.Optimizer: ...
 
     @property

@@ -118,21 +118,6 @@ def test_the_module_goes_back_to_lightning_afterwards():
     assert found["val_loss"] == pytest.approx(expected[1]["val_loss"][-1], abs=1e-5)
 
 
-def test_hooks_come_in_lightnings_order():
-    from trainkit.lightning.hooks import CALLED
-
-    def recording(name):
-        return lambda self, *arguments: calls.append(name)
-
-    names = {each for each in CALLED if each.startswith("on_") and "transfer" not in each and "checkpoint" not in each}
-    Recorder = type("Recorder", (Clicks,), {name: recording(name) for name in names})
-    calls = []
-    by_lightning(Recorder, loaders(), epochs=2)
-    expected, calls[:] = list(calls), []
-    trainkit.run("trainer.epochs=2", model=Recorder(), **loaders())
-    assert calls == expected
-
-
 def test_the_monitor_may_name_a_logged_value_and_the_module_may_stop():
     class Stops(Clicks):
         def on_train_epoch_end(self):
@@ -173,13 +158,10 @@ class Named(Clicks):
         return batch[2], self(*batch[:2])
 
 
-def test_what_is_not_called_is_named():
-    class Old(Clicks):
-        def training_epoch_end(self, outputs): ...
-        def transfer_batch_to_device(self, batch, device, dataloader_idx): ...
-
-    said = warnings_of(trainkit.run("optimizer.lr=0.5", model=Old(), **loaders()))
-    assert "training_epoch_end, transfer_batch_to_device" in said and "configure_optimizers is not used" in said
+def test_what_the_config_replaces_is_named():
+    assert "configure_optimizers is not used" in warnings_of(
+        trainkit.run("optimizer.lr=0.5", model=Clicks(), **loaders())
+    )
     said = warnings_of(trainkit.run("task.loss=torch.nn.CrossEntropyLoss", model=Clicks(), **loaders()))
     assert "plain module" in said and "training_step" in said
 
@@ -192,6 +174,7 @@ def test_what_is_not_called_is_named():
         ("Adversarial", "tables.modules=[embedding]", "placement.<path>=cpu"),
         ("Hooked", "trainer.precision=fp16", "scaled gradients"),
         ("Hooked", "tables.modules=[embedding]", "trainer.clip_norm"),
+        ("Hooked", "task.loss=torch.nn.CrossEntropyLoss", "on_train_batch_end"),
         ("Clicks", "scheduler={warmup:2}", "makes its own"),
         ("Clicks", "trainer.monitor=val_acc", "val_accuracy"),
     ],
@@ -204,7 +187,7 @@ def test_mistakes_in_a_module_are_named(two_ranks):
     class Curious(Clicks):
         def on_train_start(self):
             assert not hasattr(self.trainer, "profiler")
-            print(self.trainer.fit_loop)
+            print(self.trainer.fit_loop.epoch_progress)
 
     class Direct(Adversarial):
         def training_step(self, batch):
@@ -214,6 +197,6 @@ def test_mistakes_in_a_module_are_named(two_ranks):
         def val_dataloader(self):
             return [DataLoader(lit.samples(4))] * 2
 
-    assert "self.trainer.fit_loop" in refusal(model=Curious(), **loaders())
+    assert "self.trainer.fit_loop.epoch_progress" in refusal(model=Curious(), **loaders())
     assert "several loaders" in refusal(model=Several(), train=loaders()["train"])
     assert "manual_backward" in two_ranks(lambda: refusal(*DDP, model=Direct(), **loaders()))

@@ -15,6 +15,7 @@ from trainkit.report.gauges import Gauges
 from trainkit.report.summary import Summary
 from trainkit.trainer.metrics import Metrics
 from trainkit.trainer.run import Run, make_callbacks
+from trainkit.trainer.scored import scored
 from trainkit.trainer.scoring import score
 from trainkit.trainer.skipped import skipped
 
@@ -37,8 +38,10 @@ def run(context: Context) -> Summary:
     with run.recording():
         run.call("on_start")
         values: dict[str, float] = {}
-        for source in sources:
-            values |= score(engine, source, metrics, run, config.trainer.micro_batches, is_last=source is sources[-1])
+        for source in (scored(each, engine.task, config) for each in sources):
+            is_last = source.reading.key == sources[-1].reading.key
+            with run.scoring():
+                values |= score(engine, source, metrics, run, config.trainer.micro_batches, is_last=is_last)
             gauges.samples += source.samples or 0
         run.record(values, epoch=0)
         log.info(values_text(values))
@@ -50,7 +53,9 @@ def run(context: Context) -> Summary:
 
 def _run_of(context: Context, engine: Engine) -> Run:
     """The `Run` for callbacks, which see the checkpoint's step and epoch, and get their saved state back."""
-    callbacks, rows = make_callbacks(context.config, context.targets), {each.weight for each in engine.tables.tables}
+    given = context.given.get("callbacks", {})
+    callbacks = make_callbacks(context.config, context.targets, given, engine.task, context.datamodule)
+    rows = {each.weight for each in engine.tables.tables}
 
     def optimizers() -> list[DenseOptimizer]:
         return list(dense_optimizers(context, engine.task, rows, "min").values())

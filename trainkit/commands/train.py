@@ -23,10 +23,10 @@ from trainkit.probes.built import BuiltModel
 from trainkit.report.gauges import Gauges
 from trainkit.report.summary import Summary
 from trainkit.report.text import rate
+from trainkit.trainer.best import Best, choose_best
 from trainkit.trainer.loop import Trainer
 from trainkit.trainer.metrics import Metrics
 from trainkit.trainer.run import Run, make_callbacks, overriding
-from trainkit.trainer.scoring import Best, monitor_mode
 from trainkit.trainer.skipped import skipped
 
 log = logging.getLogger(__name__)
@@ -41,10 +41,12 @@ def run(context: Context) -> Summary:
     has_val = splits.has("val") and bool(splits.get("val"))
     metrics = Metrics(config.task if has_val else TaskConfig(), context.targets)
     planned = plan_model(context, built, source)
-    best = Best(config.trainer.monitor, _monitor_mode(context, built, metrics) if has_val else "min")
+    best = _best(context, built, metrics) if has_val else Best(config.trainer.monitor, "min")
     engine = place_model(context, planned)
     step = prepare_training(context, planned, engine, best.mode)
-    callbacks = make_callbacks(config, context.targets)
+    callbacks = make_callbacks(
+        config, context.targets, context.given.get("callbacks", {}), engine.task, context.datamodule
+    )
     if not has_val:
         _check_without_validation(context, step, callbacks)
 
@@ -64,9 +66,10 @@ def run(context: Context) -> Summary:
 
 
 def _check_without_validation(context: Context, step: Step, callbacks: dict[str, Callback]) -> None:
-    if context.config.trainer.patience or context.config.trainer.val_every or step.state.plateau_schedulers():
+    config = context.config.trainer
+    if config.patience or config.val_every or config.val_batches or step.state.plateau_schedulers():
         raise TrainkitError(
-            "trainer.patience, trainer.val_every and plateau schedules need validation. "
+            "trainer.patience, trainer.val_every, trainer.val_batches and plateau schedules need validation. "
             "Set data.val, as in data.val=0.1."
         )
     log.info("There is no data.val, so no validation and no best checkpoint. data.val=0.1 holds out a tenth.")
@@ -74,17 +77,12 @@ def _check_without_validation(context: Context, step: Step, callbacks: dict[str,
         log.warning(f"callbacks.{name} has on_validate, which is never called without data.val.")
 
 
-def _monitor_mode(context: Context, built: BuiltModel, metrics: Metrics) -> str:
-    """Whether the monitored value should fall or rise. Mistakes in the metrics show now, not after an epoch."""
-    config = context.config
-    may_be_own = built.task.has_scalars and config.trainer.monitor != "val/loss"
-    scalars = None
-    if metrics.named or may_be_own:
-        scalars = context.world.first(lambda: metrics.check_in_probe(built, context.splits.get("val")))
-    classes = {name: context.targets.partial(spec, f"callbacks.{name}").func for name, spec in config.callbacks.items()}
-    if built.task.logs_any_name or overriding(classes, "on_validate"):
-        return monitor_mode(config, built.task.directed_metrics() | metrics.named, None)
-    return monitor_mode(config, metrics.named, scalars if may_be_own else ())
+def _best(context: Context, built: BuiltModel, metrics: Metrics) -> Best:
+    specs, checkpoint = context.config.callbacks, context.checkpoint
+    classes = {name: context.targets.partial(spec, f"callbacks.{name}").func for name, spec in specs.items()}
+    callbacks_log = bool(overriding(classes | context.given.get("callbacks", {}), "on_validate"))
+    resumed = Best(**checkpoint.decode(checkpoint.state["best"])) if checkpoint else None
+    return choose_best(built, metrics, context.splits.get("val"), context.world, callbacks_log, resumed)
 
 
 class _Profile:

@@ -52,3 +52,8 @@ def restore(metric: Any, counted: tuple[int, dict[str, Any]]) -> None:
     metric._update_count, metric._computed = counted[0], None
     for name, value in counted[1].items():
         setattr(metric, name, value)
+
+
+def has_returned(metric: Any, value: Any) -> bool:
+    """Whether this is the very tensor that its last call or `compute` gave."""
+    return metric._forward_cache is value or metric._computed is value

@@ -19,18 +19,19 @@ from trainkit.lightning.step import LightningStep
 from trainkit.lightning.task import LightningTask
 from trainkit.tasks.task import Result, Task
 
-_SEE_GRADIENTS = {"on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"}
+_SEE_GRADIENTS = "on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"
 
 
 class AutomaticStep(LightningStep):
     def __init__(self, task: LightningTask, state: TrainingState) -> None:
         super().__init__(task, state)
-        if state.loss_scale and (seeing := task.overridden & _SEE_GRADIENTS):
-            raise TrainkitError(f"Under fp16, {min(seeing)} would see scaled gradients. Use trainer.precision=bf16.")
+        if state.loss_scale and (seeing := list(filter(task.listeners.have, _SEE_GRADIENTS))):
+            raise TrainkitError(f"Under fp16, {seeing[0]} would see scaled gradients. Use trainer.precision=bf16.")
         self._gradients, self._optimizer = Gradients(state, self._forward), state.dense[0].optimizer
         if "configure_gradient_clipping" in task.overridden:
             self._gradients.clip_norm = None  # the hook is given the limit
         self._zeroed_in_step = 0
+        self._old_grads: dict[Tensor, Tensor] = {}  # of the last step, for an `optimizer_zero_grad` of the module's own
 
     def train_phase(self, phase: Phase, batch: WeighedBatch, number: int, measure: bool) -> LossAndNorm:
         compute = functools.partial(self._compute, phase, batch, number)
@@ -38,11 +39,16 @@ class AutomaticStep(LightningStep):
         if "optimizer_step" in self.task.overridden and phase.task is self.task:
             outcome = self._by_optimizer_step(compute, apply)
         elif self.state.dense[0].needs_closure:
-            outcome = step_by_closure(self.state, phase, number, compute), None
+            outcome = step_by_closure(self.state, phase, number, functools.partial(self._closure, compute)), None
         else:
             outcome = compute(), apply()
         self.trainer.global_step += 1
         return outcome
+
+    def _closure(self, compute: Callable[[], float]) -> float:
+        loss = compute()
+        self._announce_update()
+        return loss
 
     def _by_optimizer_step(self, compute: Callable[[], float], apply: Callable[[], Tensor | None]) -> LossAndNorm:
         losses: list[float] = []
@@ -66,9 +72,14 @@ class AutomaticStep(LightningStep):
         return losses[0], norms[0]
 
     def _compute(self, phase: Phase, batch: WeighedBatch, number: int) -> float:
+        if "optimizer_zero_grad" in self.task.overridden:
+            parameters = (each for group in self._optimizer.param_groups for each in group["params"])
+            self._old_grads = {each: each.grad for each in parameters if each.grad is not None}
         loss = self._gradients.compute(phase, batch, number)
         self.task.log.rows = sum(each.rows for each in batch.own)
         self._announce_zero_grad()  # in a process without rows
+        for parameter, zeros in self._old_grads.items():
+            parameter.grad = zeros if parameter.grad is None else parameter.grad
         self.hooks.call_within_step("on_after_backward")
         return loss
 
@@ -85,10 +96,30 @@ class AutomaticStep(LightningStep):
         if self._zeroed_in_step != self.task.log.batch:
             self._zeroed_in_step = self.task.log.batch
             self.hooks.call_within_step("on_before_zero_grad", self._optimizer)
+            if "optimizer_zero_grad" in self.task.overridden:
+                self._call_zero_grad()
+
+    def _call_zero_grad(self) -> None:
+        """The hook clears the last step's gradients. Any that it zeroes stay so, unless this step has new ones."""
+        for parameter, grad in self._old_grads.items():
+            parameter.grad = grad
+        trainer = self.trainer
+        self.hooks.call_within_step("optimizer_zero_grad", trainer.current_epoch, trainer.batch_index, self._optimizer)
+        self._old_grads = {each: each.grad for each in self._old_grads if each.grad is not None}
+        for parameter, grad in self._old_grads.items():
+            parameter.grad = None
+            if grad.any():
+                raise TrainkitError(
+                    "optimizer_zero_grad keeps gradients for the next step, but trainkit clears them in each. To "
+                    "accumulate, multiply the batch size, and set trainer.micro_batches to that factor."
+                )
 
     def _apply(self, phase: Phase, number: int, measure: bool) -> Tensor | None:
+        self._announce_update()
+        return self._gradients.apply(phase, number, measure)
+
+    def _announce_update(self) -> None:
         self.hooks.call_within_step("on_before_optimizer_step", self._optimizer)
         self.hooks.call_within_step(
             "configure_gradient_clipping", self._optimizer, self.trainer.gradient_clip_val, None
         )
-        return self._gradients.apply(phase, number, measure)

@@ -13,6 +13,7 @@ from trainkit.config.targets import Targets
 from trainkit.data.splits import Splits
 from trainkit.errors import TrainkitError
 from trainkit.lightning import hooks
+from trainkit.lightning.callbacks import Listeners
 from trainkit.lightning.trainer import LoaderTrainerProxy, TrainerProxy
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,9 @@ def set_up_datamodule(config: Config, world: World, folder: Path, splits: Splits
     datamodule.trainer = LoaderTrainerProxy(TrainerProxy(None, config, world, folder, splits, datamodule))
     _prepare(datamodule, world)
     with randomness.seeded(splits.draw.seed, 1):
-        _set_up(datamodule, config, cleanup)
+        for stage in _stages(datamodule, config):
+            hooks.call(datamodule.setup, stage)
+            cleanup.callback(hooks.call, datamodule.teardown, stage)
         _take_loaders(datamodule, config, splits)
     return datamodule
 
@@ -47,12 +50,27 @@ def _make_datamodule(config: Config, splits: Splits) -> Any:
 
 
 def set_up_module(
-    trainer: TrainerProxy, config: Config, world: World, splits: Splits, cleanup: contextlib.ExitStack
+    trainer: TrainerProxy,
+    listeners: Listeners,
+    config: Config,
+    world: World,
+    splits: Splits,
+    cleanup: contextlib.ExitStack,
 ) -> None:
-    model = trainer.model
+    model, first_stage = trainer.model, trainer.stage
     _prepare(model, world)
-    _set_up(model, config, cleanup)
+    trainer.is_probed = config.command in ("plan", "check")  # or else these hooks may use the loggers and the ranks
+    for stage in _stages(model, config):
+        if config.command == "evaluate":
+            trainer.stage = "test" if stage == "test" else "val"
+        cleanup.callback(hooks.call, model.teardown, stage)
+        cleanup.callback(listeners.call_callbacks, "teardown", trainer.state.fn)
+        listeners.call_callbacks("setup", trainer.state.fn)
+        hooks.call(model.setup, stage)
+    trainer.is_probed, trainer.stage = True, first_stage
     model.configure_model()
+    if "configure_sharded_model" in hooks.overridden(model):
+        model.configure_sharded_model()
     if not trainer.datamodule:
         model.trainer = LoaderTrainerProxy(trainer)
         with randomness.seeded(splits.draw.seed, 1):
@@ -87,16 +105,14 @@ def _loader_hooks(holder: Any, config: Config) -> dict[str, str]:
     return {name: f"{name}_dataloader" for name in names}
 
 
-def _set_up(holder: Any, config: Config, cleanup: contextlib.ExitStack) -> None:
-    """Call `setup` for the command's stages. Validation counts as "fit", where most modules make its data."""
+def _stages(holder: Any, config: Config) -> list[str]:
+    """The stages that the command calls `setup` for. Validation counts as "fit", where most modules make its data."""
     own, stages = hooks.overridden(holder), ["fit"]
     if config.command == "predict":
         stages = ["test" if "test_dataloader" in own and "predict_dataloader" not in own else "predict"]
     elif config.command == "evaluate" and own & {"test_dataloader", "test_step"}:
         stages = ["fit"] * bool(own & {"val_dataloader", "validation_step"}) + ["test"]
-    for stage in stages:
-        hooks.call(holder.setup, stage)
-        cleanup.callback(hooks.call, holder.teardown, stage)
+    return stages
 
 
 def _take_loaders(holder: Any, config: Config, splits: Splits) -> None:

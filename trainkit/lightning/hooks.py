@@ -1,31 +1,24 @@
-"""Which of Lightning's hooks an object overrides, and which of those we call."""
+"""Which of Lightning's hooks an object overrides, and which of those cannot be called."""
 
 import inspect
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from trainkit.config.schema import TaskConfig
-from trainkit.errors import listing
+from trainkit.errors import TrainkitError, listing
 
 log = logging.getLogger(__name__)
 
 WORDS = {"train": "train", "val": "validation", "test": "test", "predict": "predict"}  # for each stage, in hooks' names
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
-TRANSFERS = "on_before_batch_transfer", "on_after_batch_transfer"
-_MOMENTS = "start", "end", "epoch_start", "epoch_end", "batch_start", "batch_end"
-CALLED = {
-    *(f"on_{word}_{moment}" for word in WORDS.values() for moment in _MOMENTS),
-    *(f"on_{word}_model_eval" for word in ("validation", "test", "predict")),
-    *("on_fit_start", "on_fit_end", "on_save_checkpoint", "on_load_checkpoint", *TRANSFERS),
-    *("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"),
-    *("configure_model", "configure_optimizers", "configure_gradient_clipping"),
-}
-_UNMARKED = {
-    *("backward", "optimizer_zero_grad", "transfer_batch_to_device"),
-    *(f"{word}_{moment}" for word in ("training", "validation", "test") for moment in ("epoch_end", "step_end")),
-    *("configure_callbacks", "configure_sharded_model", *CALLED),
-}
+TRANSFERS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
+_REMOVED = {f"{word}_{moment}" for word in ("training", "validation", "test") for moment in ("epoch_end", "step_end")}
+_CHANGE_THE_MODEL = "setup", "configure_model", "configure_sharded_model", *TRANSFERS  # or its input
+_CHANGE_TRAINING = (
+    *("on_fit_start", "on_train_start", "on_train_epoch_", "on_train_batch_", "on_before_", "on_after_", "backward"),
+    *("optimizer_", "lr_scheduler_step", "configure_gradient_clipping", "configure_callbacks"),
+)
 _FRAMEWORKS = "lightning", "pytorch_lightning", "lightning_fabric", "torch", "builtins"
 
 
@@ -33,59 +26,88 @@ def _root(kind: type) -> str:
     return kind.__module__.partition(".")[0]
 
 
-def package_of(value: Any, name: str) -> str | None:
-    """The Lightning package whose class of this name `value` is an instance of."""
-    found = (each for each in type(value).__mro__ if each.__name__ == name and _root(each) in _FRAMEWORKS)
-    return next((each.__module__.partition(".core.")[0] for each in found), None)
+def lightning_class(kind: Any, name: str) -> type | None:
+    """Lightning's class of this name, if `kind` is that or a subclass of it."""
+    bases = getattr(kind, "__mro__", ())
+    return next(
+        (each for each in bases if each.__name__ == name and "lightning" in _root(each) and _root(each) in _FRAMEWORKS),
+        None,
+    )
+
+
+def is_a(value: Any, name: str) -> bool:
+    return lightning_class(type(value), name) is not None
 
 
 def is_module(value: Any) -> bool:
-    return bool(package_of(value, "LightningModule"))
+    return is_a(value, "LightningModule")
 
 
 def is_datamodule(value: Any) -> bool:
-    return bool(package_of(value, "LightningDataModule"))
+    return is_a(value, "LightningDataModule")
+
+
+def package_of(value: Any) -> str:
+    """`lightning.pytorch` or `pytorch_lightning`, whichever a module or a DataModule comes from."""
+    base: Any = lightning_class(type(value), "DataHooks")
+    return str(base.__module__.partition(".core.")[0])
+
+
+def own_methods(value: Any) -> dict[str, Any]:
+    """Its methods that the user wrote, by name."""
+    own = [vars(each) for each in reversed(type(value).__mro__) if _root(each) not in _FRAMEWORKS]
+    spaces = *own, getattr(value, "__dict__", {})
+    return {name: each for space in spaces for name, each in space.items() if callable(each)}
 
 
 def overridden(value: Any) -> set[str]:
-    """The names of its methods that the user wrote."""
-    own = [vars(each) for each in type(value).__mro__ if _root(each) not in _FRAMEWORKS]
-    spaces = *own, getattr(value, "__dict__", {})
-    return {name for space in spaces for name, each in space.items() if callable(each)}
+    return set(own_methods(value))
 
 
-def uses_own_steps(model: Any, task: TaskConfig) -> bool:
-    """Whether the module's own step methods are to be used. If not, it is trained as a plain module."""
-    own = overridden(model)
+def _hooks_of(model: Any) -> set[str]:
+    """The methods of Lightning's that it overrides."""
+    return overridden(model) & set(dir(lightning_class(type(model), "LightningModule")))
+
+
+def uses_own_steps(model: Any, task: TaskConfig, trains: bool) -> bool:
+    """Whether the module's own step methods are to be used. If not, it is run as a plain module."""
+    own, name = _hooks_of(model), type(model).__name__
     if not (task.loss or task.step) and own & set(STEPS.values()):
         return True
-    if unused := sorted(_hooks_among(own) | own & {"setup", *STEPS.values()}):
-        cause = (
-            f"task.{'step' if task.step else 'loss'} is set" if task.loss or task.step else "it has no training_step"
+    key = "task.step" if task.step else "task.loss" if task.loss else None
+    cause = f"{key} is set" if key else "it has no training_step"
+    if needed := sorted(each for each in own if each.startswith((*_CHANGE_THE_MODEL, *_CHANGE_TRAINING * trains))):
+        raise TrainkitError(
+            f"{name} would run as a plain module, because {cause}, and these hooks would not be called: "
+            f"{listing(needed, 30)}. {f'Remove {key}, and give' if key else 'Give'} it step methods of its own."
         )
-        log.warning(
-            f"{type(model).__name__} is run as a plain module, because {cause}. These are not called: "
-            f"{listing(unused, 30)}."
-        )
+    if unused := sorted(each for each in own if each.startswith("on_") or each in STEPS.values()):
+        log.warning(f"{name} is run as a plain module, because {cause}. These are not called: {listing(unused, 30)}.")
     return False
 
 
-def warn_of_uncalled(value: Any, called: Collection[str], also: Collection[str] = ()) -> None:
-    own = overridden(value)
-    if uncalled := sorted((_hooks_among(own) | own & set(also)) - set(called)):
-        log.warning(
-            f"{type(value).__name__} overrides hooks that trainkit does not call: {listing(uncalled, 30)}. "
-            "Move what they do into a hook that docs/lightning.md lists, or into a trainkit.Callback."
+def refuse_uncalled(model: Any, trains: bool) -> None:
+    own, name = overridden(model), type(model).__name__
+    if removed := sorted(own & _REMOVED):
+        raise TrainkitError(
+            f"{name} has {listing(removed)}, which Lightning 2 has removed and trainkit does not call. "
+            "Move that code into the step, or into a hook such as on_train_epoch_end."
+        )
+    if "backward" in own and trains and model.automatic_optimization:
+        raise TrainkitError(
+            f"{name} overrides backward, but trainkit runs the backward pass itself. Change the loss in training_step "
+            "and the gradients in on_after_backward, or set self.automatic_optimization = False."
         )
 
 
-def _hooks_among(names: set[str]) -> set[str]:
-    return {name for name in names if name.startswith("on_") or name in _UNMARKED}
+def fitted(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The hook, given as many arguments as it takes. Many leave out `batch_idx` and `dataloader_idx`."""
+    kinds = [each.kind for each in inspect.signature(method).parameters.values()]
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
+        return method
+    count = sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)
+    return lambda *arguments: method(*arguments[:count])
 
 
 def call(method: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a hook with as many arguments as it takes. Many leave out `batch_idx` and `dataloader_idx`."""
-    kinds = [each.kind for each in inspect.signature(method).parameters.values()]
-    if inspect.Parameter.VAR_POSITIONAL not in kinds:
-        arguments = arguments[: sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)]
-    return method(*arguments)
+    return fitted(method)(*arguments)

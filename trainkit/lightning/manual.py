@@ -45,7 +45,8 @@ class ManualStep(LightningStep):
         for parameter in earlier:
             parameter.grad = None
         self._is_in_manual_backward = True
-        (loss if self._share == 1 else loss * self._share).backward(*arguments, **keywords)
+        backward = self.task.model.backward if "backward" in self.task.overridden else Tensor.backward
+        backward(loss if self._share == 1 else loss * self._share, *arguments, **keywords)
         self._is_in_manual_backward = False
         with router().paused():
             self.engine.finite.loss(self._reducer.reduce(loss.detach().sum().item() * self._share), self._number)

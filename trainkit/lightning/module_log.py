@@ -24,7 +24,7 @@ class _Epoch:
 class ModuleLog:
     def __init__(self, model: nn.Module, world: World, latest: dict[str, Tensor], monitor: str) -> None:
         """`latest` is kept current, as Lightning keeps `callback_metrics`."""
-        self._model, self._world, self._latest, self._monitor = model, world, latest, monitor
+        self._model, self._world, self._latest, self.monitor = model, world, latest, monitor
         self.stage, self.batch = "train", 0
         self.rows: int | None = None  # of the running batch, if any
         self._unwritten: set[str] = set()  # those with logger=False
@@ -33,6 +33,7 @@ class ModuleLog:
         self._forked: dict[str, str] = {}  # from a name with _step or _epoch to the plain one
         self._paths: dict[int, str] = {}
         self._computed: list[Any] = []
+        self.origins: dict[str, Any] | None = None  # in a probe: each name's metric, or None
 
     def add(
         self,
@@ -53,6 +54,8 @@ class ModuleLog:
         if logger is False:
             self._unwritten |= {of_step, of_epoch}
         self._forked[of_step] = self._forked[of_epoch] = name
+        if self.origins is not None:
+            self.origins |= dict.fromkeys((name, of_epoch), self._origin_of(value))
         epoch = self._epochs.setdefault(self.stage, _Epoch())
         if torchmetrics.is_metric(value):
             epoch.metrics[of_epoch] = self._path_of(name, value), on_epoch
@@ -65,6 +68,10 @@ class ModuleLog:
             self._latest[of_step] = self._latest[name] = torch.as_tensor(value)
         if on_epoch:
             epoch.values.add(of_epoch, value, weight, reduction)
+
+    def _origin_of(self, value: Any) -> Any:
+        metrics = torchmetrics.metrics_in(self._model).values()
+        return next((each for each in metrics if each is value or torchmetrics.has_returned(each, value)), None)
 
     def _path_of(self, name: str, metric: Any) -> str:
         if id(metric) not in self._paths:
@@ -100,7 +107,10 @@ class ModuleLog:
 
     def to_write(self, values: dict[str, float]) -> dict[str, float]:
         """The values without those that have logger=False, unless the trainer monitors them."""
-        return {name: each for name, each in values.items() if name not in self._unwritten or name == self._monitor}
+        return {name: each for name, each in values.items() if name not in self._unwritten or name == self.monitor}
+
+    def for_loggers(self, values: dict[str, float]) -> dict[str, float]:
+        return {name: each for name, each in values.items() if name not in self._unwritten}
 
     def _gathered_metrics(self, epoch: _Epoch) -> dict[str, tuple[str, bool]]:
         return dict(item for each in self._world.gather(epoch.metrics) for item in each.items())

@@ -1,36 +1,58 @@
-"""The callback that calls a LightningModule's hooks and schedulers, at the moments when Lightning's Trainer does."""
+"""Calls the hooks of a LightningModule and its callbacks, and its schedulers, when Lightning's Trainer does."""
 
 import contextlib
 import math
+from collections.abc import Callable
 from typing import Any
+
+from torch import nn
 
 from trainkit.callback import Run
 from trainkit.errors import TrainkitError, suggest
-from trainkit.lightning import hooks
+from trainkit.lightning import hooks, loggers
 from trainkit.lightning.state import ModuleState
 from trainkit.tasks.task import PlacedModel, Stage
 
 
 class StageHooks:
-    def __init__(self, state: ModuleState, engine: PlacedModel) -> None:
+    def __init__(self, state: ModuleState, engine: PlacedModel, after_batches: Callable[[], None]) -> None:
+        """`after_batches` is called when a validation or test has had its last batch."""
         self._state, self._trainer, self._log, self._engine = state, state.trainer, state.log, engine
-        self._model, self._overridden = state.trainer.model, state.overridden
+        self._model, self._listeners, self._after_batches = state.trainer.model, state.listeners, after_batches
         self._run: Run | None = None
         self._place_in_epoch = 0  # kept during a validation
+        self._modes = _modes_of(self._model)  # before a validation, and then at its end
+        self._scored = "val"
 
     def on_stage_start(self, run: Run, stage: Stage, batches_done: int) -> None:
-        self._run = run
-        self._enter("train" if stage in ("fit", "epoch") else stage, batches_done if stage == "epoch" else 0)
+        self._run, self._trainer.logged_step = run, run.step
         if stage == "fit":
-            self._state.has_begun, names = True, ["on_fit_start", "on_train_start"]
+            self._begin_fit()
         elif stage == "epoch":
-            names = ["on_train_epoch_start"]
+            self._begin_epoch(run.epoch, batches_done)
+        elif stage == "skipped batch":
+            self.begin_batch(run.step + 1)
+            self.end_batch(None, None)
+        elif stage == "scoring":
+            self._prepare_for_scoring()
         else:
-            names = [f"on_{hooks.WORDS[stage]}_{each}" for each in ("model_eval", "start", "epoch_start")]
-        # After a resume these run again, since they may set attributes that no checkpoint holds.
-        with self._state.rewound(self._engine.devices) if batches_done else contextlib.nullcontext():
-            for name in names:
-                self.call(name)
+            self._begin_scoring(stage, run.step)
+
+    def on_stage_end(self, run: Run, stage: Stage) -> dict[str, float]:
+        if stage == "epoch":
+            return self._end_epoch(run.step)
+        if stage == "fit":
+            self._enter("train", 0)
+            self.call("on_train_end")
+            self.call("on_fit_end")
+        elif stage == "scoring" and self._listeners.have(name := f"on_{hooks.WORDS[self._scored]}_model_train"):
+            _set_modes(self._modes)  # the hook decides, in place of going back to the modes of before
+            self._enter(self._scored, 0)
+            self.call(name)
+            self._enter("train", self._place_in_epoch)
+        elif stage in hooks.WORDS:
+            return self._end_scoring(stage)
+        return {}
 
     def _enter(self, stage: str, batch_index: int) -> None:
         if self._trainer.stage == "train":
@@ -40,26 +62,96 @@ class StageHooks:
         if self._run:
             self._trainer.current_epoch = self._run.epoch
 
-    def on_stage_end(self, run: Run, stage: Stage) -> dict[str, float]:
-        if stage == "fit":
-            self._enter("train", 0)
-            self.call("on_train_end")
-            self.call("on_fit_end")
-            return {}
-        name, self._log.rows = "train" if stage == "epoch" else stage, None
-        if stage == "epoch" and self._trainer.num_training_batches == math.inf:
+    # After a resume the start hooks run again, since they may set attributes that no checkpoint holds.
+
+    def _begin_fit(self) -> None:
+        self._enter("train", 0)
+        is_repeated = self._state.begun_epoch is not None
+        with self._state.rewound(self._engine.devices) if is_repeated else contextlib.nullcontext():
+            self.call("on_fit_start")
+            self._log_hyperparameters()
+            self.call("on_train_start")
+        if not is_repeated:
+            self._state.begun_epoch = -1
+
+    def _begin_epoch(self, epoch: int, batches_done: int) -> None:
+        self._enter("train", batches_done)
+        with contextlib.ExitStack() as stack:
+            if self._listeners.have("on_train_epoch_start") and (batches_done or self._state.begun_epoch == epoch):
+                stack.enter_context(self._state.rewound(self._engine.devices))
+                stack.enter_context(self._state.epoch_rewound(epoch))
+            self.call("on_train_epoch_start")
+        self._state.begun_epoch = epoch
+        self._trainer.count_batches_again()
+
+    def _log_hyperparameters(self) -> None:
+        if self._trainer.given_loggers:
+            with self._engine.callback_context():
+                loggers.log_hyperparameters(self._trainer)
+
+    def begin_batch(self, number: int) -> None:
+        trainer = self._trainer
+        trainer.batch_index = self._run.batch - 1 if self._run else 0
+        trainer.is_last_batch = trainer.batch_index + 1 == trainer.num_training_batches
+        trainer.logged_step, self._log.batch = number - 1, number
+
+    def end_batch(self, outputs: Any, batch: Any) -> None:
+        trainer = self._trainer
+        self.step_schedulers("step", plateaus=False)
+        if trainer.is_last_batch:
             self.step_schedulers("epoch", plateaus=False)
-        values = self._read_epoch(name) if stage == "epoch" else self._log.read_step(name) | self._read_epoch(name)
-        self.call(f"on_{hooks.WORDS[name]}_epoch_end")
-        values |= self._read_epoch(name)
+        self.call("on_train_batch_end", outputs, batch, trainer.batch_index)
+        if trainer.given_loggers and trainer.logs_this_step:
+            loggers.log_values(trainer, self._log.for_loggers(self._log.read_step("train", keep=True)))
+        self.step_schedulers("step", plateaus=True)
+        trainer.batch_index += 1
+        self._log.rows = None
+
+    def _end_epoch(self, step: int) -> dict[str, float]:
+        self._log.rows, self._trainer.logged_step = None, step
+        if self._trainer.num_training_batches == math.inf:
+            self.step_schedulers("epoch", plateaus=False)
+        values = self._read_epoch("train")
+        for monitoring in (False, True):
+            self.call("on_train_epoch_end", monitoring=monitoring)
+            values |= self._read_epoch("train")
         self._log.reset_metrics()
-        if stage == "epoch":
-            self.step_schedulers("epoch", plateaus=True)
+        self.step_schedulers("epoch", plateaus=True)
+        self._trainer.logged_step = step - 1
+        loggers.log_values(self._trainer, self._log.for_loggers(values))
+        return self._log.to_write(values)
+
+    def _prepare_for_scoring(self) -> None:
+        if self._state.begun_epoch is not None:
+            self._enter("val", 0)
+            self.call("on_validation_model_zero_grad")
+        self._modes = _modes_of(self._model)
+
+    def _begin_scoring(self, stage: str, step: int) -> None:
+        self._enter(stage, 0)
+        self._scored, word = stage, hooks.WORDS[stage]
+        if self._state.begun_epoch is None:
+            self._log_hyperparameters()
         else:
-            self.call(f"on_{hooks.WORDS[name]}_end")
-            self._enter("train", self._place_in_epoch)
-            if losses := [values[each] for each in (f"{name}_loss", f"{name}_loss_epoch") if each in values]:
-                values.setdefault(f"{name}/loss", losses[-1])
+            self._trainer.logged_step = max(step - 1, 0)
+        if self._listeners.have(f"on_{word}_model_eval"):
+            _set_modes(self._modes)  # the hook decides, in place of `eval()`
+        for moment in ("model_eval", "start", "epoch_start"):
+            self.call(f"on_{word}_{moment}")
+
+    def _end_scoring(self, stage: str) -> dict[str, float]:
+        self._after_batches()
+        self._log.rows, self._trainer.has_validated, word = None, True, hooks.WORDS[stage]
+        values = self._log.read_step(stage) | self._read_epoch(stage)
+        self.call(f"on_{word}_epoch_end")
+        values |= self._read_epoch(stage)
+        self._log.reset_metrics()
+        loggers.log_values(self._trainer, self._log.for_loggers(values))
+        self.call(f"on_{word}_end")
+        self._modes = _modes_of(self._model)
+        self._enter("train", self._place_in_epoch)
+        if losses := [values[each] for each in (f"{stage}_loss", f"{stage}_loss_epoch") if each in values]:
+            values.setdefault(f"{stage}/loss", losses[-1])
         return self._log.to_write(values)
 
     def _read_epoch(self, stage: str) -> dict[str, float]:
@@ -84,20 +176,20 @@ class StageHooks:
                     f"{suggest(config.monitor, known, 'logged values')}"
                 )
 
-    def call(self, name: str, *arguments: Any) -> Any:
+    def call(self, name: str, *arguments: Any, monitoring: bool | None = None) -> Any:
         """Call a hook between batches, where it may run the model. Every process must."""
         returned = None
-        if name in self._overridden:
+        if self._listeners.of(name, monitoring):
             with self._engine.callback_context():
-                returned = hooks.call(getattr(self._model, name), *arguments)
+                returned = self._listeners.call(name, *arguments, monitoring=monitoring)
         if self._trainer.should_stop and self._run:
             self._run.stop()
         return returned
 
     def call_within_step(self, name: str, *arguments: Any) -> None:
-        if name in self._overridden:
+        if self._listeners.of(name):
             with self._engine.routed():
-                hooks.call(getattr(self._model, name), *arguments)
+                self._listeners.call(name, *arguments)
 
     def state_dict(self) -> dict[str, Any]:
         self._enter("train", self._trainer.batch_index)
@@ -106,3 +198,12 @@ class StageHooks:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state.load_state_dict(state)
+
+
+def _modes_of(model: nn.Module) -> dict[nn.Module, bool]:
+    return {module: module.training for module in model.modules()}
+
+
+def _set_modes(modes: dict[nn.Module, bool]) -> None:
+    for module, training in modes.items():
+        module.training = training

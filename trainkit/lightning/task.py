@@ -1,6 +1,7 @@
 """A LightningModule's step methods as a task, and the methods of Lightning's that we replace."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Protocol
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainkit.base import norms
-from trainkit.base.nested import map_tensors
+from trainkit.base.nested import map_tensors, retuple
 from trainkit.base.world import World
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.schema import Config
@@ -18,11 +19,12 @@ from trainkit.engine.dense import DenseOptimizer
 from trainkit.errors import TrainkitError
 from trainkit.internals import torchmetrics
 from trainkit.internals.lightning import trainer_of
-from trainkit.lightning import hooks
+from trainkit.lightning import callbacks, hooks, loggers
+from trainkit.lightning.batches import Transfer
 from trainkit.lightning.module_log import ModuleLog
 from trainkit.lightning.optimizers import OptimizerProxy, configure, own_optimizers
 from trainkit.lightning.stages import StageHooks
-from trainkit.lightning.state import ModuleState
+from trainkit.lightning.state import ModuleState, metrics_rewound
 from trainkit.lightning.trainer import LoaderTrainerProxy, TrainerProxy
 from trainkit.tasks import weighting
 from trainkit.tasks.inputs import Inputs
@@ -43,11 +45,11 @@ class ManualUpdates(Protocol):
 class LightningTask(Task):
     model: Any
     callbacks: Mapping[str, StageHooks]
-    has_scalars = logs_any_name = True
+    has_scalars = logs_any_name = sets_own_modes = True
 
     def __init__(self, config: Config, targets: Targets, trainer: TrainerProxy, world: World) -> None:
         self.model, self.trainer, self.config, self._world = trainer.model, trainer, config, world
-        self.overridden = hooks.overridden(self.model)
+        self.overridden, self.listeners = hooks.overridden(self.model), callbacks.Listeners(trainer)
         self.log = ModuleLog(self.model, world, trainer.callback_metrics, config.trainer.monitor)
         self.callbacks, self.predicts_from_all_fields = {}, config.task.inputs is None
         self.weighting = weighting.configured(config.task, targets) or weighting.Weighting(assumes_rows=True)
@@ -56,14 +58,12 @@ class LightningTask(Task):
         self._inputs = Inputs(config.task, self.model, passes_target=False)
         self._losses: list[Tensor] = []  # given to manual_backward
         self._is_in_step, self._probed_stage = False, ""
-        of_data = hooks.overridden(trainer.datamodule)  # as in Lightning, these come before the module's
-        self._transfers = [
-            (trainer.datamodule if name in of_data else self.model, name)
-            for name in hooks.TRANSFERS
-            if name in of_data | self.overridden
-        ]
+        self.transfer = Transfer(self.model, trainer.datamodule)
+        self.transferred: dict[int, Any] = {}  # the running step's micro-batches, by the id of their fields
+        self.made_callbacks: dict[str, Any] = {}  # those of the config that had to be made to tell their kind
+        self._first_scored: list[Any] = []  # the first batch of the running validation, if this process has had one
         self._has_optimizers = self._uses_configure_optimizers()
-        hooks.warn_of_uncalled(self.model, hooks.CALLED)
+        hooks.refuse_uncalled(self.model, trains=config.command in ("train", "plan", "check"))
         if config.task.sample_weight is not None or (config.task.inputs is not None and config.command != "predict"):
             raise TrainkitError(
                 "task.inputs and task.sample_weight have no use here, since the module's step methods take the whole "
@@ -73,6 +73,16 @@ class LightningTask(Task):
     @property
     def is_manual(self) -> bool:  # type: ignore[override]
         return not self.model.automatic_optimization
+
+    @functools.cached_property
+    def takes_turns(self) -> bool:
+        """Whether the processes score whole batches in turn, since what a step logs need not be a mean over rows.
+
+        Code that gathers by itself expects each process to have a share of every batch.
+        """
+        methods = (each for own in (self.model, *self.trainer.callbacks) for each in hooks.own_methods(own).values())
+        names = (name for each in methods for name in getattr(getattr(each, "__code__", None), "co_names", ()))
+        return self._world.size > 1 and not self.config.data.sharded and not any("all_gather" in each for each in names)
 
     def _uses_configure_optimizers(self) -> bool:
         config, name = self.config, type(self.model).__name__
@@ -92,7 +102,7 @@ class LightningTask(Task):
     def attached(self) -> Iterator["LightningTask"]:
         """Attach the module for the block. Afterwards it is as it was, and Lightning's own Trainer can take it."""
         with contextlib.ExitStack() as stack:
-            stack.callback(self.trainer.close)
+            stack.enter_context(loggers.opened(self.trainer))
             for module in filter(hooks.is_module, self.model.modules()):
                 stack.callback(setattr, module, "trainer", trainer_of(module))
                 module.trainer = self.trainer
@@ -101,17 +111,50 @@ class LightningTask(Task):
                     stack.callback(vars(module).pop, name)
             if self.trainer.datamodule:
                 self.trainer.datamodule.trainer = LoaderTrainerProxy(self.trainer)
+            for callback in self.trainer.callbacks:
+                for name in ("log", "log_dict"):
+                    vars(callback)[name] = getattr(self.model, name)
+                    stack.callback(vars(callback).pop, name, None)
             yield self
 
     @contextlib.contextmanager
     def placed(self, engine: PlacedModel, checkpoint: Checkpoint | None, resumes: bool) -> Iterator[None]:
         self.trainer.is_probed = False
-        with ModuleState(self.trainer, self.log, self._world) as state:
-            self.callbacks = {"lightning": StageHooks(state, engine)}
+        device, moments = (
+            self.model.device,
+            [f"on_{word}_batch_{end}" for word in hooks.WORDS.values() for end in ("start", "end")],
+        )
+        is_seen = self.transfer.has_hooks or self.listeners.have(*moments)
+        self.transfer.moves = device.type != "cpu" and (
+            is_seen or all(each.device == device for each in self.model.parameters())
+        )
+        with ModuleState(self.trainer, self.listeners, self.log, self._world) as state:
+            self.callbacks = {"lightning": StageHooks(state, engine, functools.partial(self._lend_a_batch, engine))}
             if checkpoint:
                 with engine.callback_context():
                     state.call_load_hooks(checkpoint, resumes)
-            yield
+            try:
+                yield
+            except BaseException as error:
+                self.trainer.interrupted = True
+                self.listeners.call_callbacks("on_exception", error)
+                if "on_exception" in hooks.overridden(self.trainer.datamodule):
+                    self.trainer.datamodule.on_exception(error)
+                raise
+
+    def _lend_a_batch(self, engine: PlacedModel) -> None:
+        """A process that has scored nothing runs another's batch, which counts for nothing.
+
+        Hooks at the epoch's end often join what the steps have collected, and would fail on an empty list.
+        """
+        own, self._first_scored = self._first_scored, []
+        if self.trainer.predicting or all(self._world.gather(bool(own))):
+            return
+        lent = next(filter(None, self._world.gather(own)), [])
+        with engine.callback_context(), metrics_rewound(self.model):
+            for batch in () if own else lent:
+                self.log.rows = 0
+                self._scoring_step(self.trainer.stage, batch)
 
     def make_optimizers(self, tables: Collection[Tensor]) -> dict[str, DenseOptimizer]:
         return own_optimizers(self.trainer, tables) if self._has_optimizers else {}
@@ -120,7 +163,9 @@ class LightningTask(Task):
         if self.trainer.is_probed:
             self._prepare_for_probe()
         stage, self._losses = self.trainer.stage, []
-        returned = self._step(stage, fields)
+        is_padding = (self.log.rows if stage == "train" else self.batch_info.rows) == 0  # rows that count for nothing
+        with metrics_rewound(self.model) if is_padding else contextlib.nullcontext():
+            returned = self._step(stage, fields)
         named = returned if isinstance(returned, Mapping) else {}
         loss = named.get("loss", named.get(f"{stage}_loss")) if named else returned
         if stage == "train" and not self.is_manual and returned is not None:
@@ -138,9 +183,20 @@ class LightningTask(Task):
         return {f"output_{index}": each for index, each in enumerate(output)} if isinstance(output, tuple) else output
 
     def directed_metrics(self) -> dict[str, Any]:
-        """The module's metrics that say which way is better, by their paths, which are usually their logged names."""
-        metrics = torchmetrics.metrics_in(self.model)
-        return {path: each for path, each in metrics.items() if each.higher_is_better is not None}
+        """The module's metrics by their paths. After a validation step in a probe, also by all names that it logs."""
+        if self._probed_stage:
+            self.log.rows = None
+            with contextlib.suppress(Exception):  # it may need more than one batch
+                self.log.read_epoch(self.trainer.stage)
+                self.listeners.call("on_validation_epoch_end")
+        named = {
+            path: each
+            for path, each in torchmetrics.metrics_in(self.model).items()
+            if each.higher_is_better is not None
+        }
+        return named | {
+            name: named.get(name) if each is None else each for name, each in (self.log.origins or {}).items()
+        }
 
     def _prepare_for_probe(self) -> None:
         """Make a probe look to the module's steps like a run that has begun."""
@@ -154,43 +210,74 @@ class LightningTask(Task):
             else:
                 trainer.optimizers = [torch.optim.SGD(self.model.parameters())]
         if self._probed_stage != trainer.stage:
+            self.log.origins = {}
             self._probed_stage, word = trainer.stage, hooks.WORDS[trainer.stage]
             for name in ("on_fit_start", f"on_{word}_start", f"on_{word}_epoch_start")[trainer.stage != "train" :]:
                 getattr(self.model, name)()
 
     def _step(self, stage: str, batch: Any) -> Any:
-        if stage != "train":
-            self.trainer.batch_index = self.log.batch = self.batch_info.number
-            self.log.rows = self.batch_info.rows
-        word, index = hooks.WORDS[stage], self.trainer.batch_index
-        for holder, name in self._transfers:
-            batch = hooks.call(getattr(holder, name), batch, 0)
-        if stage != "train":  # the step calls those of training, once for all micro-batches
-            self._hook(f"on_{word}_batch_start", batch, index, 0)
-        self._is_in_step = True
-        try:
-            if hooks.STEPS[stage] in self.overridden:
-                returned = hooks.call(getattr(self.model, hooks.STEPS[stage]), batch, index)
-            else:
-                returned = self._inputs.call_model(batch, has_target=False)
-        finally:
-            self._is_in_step = False
-        if stage != "train":
-            self._hook(f"on_{word}_batch_end", returned, batch, index, 0)
-        elif "on_train_batch_end" in self.overridden:
-            self.returned = map_tensors(Tensor.detach, {"loss": returned} if isinstance(returned, Tensor) else returned)
+        if stage == "train":
+            batch = self.transferred[id(batch)] if id(batch) in self.transferred else self._transferred(batch)
+            returned = self._call_step(stage, batch)
+            if self.listeners.have("on_train_batch_end"):
+                self.returned = map_tensors(
+                    Tensor.detach, {"loss": returned} if isinstance(returned, Tensor) else returned
+                )
+            return returned
+        number, world = self.batch_info.number, self._world
+        if stage != "predict" and not self.trainer.is_probed and self.takes_turns:
+            number = number * world.size + world.rank
+        self.trainer.batch_index = self.log.batch = number
+        self.log.rows, self._first_scored = self.batch_info.rows, self._first_scored or [batch] * (world.size > 1)
+        return self._scoring_step(stage, batch)
+
+    def _scoring_step(self, stage: str, batch: Any) -> Any:
+        word, index, batch = hooks.WORDS[stage], self.trainer.batch_index, self._transferred(batch)
+        with self._outside_autocast():
+            self.listeners.call(f"on_{word}_batch_start", batch, index, 0)
+        returned = self._call_step(stage, batch)
+        with self._outside_autocast():
+            self.listeners.call(f"on_{word}_batch_end", returned, batch, index, 0)
         return returned
 
-    def _hook(self, name: str, *arguments: Any) -> None:
-        if name in self.overridden:
-            hooks.call(getattr(self.model, name), *arguments)
+    def _transferred(self, batch: Any) -> Any:
+        if self.transfer.is_idle:
+            return batch
+        with self._outside_autocast():
+            return self.transfer(batch)
+
+    def _outside_autocast(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        if self.config.trainer.precision != "fp32":
+            for kind in {"cpu", *(each.device.type for each in self.model.parameters()), self.model.device.type}:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        return stack
+
+    def _call_step(self, stage: str, batch: Any) -> Any:
+        """As in Lightning, autocast keeps no copies of the weights, which a manual update would leave stale."""
+        self._is_in_step, had_cache = True, torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            if hooks.STEPS[stage] in self.overridden:
+                return self.listeners.call(hooks.STEPS[stage], batch, self.trainer.batch_index)
+            return self._inputs.call_model(batch, has_target=False)
+        finally:
+            self._is_in_step = False
+            torch.set_autocast_cache_enabled(had_cache)
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         def idle(optimizer: Any) -> OptimizerProxy:
-            return OptimizerProxy(optimizer, lambda closure: closure and closure())
+            return OptimizerProxy(optimizer, self._step_outside_manual_optimization)
 
         proxies = list(map(self.manual.proxy_for if self.manual else idle, self.trainer.optimizers))
         return proxies[0] if len(proxies) == 1 else proxies
+
+    def _step_outside_manual_optimization(self, closure: Any) -> Any:
+        if self.trainer.is_probed or self.is_manual:
+            return closure and closure()
+        raise TrainkitError(
+            "The module steps self.optimizers() itself. Set self.automatic_optimization = False, or leave that out."
+        )
 
     def manual_backward(self, loss: Tensor, *arguments: Any, **keywords: Any) -> None:
         if not self.is_manual:
@@ -215,9 +302,7 @@ class LightningTask(Task):
             norms.multiply(grads, (limit / (norms.total_norm(grads) + 1e-6)).clamp(max=1))
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
-        if self._world.size == 1 or self.trainer.is_probed:
-            return data
-        if self._is_in_step:
+        if self._is_in_step and self._world.size > 1 and not self.trainer.is_probed:
             raise TrainkitError(
                 "self.all_gather cannot be used in a step, where processes have unequal shares of one batch, or none. "
                 "Gather at the epoch's end, or train in one process."
@@ -228,8 +313,16 @@ class LightningTask(Task):
         if isinstance(data, Mapping):
             return {key: self._gathered(each) for key, each in data.items()}
         if isinstance(data, list | tuple):
-            return type(data)(map(self._gathered, data))
-        own = torch.as_tensor(data)
+            return (
+                retuple(data, list(map(self._gathered, data)))
+                if isinstance(data, tuple)
+                else list(map(self._gathered, data))
+            )
+        if isinstance(data, str | None):
+            return data
+        own = data if isinstance(data, Tensor) else torch.tensor(data, device=self.model.device)
+        if self._world.size == 1 or self.trainer.is_probed:
+            return own
         parts = self._world.gather(own.detach().cpu())
         if len({each.shape for each in parts}) > 1:
             raise TrainkitError(

@@ -11,6 +11,7 @@ from typing import Any
 
 from trainkit.base.console import Progress, values_text
 from trainkit.base.signals import on_stop_signals
+from trainkit.checkpoint import codec
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.schema import Config
 from trainkit.data.sources.source import Batch
@@ -21,10 +22,12 @@ from trainkit.errors import Interrupted, TrainkitError, listing
 from trainkit.report.gauges import Gauges
 from trainkit.report.summary import Summary
 from trainkit.trainer.audits import Audit
+from trainkit.trainer.best import Best
 from trainkit.trainer.metrics import Metrics
 from trainkit.trainer.run import Position, Run
 from trainkit.trainer.saving import Saving
-from trainkit.trainer.scoring import Best, ValidationInterrupted, score
+from trainkit.trainer.scored import scored
+from trainkit.trainer.scoring import ValidationInterrupted, score
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +50,7 @@ class Trainer:
         self._step = step
         self._engine = step.engine
         self._splits = splits
+        self._val = scored(splits.get("val"), step.engine.task, config) if splits.has("val") else None
         self._metrics = metrics
         self._best = best
         self._run = run
@@ -79,7 +83,9 @@ class Trainer:
                 run.records.text(run.step, "plan", plan_text)
             run.begin("fit", run.step)
             run.call("on_start")
+            self._step.state.finish_resuming()
             with self._gauges.paused():
+                self._check_state()
                 self._audit = Audit(self._step.state)
             with contextlib.suppress(ValidationInterrupted):
                 self._train()
@@ -87,13 +93,23 @@ class Trainer:
                 best = self._finish()
         return {"steps": run.step, "samples": run.at.samples, "metrics": run.at.metrics, "best": best.record()}
 
+    def _check_state(self) -> None:
+        """Refuse what a checkpoint cannot hold once the start hooks have made it, not at the first save."""
+        holders: dict[str, Any] = {f"callbacks/{name}": each for name, each in self._run.callbacks.items()}
+        for name, holder in (holders | dict(self._engine.task.callbacks)).items():
+            try:
+                state = holder.state_dict()
+            except (AttributeError, LookupError, TypeError):  # it has none, or needs a step or a validation first
+                continue
+            codec.encode(state, name, {})
+
     def _train(self) -> None:
         every, at = self._config.val_every, self._at
         if every and at.step % every == 0 and at.validated != at.step > 0:  # a signal cut it short
             with self._gauges.paused():
                 self._validate_and_save_best()
         self._gauges.restart()
-        while self._has_more() and self._run_epoch():
+        while self._has_more() and not self._engine.world.sum(self._run.is_stopping)[0] and self._run_epoch():
             pass
 
     def _validate_and_save_best(self) -> None:
@@ -145,9 +161,11 @@ class Trainer:
         at, config = self._at, self._config
         weighed = self._engine.weigh(batch, self._run.is_stopping)
         if weighed.stop:
+            self._splits.get("train").put_back()
             return False
         at.batch += 1
         if not weighed.rows:  # all of it was skipped
+            self._run.begin("skipped batch")
             return True
         logs = (at.step + 1) % config.log_every == 0
         measures = logs or at.step + 1 == self._total_steps
@@ -192,12 +210,13 @@ class Trainer:
 
     def _validate(self, best: Best | None = None) -> bool:
         """Returns whether this is the best so far. With a `best` of its own, it changes nothing of the run."""
-        if not self._splits.has("val"):
+        if self._val is None:
             return False
         parts, ema = self._config.micro_batches, self._step.state.ema
-        values = score(
-            self._engine, self._splits.get("val"), self._metrics, self._run, parts, lambda: bool(self._signal), ema=ema
-        )
+        with self._run.scoring():
+            values = score(
+                self._engine, self._val, self._metrics, self._run, parts, lambda: bool(self._signal), ema=ema
+            )
         log.info(f"step {self._at.step}  epoch {self._at.epoch}  {values_text(values)}")
         improved = self._has_monitored(values) and (best or self._best).consider(values, self._at.step)
         if improved:

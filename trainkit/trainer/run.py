@@ -20,8 +20,9 @@ from trainkit.config.targets import Targets
 from trainkit.engine.dense import DenseOptimizer
 from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError
+from trainkit.lightning import setup as lightning
 from trainkit.report.records import Records
-from trainkit.tasks.task import Stage
+from trainkit.tasks.task import Stage, Task
 
 
 @dataclass
@@ -34,8 +35,16 @@ class Position:
     metrics: dict[str, float] = field(default_factory=dict)  # the latest of each
 
 
-def make_callbacks(config: Config, targets: Targets) -> dict[str, Callback]:
-    callbacks = {name: targets.create(spec, f"callbacks.{name}") for name, spec in config.callbacks.items()}
+def make_callbacks(
+    config: Config, targets: Targets, given: Mapping[str, Any], task: Task, datamodule: Any
+) -> dict[str, Callback]:
+    """Those of the config, and those `given` to `trainkit.run`."""
+    made = lightning.made_callbacks(task)
+    named = {
+        name: made[name] if name in made else targets.create(spec, f"callbacks.{name}")
+        for name, spec in config.callbacks.items()
+    }
+    callbacks = lightning.for_the_loop(named | dict(given), task, datamodule)
     hooks = [each for each in vars(Callback) if each.startswith("on_")]
     for name, callback in callbacks.items():
         own = {each for each in dir(callback) if each.startswith("on_")}
@@ -83,6 +92,10 @@ class Run:
     @property
     def epoch(self) -> int:
         return self.at.epoch
+
+    @property
+    def batch(self) -> int:
+        return self.at.batch
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -142,6 +155,13 @@ class Run:
         """Returns the values that the task's callbacks have logged for the stage."""
         callbacks = self._engine.task.callbacks.values()
         return dict(item for callback in callbacks for item in callback.on_stage_end(self, stage).items())
+
+    @contextlib.contextmanager
+    def scoring(self) -> Iterator[None]:
+        """Around a validation or a test, while the model has the modes of training."""
+        self.begin("scoring")
+        yield
+        self.end("scoring")
 
     def call(self, hook: str) -> None:
         if self.callbacks:
