@@ -198,7 +198,7 @@ class TrainerProxy:
 
     def __getstate__(self) -> dict[str, Any]:
         """For a probe in a new interpreter, to which open files cannot go."""
-        left_out = {"_splits": None, "callbacks": [], "given_loggers": []}
+        left_out: dict[str, Any] = {"_splits": None, "callbacks": [], "given_loggers": []}
         return vars(self) | {"num_training_batches": self.num_training_batches} | left_out
 
     def __getattr__(self, name: str) -> Any:

@@ -84,6 +84,11 @@ def choose_best(
         or ("min" if _is_a_loss(monitor) else None)
         or _MODES[logged().get(monitor)]
         or followed.get(monitor)
+        or (
+            world.first(lambda: _direction_in_loss(built, val, monitor))
+            if monitor.removeprefix("val/") in (scalars or ())
+            else None
+        )
         or (resumed.mode if resumed and resumed.metric == monitor else None)
     )
     if mode is None:
@@ -110,6 +115,21 @@ def _check_is_measured(monitor: str, metrics: Mapping[str, Any], scalars: Collec
     is_known = monitor in known or (monitor.startswith("val/") and _metric_of(monitor, metrics) is not None)
     if scalars is not None and not is_known:
         raise TrainkitError(f"trainer.monitor is {monitor}, which is not measured. {suggest(monitor, known)}")
+
+
+def _direction_in_loss(built: BuiltModel, val: Source, monitor: str) -> str | None:
+    """Which way training pushes a value that the step returns, if the loss is made from it."""
+
+    def work(built: BuiltModel, batches: list[Batch]) -> str | None:
+        built.set_mode(training=False)
+        result = built.run(batches[0][0].fields)
+        term: Any = result.scalars[monitor.removeprefix("val/")]
+        (slope,) = torch.autograd.grad(result.loss, term)
+        return "min" if slope > 0 else "max" if slope < 0 else None
+
+    with contextlib.suppress(ProbeFailed):  # as when the value is no part of the loss
+        return built.probe(work, lambda: val.peek(min(_PROBE_ROWS, val.reading.batch_size)))
+    return None
 
 
 def _logged_in_probe(built: BuiltModel, val: Source) -> dict[str, bool | None]:

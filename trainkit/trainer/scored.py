@@ -9,4 +9,5 @@ from trainkit.tasks.task import Task
 
 def scored(source: Source, task: Task, config: Config) -> Source:
     limit = config.trainer.val_batches if source.reading.key == "data.val" else None
-    return Scored(source, limit, *lightning.scores_whole_batches(task))
+    keeps_whole, takes_turns = lightning.scores_whole_batches(task)
+    return Scored(source, limit, keeps_whole, takes_turns) if limit or keeps_whole else source

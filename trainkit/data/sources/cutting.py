@@ -46,7 +46,7 @@ class Layout:
             }
             if list(grown.values()) == [rows] and not _are_positions(three):
                 self.axes[path] = next(iter(grown))
-            elif not grown and bool((two == three).all()):
+            elif not grown and two.tolist() == three.tolist():
                 self.common.add(path)
             else:
                 raise _NoRows

@@ -69,7 +69,8 @@ class LoaderSource(DatasetSource):
         self._first_sizes: list[int] = []  # of the first epoch's batches, if only drawing them tells
         self._epochs_drawn = 0
         self.reading = reading
-        if not isinstance(self._loader.batch_sampler.sampler if self._is_standard else loader.batch_sampler, Sized):
+        outer, inner = samplers_of(loader)
+        if not isinstance(inner if self._is_standard else outer, Sized):
             raise TrainkitError(f"{reading.key}: its sampler has no length, and so may never end. Give it a __len__.")
         super().__init__(loader.dataset, reading)
         if reading.purpose.every_row and self._has_own_order:

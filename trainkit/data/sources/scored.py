@@ -5,12 +5,14 @@ import itertools
 from collections.abc import Generator
 
 from trainkit.data.sampling.order import Cursor
+from trainkit.data.sampling.stitching import Stitcher
 from trainkit.data.sources.source import Batch, Source
 
 
 class Scored(Source):
-    """At most `limit` batches. With `keeps_whole` there are no micro-batches, and with `takes_turns` no shares either:
-    the processes take whole batches in turn.
+    """At most `limit` batches of another source.
+
+    With `keeps_whole` there are no micro-batches, and with `takes_turns` the processes take whole batches in turn.
     """
 
     def __init__(self, source: Source, limit: int | None, keeps_whole: bool, takes_turns: bool) -> None:
@@ -21,6 +23,9 @@ class Scored(Source):
 
     def peek(self, rows: int, parts: int = 1, count: int = 1) -> list[Batch]:
         return self._source.peek(rows, parts, count)
+
+    def stitcher(self) -> Stitcher | None:
+        return None if self._takes_turns else self._source.stitcher()
 
     def fingerprint(self) -> str:
         return self._source.fingerprint()

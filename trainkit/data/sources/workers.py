@@ -144,5 +144,5 @@ class _Requests:
         return self.rest
 
 
-def _as_it_is(reply: Reply) -> Reply:
+def _as_it_is(reply: Any) -> Any:
     return reply
