@@ -1,5 +1,6 @@
 """The lora recipe and the folders that it exports, loaded by peft and transformers alone."""
 
+import gzip
 import json
 import math
 from pathlib import Path
@@ -92,3 +93,28 @@ def test_a_model_after_surgery_is_not_exported_as_a_stock_one(tiny):
     assert "no longer a stock LlamaForCausalLM" in refusal(*export, "export.format=pretrained")
     assert "needs one peft model" in refusal(*export, "export.format=adapter")
     assert not Path("folder").exists()
+
+
+CHAT = {"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day"}]}
+RECORDS = {
+    "chats.jsonl": (json.dumps(CHAT).encode(), "holds conversations"),
+    "chats.txt": (b"\xef\xbb\xbf\n" + json.dumps(CHAT).encode(), "holds conversations"),
+    "chats": (json.dumps(CHAT["messages"]).encode(), "holds conversations"),
+    "chats.jsonl.gz": (gzip.compress(json.dumps(CHAT).encode()), "holds conversations"),
+    "tasks.json": (json.dumps([{"instruction": "Add", "output": "3"}], indent=2).encode(), "holds conversations"),
+    "pages.jsonl": (b'{"text": "Once upon a time"}', "holds records"),
+    "pairs.csv": (b"asked,answered\nHello,Good day\n", "holds records"),
+}
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_records_are_not_learnt_as_text(name):
+    Path("data").mkdir()
+    Path("data/a.txt").write_text("Plain text comes first.")
+    Path("data", name).write_bytes(RECORDS[name][0])
+    assert f"data/{name} {RECORDS[name][1]}" in refusal("recipe=lora", "model.name=./unused", "data.train=data")
+
+
+def test_text_that_quotes_json_is_still_text(tiny):
+    Path("manual.txt").write_text(f"[1] Send {json.dumps(CHAT)} to the server.\n" * 4)
+    assert trainkit.run(*tiny[:2], *tiny[3:], "data.train=manual.txt", "callbacks.sample=null")["steps"] == 4
