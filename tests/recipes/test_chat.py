@@ -364,6 +364,25 @@ def test_a_model_that_cannot_pack_gets_batches_of_like_lengths():
     assert len({tuple(row.tolist()) for each in batches for row in each}) == 16
 
 
+def test_validation_shares_no_prompt_with_training(llama):
+    """Each capital starts a conversation that comes again, with another answer, and carried on."""
+    capitals = "BCDEFGHIJK"
+    forms = ["one"], ["one"], ["two"], ["one", "more", "three"]
+    write([turns(each, *form) for form in forms for each in capitals])
+    words = recipe(llama, "callbacks.sample=null", "data.val=0.3", "trainer.epochs=1")
+    trained, scored = (
+        set(capitals) & {chr(token) for batch in batches for token in batch.flatten().tolist()}
+        for batches in spying(lambda: trainkit.run(*words))
+    )
+    assert 0 < len(scored) < len(trained)
+    assert trained == set(capitals) - scored
+
+
+def test_copies_of_one_conversation_cannot_be_validated_on(llama):
+    write([turns("Q", "A")] * 10)
+    assert "data.val=null" in refusal(*recipe(llama))
+
+
 def generated(model, tokenizer, messages, tokens):
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     ids = model.generate(input_ids=prompt["input_ids"], max_new_tokens=tokens, do_sample=False)
