@@ -75,9 +75,7 @@ def test_layouts_exports_and_starting_from_an_adapter(tiny, two_ranks):
 
     again = trainkit.run(*tiny, "command=evaluate", "checkpoint.weights=adapter")["metrics"]
     assert math.isclose(again["val/loss"], logged(run, "val/loss")[-1], rel_tol=1e-6)
-    assert "lora_alpha is 16 there and 4 here" in refusal(
-        *tiny, "checkpoint.weights=adapter", "transforms.0.lora_alpha=4"
-    )
+    assert "lora_alpha was 16 and is 4" in refusal(*tiny, "checkpoint.weights=adapter", "transforms.0.lora_alpha=4")
     other = *tiny, "transforms.0.lora_alpha=4", "checkpoint.load=run"
     assert "lora_alpha was 16 and is 4" in refusal(*other, "command=export", "export.format=adapter", "output=other")
     assert "lora_alpha was 16 and is 4" in warnings_of(trainkit.run(*other, "command=evaluate"))
