@@ -36,6 +36,7 @@ def test_a_binary_target_is_predicted_by_name(positive, sign, loss):
     [
         (LABELS + "1.0,Click\n", LABELS, (), "has 3: 'Click', 'click'"),
         (LABELS, LABELS + "1.0,\n", (), "val.csv, row 8: y holds ''"),
+        (LABELS + "1.0,Click\n", LABELS, ("data.augment=test_results.doubled",), "has 3: 'Click', 'click'"),
         ("x,y\n1.0,click\n", LABELS, (), "has 1"),
         (LABELS, LABELS, ("data.fields.y.positive=clicked",), "one of the labels"),
         ("x,y\n1.0,1\n1.0,2\n", "x,y\n1.0,1\n", ("data.fields.y=y",), "y holds 2, but a binary loss"),

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -21,6 +21,7 @@ from trainkit.data.sources.source import Batch, MicroBatch, Reading, Source, mic
 from trainkit.data.stores.columns import GOOD, Rows, count_of, objects
 from trainkit.data.stores.opening import Purpose
 from trainkit.data.stores.store import Held, Store
+from trainkit.errors import TrainkitError, listing
 
 _SLAB = 4 << 20  # bytes gathered at once, so that threads rarely take turns
 _SLAB_ROWS = 1 << 16
@@ -160,7 +161,21 @@ class ArraySource(Source):
                     with reading.seeded(at, index) if calls_user else contextlib.nullcontext():
                         pieces = self._collated(_good(rows), parts, largest)
                         batch = [reading.micro_batch(fields, size, take_kept(size)) for fields, size in pieces]
-                    yield batch
+                    yield self._with_binary_targets(batch) if calls_user else batch
+
+    def _with_binary_targets(self, batch: Batch) -> Batch:
+        """The user's functions may recode a target of many labels, as to one-hot rows. Raise if they have not."""
+        encoding = self.store.encoding
+        names = encoding.binary.keys() & encoding.coders.keys() if encoding.rules.refuses else ()
+        for name, part in itertools.product(names, batch):
+            target = part.fields.get(name) if isinstance(part.fields, Mapping) else None
+            if isinstance(target, torch.Tensor) and (target > 1).any():
+                labels = encoding.vocabularies[name].words
+                raise TrainkitError(
+                    f"data.fields.{name} is the target of a binary loss, which takes exactly two labels, but it has "
+                    f"{len(labels):,}: {listing(map(repr, labels[:8].to_pylist()), 7)}. Correct the labels."
+                )
+        return batch
 
     def _cut_from_whole_batches(
         self, plan: Exact | Streams, at: Cursor, drawn: np.ndarray | None, share: Share
@@ -173,7 +188,7 @@ class ArraySource(Source):
             for index, (rows, _) in enumerate(_cut(slabs, plan.counts(at)), at.start):
                 samples = _samples(_good(rows), as_tensors=bool(reading.collate))
                 with reading.seeded(at, index):
-                    batch = batcher(samples)
+                    batch = self._with_binary_targets(batcher(samples))
                 if kept := take_kept(len(samples)):
                     pairs = zip(batch, share.slices(len(samples)), strict=False)
                     batch = [
