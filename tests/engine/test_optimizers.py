@@ -170,7 +170,7 @@ def test_a_resume_with_another_task_warns():
     words = *SGD, "model=models.mlp", "hydra.run.dir=run", "checkpoint.load=auto"
     trainkit.run(*words, MSE, train=models.vectors())
     run = trainkit.run(*words, "task.loss=torch.nn.L1Loss", "trainer.epochs=2", train=models.vectors())
-    assert "task.loss (torch.nn.MSELoss to torch.nn.L1Loss)" in warnings_of(run)
+    assert "task.loss was torch.nn.MSELoss and is torch.nn.L1Loss" in warnings_of(run)
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 from models import mlp, seeded, vectors
-from support import DDP, SGD, like_plain, plan_of, warnings_of
+from support import DDP, SGD, like_plain, plan_of, refusal, warnings_of
 from torch import nn
 
 import trainkit
 
 MSE = "task.loss=torch.nn.MSELoss"
+HALVES = "trainer.micro_batches=2"
 PROBED = {
     "plan": ("placement=sim:0",),
     "splitting": ("trainer.micro_batches=2",),
@@ -37,7 +38,7 @@ class Marks(nn.Module):
     def forward(self, x):
         SEEN.append(random.random())
         self.inner[0].bias.data += 0.01 * len(x)
-        return self.inner(x) * 0.1 + large_constant()[:1].to(x.device)
+        return self.inner(x) * 0 + large_constant()[:1].to(x.device)
 
 
 class Counted(torch.utils.data.Dataset):
@@ -67,8 +68,7 @@ def test_nothing_can_be_seen(probe):
     CountedSGD.steps = 0
     Path("numbers").write_bytes(bytes(range(200)))
     model, data = seeded(Marks), Counted()
-    words = "optimizer={_target_:test_probes.CountedSGD,lr:0}", "parallel.allow_coupled=true"
-    trainkit.run(*SGD, MSE, *words, *PROBED[probe], model=model, train=data)
+    trainkit.run(*SGD, MSE, "optimizer={_target_:test_probes.CountedSGD,lr:0}", *PROBED[probe], model=model, train=data)
     calls, draws = 2 if probe == "splitting" else 1, random.Random(0)
     assert [draws.random() for _ in range(calls)] == SEEN
     assert (data.calls, data.file.tell(), CountedSGD.steps, large_constant()[0]) == (8, 8, 1, 1)
@@ -163,12 +163,76 @@ class Centre(nn.Linear):
 
 @pytest.mark.parametrize("reads", ["training", "evaluation", "never"])
 def test_a_buffer_that_notices_micro_batches(reads):
-    run = trainkit.run(*SGD, MSE, "trainer.micro_batches=2", model=Centre(reads), train=vectors())
-    assert ("changes the buffers mean" in warnings_of(run)) == (reads != "never")
+    assert "changes mean, which" in refusal(*SGD, MSE, HALVES, model=Centre(reads), train=vectors())
 
 
 def test_a_buffer_that_notices_ranks(two_ranks):
-    ranks = two_ranks(lambda: trainkit.run(*SGD, MSE, *DDP, model=Centre("training"), train=vectors()))
-    assert "changes the buffers mean" in warnings_of(ranks)
-    normed = nn.utils.spectral_norm(nn.Linear(4, 1))  # every rank updates its buffers alike
-    assert not warnings_of(two_ranks(lambda: trainkit.run(*SGD, MSE, *DDP, model=normed, train=vectors())))
+    with pytest.raises(trainkit.TrainkitError, match="changes mean, which"):
+        two_ranks(lambda: trainkit.run(*SGD, MSE, *DDP, model=Centre("training"), train=vectors()))
+
+
+class Follows(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(4, 1), nn.Linear(4, 1).requires_grad_(False)
+        self.teacher.load_state_dict(self.student.state_dict())
+
+    def forward(self, x):
+        self.teacher.weight.data.lerp_(self.student.weight.data, 0.5)
+        return self.student(x) + self.teacher(x)
+
+
+class WarmsUp(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 1)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * (1 if self.calls > 2 else 0.5)
+
+
+@pytest.mark.parametrize(("make", "name"), [(Follows, "teacher.weight"), (WarmsUp, "calls")])
+def test_state_that_each_call_changes_is_refused_in_micro_batches(make, name):
+    assert f"changes {name}, which" in refusal(*SGD, MSE, HALVES, model=make(), train=vectors())
+
+
+@pytest.mark.parametrize("make", [Follows, WarmsUp])
+def test_state_that_each_call_changes_is_right_in_processes_with_empty_shares(make, two_ranks):
+    def batches():
+        return torch.utils.data.DataLoader(vectors(), batch_sampler=[[0, 1, 2], [3], [4, 5, 6, 7], [8, 9]])
+
+    def train(*words):
+        model = seeded(make)
+        trainkit.run(SGD[0], MSE, *words, model=model, train=batches())
+        return model.state_dict()
+
+    torch.testing.assert_close(two_ranks(lambda: train(*DDP)), train())
+
+
+class Keeps(nn.Linear):
+    def forward(self, x):
+        self.last, self.calls = super().forward(x), getattr(self, "calls", 0) + 1
+        return self.last
+
+
+def test_attributes_that_no_later_call_reads_may_differ():
+    like_plain(lambda: Keeps(4, 1), vectors(), HALVES)
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x) - x.mean(0))
+
+
+def test_noise_does_not_hide_rows_that_affect_each_other():
+    assert "couples its rows" in refusal(*SGD, MSE, HALVES, model=Noisy(4, 1), train=vectors())
+
+
+def jitter(batch):
+    return batch[0] + torch.randn_like(batch[0]), batch[1]
+
+
+def test_a_random_transform_is_not_taken_for_coupled_rows():
+    run = trainkit.run(*SGD, MSE, HALVES, "data.transform=test_probes.jitter", model=mlp(), train=vectors())
+    assert not warnings_of(run)

@@ -9,6 +9,7 @@ from torch import nn
 
 from trainkit.assemble.context import Context
 from trainkit.assemble.faults import explained
+from trainkit.assemble.passes import is_pipelined
 from trainkit.assemble.planning import Planned, table_rule
 from trainkit.base import memory
 from trainkit.base.devices import CPU
@@ -23,6 +24,7 @@ from trainkit.errors import TrainkitError, one_line, size
 from trainkit.lightning import setup as lightning
 from trainkit.offload import state
 from trainkit.offload.weights import lent
+from trainkit.parallel.batch_norm import SharedStatistics
 from trainkit.parallel.dp import DataParallel
 from trainkit.placement.compile import Compile
 from trainkit.placement.inputs import route
@@ -59,6 +61,10 @@ def place_model(context: Context, planned: Planned) -> Engine:
         is_strict = context.checkpoint is not None
         weights.load(built.model, context.weights, shards, is_strict, lambda name: later.isdisjoint(lineage(name)))
     engine = Engine(built.task, tables, plan.devices, PRECISIONS[config.trainer.precision], world)
+    engine.splits_exactly = not config.parallel.allow_coupled
+    if world.size > 1 and not is_pipelined(built):
+        engine.lockstep.in_training = planned.changes_state
+        engine.shared_statistics = context.cleanup.enter_context(SharedStatistics(built.model, engine.lockstep))
     start = context.weights if isinstance(context.weights, Checkpoint) else None
     context.cleanup.enter_context(built.task.placed(engine, start, context.checkpoint is not None))
     return engine

@@ -44,6 +44,7 @@ class Planned:
     text: str
     choices: Mapping[str, Choice]  # these two explain a device that runs out of memory
     costs: Costs
+    changes_state: bool  # in its forward pass, so that no process may leave one out
 
 
 def plan_model(context: Context, built: BuiltModel, source: Source | None) -> Planned:
@@ -73,15 +74,16 @@ def plan_model(context: Context, built: BuiltModel, source: Source | None) -> Pl
     elif config.parallel.mode == "ddp":
         parallel = _distributed(built, layout, offloaded)
     plan = with_caches(make_plan(choices, costs, parallel), config.tables.cache, _cacheable(built, processes))
+    changes_state = False
     if source and not only_planning:
-        world.first(lambda: check_splitting(built, source, processes))
+        changes_state = world.first(lambda: check_splitting(built, source, processes))
 
     text = plan_text.describe(plan, with_memory=only_planning or len(plan.devices) > 1)
     log.info(f"\n{text}\n")
     for advice in plan.advice:
         log.warning(advice)
     world.first(lambda: write_json(context.folder / "plan.json", plan.to_json()))
-    return Planned(built, plan, text, choices, costs)
+    return Planned(built, plan, text, choices, costs, changes_state)
 
 
 def plan_without_data(inventory: Inventory, placement: Mapping[str, str], machine: Machine) -> Plan:

@@ -1,5 +1,6 @@
 """The processes of a job, and the few things that they tell each other outside of gradients."""
 
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from trainkit.errors import TrainkitError
 
 T = TypeVar("T")
+_SMALL = 2048  # bytes
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,18 @@ class World:
             dist.all_gather_object(values, value, self.group)
         return values
 
+    def gather_small(self, value: T) -> list[T]:
+        """As `gather`, but in one round if all values are small."""
+        if self.size == 1:
+            return [value]
+        packed = pickle.dumps(value)
+        sent = bytearray(packed if len(packed) <= _SMALL else b"").ljust(_SMALL, b"\0") * self.size
+        received = bytearray(len(sent))
+        buffers = (torch.frombuffer(each, dtype=torch.uint8) for each in (received, sent))
+        dist.all_to_all_single(*buffers, group=self.group)
+        parts = [received[start : start + _SMALL] for start in range(0, len(received), _SMALL)]
+        return list(map(pickle.loads, parts)) if all(each[0] for each in parts) else self.gather(value)
+
     def among(self, key: object) -> tuple[int, int]:
         """This rank's place among those with the same key, and their number."""
         if self.timeout is None:  # a world that is only planned for
@@ -42,12 +56,15 @@ class World:
         return keys[: self.rank].count(key), keys.count(key)
 
     def sum(self, *values: float) -> list[float]:
-        """For a few numbers. Each rank sends them to all others at once, where gloo's all_reduce takes many rounds."""
+        return list(values) if self.size == 1 else list(map(sum, self.columns(*values)))
+
+    def columns(self, *values: float) -> list[list[float]]:
+        """For each of a few numbers, every rank's. They go to all at once; gloo's all_reduce takes many rounds."""
         if self.size == 1:
-            return list(values)
+            return [[each] for each in values]
         sent = torch.tensor([values] * self.size, dtype=torch.float64)
         dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self.group)
-        return [sum(column) for column in zip(*received.tolist(), strict=True)]
+        return received.T.tolist()
 
     def together(self, action: Callable[[], T]) -> list[T]:
         """Run an action on every rank and gather the results. Bad input on one rank is an error on all."""

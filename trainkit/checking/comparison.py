@@ -1,5 +1,6 @@
 """One step of an engine beside the reference."""
 
+import contextlib
 import logging
 from typing import Any, NamedTuple
 
@@ -44,7 +45,8 @@ class Comparison:
         with no_dropout(plain.model), output_sums(plain.model) as expected_sums, randomness.preserved():
             expected = plain.task(whole[0].fields).loss
             expected.backward()
-        with no_dropout(engine.model), output_sums(engine.model) as sums:
+        together = engine.lockstep.running() if engine.lockstep.in_training else contextlib.nullcontext()
+        with no_dropout(engine.model), output_sums(engine.model) as sums, together:
             loss = self._ours.compute(self._phase, engine.weigh(own), number)
         gradients = self._gradients()
         loss_gap, gaps = abs(loss - expected.item()) / max(abs(expected.item()), 1e-6), self._gradient_gaps(gradients)

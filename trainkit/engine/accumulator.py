@@ -1,6 +1,7 @@
 """Logged values, combined over micro-batches, batches and processes. They stay on their devices until they are read."""
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,9 +21,10 @@ class Tally:
 
     def fold(self) -> "Tally":
         """Reduce the entries to one."""
-        values, weights = [float(value) for value, _ in self.entries], [weight for _, weight in self.entries]
-        if self.reduction == "mean":
-            value = sum(value * weight for value, weight in zip(values, weights, strict=True)) / sum(weights)
+        values, weights = [float(value) for value, _ in self.entries], [float(weight) for _, weight in self.entries]
+        if self.reduction == "mean":  # a mean over nothing is NaN, and counts for nothing
+            total = sum(value * weight for value, weight in zip(values, weights, strict=True) if weight)
+            value = total / sum(weights) if sum(weights) else math.nan
         else:
             value = {"max": max, "min": min}.get(self.reduction, sum)(values)  # type: ignore[operator]
         self.entries = [(value, sum(weights))]
@@ -33,13 +35,16 @@ class Accumulator:
     def __init__(self) -> None:
         self.tallies: dict[str, Tally] = {}
 
-    def add(self, name: str, value: Tensor | float, weight: float, reduction: str, batch: int = 0) -> None:
+    def add(self, name: str, value: Tensor | float, weight: Tensor | float, reduction: str, batch: int = 0) -> None:
         if name not in self.tallies or self.tallies[name].batch != batch:
             self.tallies[name] = Tally(reduction, batch=batch)
         tally = self.tallies[name]
         tally.entries.append((value, weight))
         if len(tally.entries) > _UNREAD:
             tally.fold()
+
+    def add_mean(self, name: str, value: Tensor | float, count: Tensor | float) -> None:
+        self.add(name, value.detach() if isinstance(value, Tensor) else value, count, "mean")
 
     def add_scaled(self, scalars: Mapping[str, Tensor | float], factor: float, weight: float) -> None:
         """Each result is the sum of its values times their `factor`, over the sum of their `weight`."""

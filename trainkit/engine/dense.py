@@ -83,6 +83,9 @@ class DenseOptimizer:
         for parameter in self._listed:
             parameter.grad = None
 
+    def gradients(self) -> list[Tensor]:
+        return [grad for _, grad in _gradients(self.parameters)]
+
     def unchecked_gradients(self) -> list[tuple[str, Tensor]]:
         if self._has_quick_check:
             try:
@@ -96,11 +99,11 @@ class DenseOptimizer:
         for parameter in self._listed:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()
-        return norms.total_norm([grad for _, grad in _gradients(self.parameters)])
+        return norms.total_norm(self.gradients())
 
     def step(self, scale: Tensor | None = None) -> None:
         if scale is not None:
-            norms.multiply([grad for _, grad in _gradients(self.parameters)], scale)
+            norms.multiply(self.gradients(), scale)
         self._offloaded.step(self.optimizer)
 
     def advance(self) -> None:

@@ -1,7 +1,7 @@
 """The placed model: its devices, tables and precision, and its forward passes. A `Step` trains it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -10,9 +10,11 @@ from trainkit.base.devices import CPU
 from trainkit.base.world import World
 from trainkit.data.sources.source import Batch, MicroBatch
 from trainkit.engine.finite import FiniteCheck
+from trainkit.parallel.batch_norm import SharedStatistics
+from trainkit.parallel.lockstep import Lockstep
 from trainkit.placement.router import Frame, router
 from trainkit.tables.optimizer import RowOptimizer
-from trainkit.tasks.task import BatchInfo, Result, Task, concatenate_fields
+from trainkit.tasks.task import BatchInfo, Result, Task, concatenate_fields, watched
 
 T = TypeVar("T")
 
@@ -26,6 +28,7 @@ class WeighedBatch(NamedTuple):
     stop: bool  # some process wants to stop
     has_empty_share: bool  # some process has no rows
     whole: Any  # the fields of the whole batch, if the task asks for them
+    padding: Sequence[MicroBatch] = ()  # with `rows` of 0, so that this process has as many passes as any other
 
 
 class Engine:
@@ -35,15 +38,38 @@ class Engine:
         self.model, self.task, self.tables, self.devices, self.world = task.model, task, tables, devices, world
         self._precision, self.finite = precision, FiniteCheck()
         self._is_plain = devices == [CPU] and precision is None and not tables.disguised
+        self.lockstep = Lockstep(world, tables.end_forward)
+        self.shared_statistics: SharedStatistics | None = None  # of batch norms, among several processes
+        self.splits_exactly = True  # or stops; `parallel.allow_coupled` lifts that
         self.was_in_eval = {module for module in self.model.modules() if not module.training}
 
     def weigh(self, batch: Batch, stop: bool = False, task: Task | None = None) -> WeighedBatch:
         """Find each micro-batch's share of the loss, in one exchange between the processes."""
         task = task or self.task
+        if self.world.size == 1 and len(batch) == 1:
+            (only,) = batch
+            parts = [(only, 1.0)] if task.weighting.of(only) else []
+            return WeighedBatch(batch, parts, only.rows, stop, False, self._whole(batch, task))
         weights = [task.weighting.of(each) for each in batch]
-        total, rows, stops, empty = self.world.sum(sum(weights), sum([each.rows for each in batch]), stop, not batch)
-        parts = [each for each in zip(batch, task.weighting.shares(weights, total), strict=True) if each[1]]
-        return WeighedBatch(batch, parts, int(rows), bool(stops), bool(empty), self._whole(batch, task))
+        totals, rows, stops, lengths = self.world.columns(
+            sum(weights), sum([each.rows for each in batch]), stop, len(batch)
+        )
+        parts = list(zip(batch, task.weighting.shares(weights, sum(totals)), strict=True))
+        whole, has_empty_share = self._whole(batch, task), 0 in lengths
+        if self.lockstep.in_training and sum(totals):
+            padding = self._padding(batch, lengths)
+            return WeighedBatch(batch, parts, int(sum(rows)), any(stops), has_empty_share, whole, padding)
+        parts = [each for each in parts if each[1]]
+        return WeighedBatch(batch, parts, int(sum(rows)), any(stops), has_empty_share, whole)
+
+    def _padding(self, batch: Batch, lengths: list[float]) -> Batch:
+        """A process with fewer micro-batches than another repeats one, which it borrows if it has none."""
+        example = batch[-1:]
+        if 0 in lengths and any(lengths):
+            lender = lengths.index(max(lengths))
+            borrowed = self.world.gather(example if self.world.rank == lender else None)[lender]
+            example = example or borrowed or []
+        return [each._replace(rows=0) for each in example] * (int(max(lengths)) - len(batch))
 
     def _whole(self, batch: Batch, task: Task) -> Any:
         if not task.needs_whole:
@@ -80,18 +106,31 @@ class Engine:
 
     def eval_batch(self, batch: Batch) -> Iterator[tuple[MicroBatch, Result, float]]:
         """Each micro-batch's result, and its weight. Every process must take them all."""
-        for micro_batch in self._eval_micro_batches(batch):
-            weight = self.task.weighting.of(micro_batch)
-            yield micro_batch, self.forward(self.task, micro_batch, training=False), weight
+        for micro_batch in self._eval_micro_batches(batch, self.task):
+            if self.task.weighting.is_watched:
+                result = watched(self.model, micro_batch.rows, self.forward, self.task, micro_batch, False)
+            else:
+                result = self.forward(self.task, micro_batch, training=False)
+            yield micro_batch, result, self.task.weighting.of(micro_batch)
+            del result
 
     def predict_batch(self, batch: Batch) -> list[Any]:
-        return [self.forward(self.task.predict, each, training=False) for each in self._eval_micro_batches(batch)]
+        predict = self.task.predict
+        return [self.forward(predict, each, training=False) for each in self._eval_micro_batches(batch, predict)]
 
-    def _eval_micro_batches(self, batch: Batch) -> Iterator[MicroBatch]:
-        before, whole = self.task.batch_info, self._whole(batch, self.task)
-        for micro_batch in batch:
+    def _eval_micro_batches(self, batch: Batch, function: Callable[[Any], Any]) -> Iterator[MicroBatch]:
+        """Yields the micro-batches, and then calls `function` on any padding itself."""
+        before, whole, lockstep = self.task.batch_info, self._whole(batch, self.task), self.lockstep
+        padding = self._padding(batch, *self.world.columns(len(batch))) if lockstep.in_scoring else []
+        for micro_batch in (*batch, *padding):
             self.task.batch_info = BatchInfo(before.step, whole, before.number, micro_batch.rows)
-            yield micro_batch
+            with lockstep.running(not micro_batch.rows) if lockstep.in_scoring else contextlib.nullcontext():
+                if micro_batch.rows:
+                    yield micro_batch
+                else:
+                    self.forward(function, micro_batch, training=False)
+                if lockstep.is_running:
+                    lockstep.meet("the end of the forward pass")
         self.task.batch_info = BatchInfo(before.step, number=before.number + 1)
         self.tables.end_forward()
         self.tables.zero_grad()  # of a step that takes derivatives

@@ -1,16 +1,21 @@
 """The two halves that steps are made of: computing a batch's gradients, and applying them."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from trainkit.base.norms import by_device
 from trainkit.base.transfers import PendingScalar
 from trainkit.data.sources.source import MicroBatch
 from trainkit.engine.accumulator import Accumulator
 from trainkit.engine.engine import WeighedBatch
+from trainkit.engine.shares import Shares
 from trainkit.engine.state import Phase, TrainingState
-from trainkit.tasks.task import BatchInfo, Result, Task
+from trainkit.internals import pytorch
+from trainkit.tasks.task import BatchInfo, Result, Task, watched
+from trainkit.tasks.terms import count_of
 
 
 class Gradients:
@@ -22,36 +27,103 @@ class Gradients:
 
     def compute(self, phase: Phase, batch: WeighedBatch, number: int) -> float:
         """Leave the whole batch's gradient in every process, and return its loss."""
-        task, tables, loss_scale, last = phase.task, self._engine.tables, self._state.loss_scale, len(batch.parts) - 1
-        losses = []
+        engine, is_watched = self._engine, phase.task.weighting.is_watched
+        if is_watched and (engine.world.size > 1 or len(batch.parts) > 1):
+            loss = self._by_terms(phase, batch, number)
+        else:
+            loss = self._by_shares(phase, batch, number)
+            if is_watched and math.isnan(loss):  # it may be a mean over nothing, as when no row has a label
+                loss = self._by_terms(phase, batch, number, is_strict=False)
+        engine.finite.loss(loss, number)
+        return loss
 
-        def forward(index: int) -> Tensor:
-            micro_batch, share = batch.parts[index]
+    def _by_shares(self, phase: Phase, batch: WeighedBatch, number: int) -> float:
+        """For a loss whose weights are known before the forward pass."""
+        task, losses = phase.task, []
+
+        def weighted_loss(micro_batch: MicroBatch, share: float) -> Tensor:
             result = self._forward(task, micro_batch)
-            losses.append((PendingScalar(result.loss), share))
-            if result.scalars:
+            if share:
+                losses.append((PendingScalar(result.loss), share))
+            if share and result.scalars:
                 weight = micro_batch.rows / batch.rows if task.weighting.is_sum else share
                 phase.logged.add_scaled(result.scalars, share, weight)
+            return result.loss if share == 1 else result.loss.float() * share
+
+        self._run_passes(phase, batch, number, weighted_loss)
+        return phase.reducer.reduce(sum([loss.read() * share for loss, share in losses]))
+
+    def _by_terms(self, phase: Phase, batch: WeighedBatch, number: int, is_strict: bool = True) -> float:
+        """For a loss whose forward pass must show what it is a mean over."""
+        engine = self._engine
+        shares = Shares(engine.world, batch.rows, number, is_strict and engine.splits_exactly)
+
+        def agree() -> None:
+            if engine.world.size > 1:
+                engine.tables.end_forward()  # or a process that still wants rows would wait for this one
+                shares.agree()
+
+        def weighted_loss(micro_batch: MicroBatch, _: float) -> Tensor:
+            result = watched(engine.model, micro_batch.rows, self._forward, phase.task, micro_batch)
+            terms = result.terms.get("loss", ())
+            if shares.add(terms, micro_batch.rows) == 1:
+                if engine.lockstep.is_running:
+                    engine.lockstep.meet("the end of the forward pass")
+                agree()
+            for name, value in result.scalars.items() if micro_batch.rows else ():
+                phase.logged.add_mean(name, value, count_of(result.terms[name], count_of(terms, micro_batch.rows)))
+            return shares.weighted(result.loss, terms, micro_batch.rows)
+
+        if not batch.parts and not batch.padding:
+            agree()
+        self._run_passes(phase, batch, number, weighted_loss)
+        loss, factor = shares.settle()
+        loss = phase.reducer.reduce(loss)
+        if not factor:
+            phase.optimizers.zero_grad()
+        elif not math.isclose(factor, 1, rel_tol=1e-12):
+            self._multiply(phase, factor)
+        return loss
+
+    def _multiply(self, phase: Phase, factor: float) -> None:
+        gradients = [
+            grad for each in self._state.dense if each.key in phase.optimizers.named for grad in each.gradients()
+        ]
+        if "tables" in phase.optimizers.named:
+            gradients += [each.grad for each in self._engine.tables.merged().values() if each.grad is not None]
+        for on_one_device in by_device(gradients).values():
+            pytorch.multiply(on_one_device, factor)
+
+    def _run_passes(
+        self, phase: Phase, batch: WeighedBatch, number: int, weighted_loss: Callable[[MicroBatch, float], Tensor]
+    ) -> None:
+        tables, lockstep, loss_scale = self._engine.tables, self._engine.lockstep, self._state.loss_scale
+        parts = [*batch.parts, *[(each, 0.0) for each in batch.padding]] if batch.padding else batch.parts
+        last = len(parts) - 1
+
+        def forward(index: int) -> Tensor:
+            lockstep.is_padding = index >= len(batch.parts)
+            loss = weighted_loss(*parts[index])
+            if lockstep.is_running:
+                lockstep.meet("the loss")
             if index == last:
                 tables.end_forward()
-            factor = share * loss_scale.value if loss_scale else share
-            return result.loss if factor == 1 else result.loss.float() * factor
+            return loss.float() * loss_scale.value if loss_scale else loss
 
         def backward(index: int, loss: Tensor) -> None:
             phase.reducer.before_backward(index == last)
             if loss.requires_grad:
                 tables.backward(loss)
+            if lockstep.is_running:
+                lockstep.meet("the end of the backward pass", is_backward=True)
 
         self._state.keep_in_eval()
         phase.optimizers.zero_grad()
-        phase.logged, task.batch_info = Accumulator(), BatchInfo(number - 1, batch.whole)
-        phase.pass_order(len(batch.parts), forward, backward)
-        if not batch.parts:  # a process without rows still serves the others
+        phase.logged, phase.task.batch_info = Accumulator(), BatchInfo(number - 1, batch.whole)
+        phase.pass_order(len(parts), forward, backward)
+        if not parts:  # a process without rows still serves the others
             tables.end_forward()
         tables.end_backward()
-        total = phase.reducer.reduce(sum([loss.read() * share for loss, share in losses]))
-        self._engine.finite.loss(total, number)
-        return total
 
     def apply(self, phase: Phase, number: int, measure: bool = False) -> Tensor | None:
         """Clip, check and apply the gradients. Returns their norm, if it was needed or `measure` asks for it."""

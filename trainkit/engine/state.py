@@ -96,6 +96,8 @@ class TrainingState:
                     "it between steps, in a callback's on_step or a module's on_train_batch_start."
                 )
         self.phases[-1].reducer.make_equal(new)
+        if self.engine.shared_statistics:
+            self.engine.shared_statistics.cover_new_modules()
         for dense in self.dense:
             dense.follow_groups(names)
 

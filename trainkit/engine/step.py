@@ -30,7 +30,11 @@ class Step(abc.ABC):
         norms = {}
         for phase in self.state.phases:
             weighed = batch if phase.task is self.engine.task else self.engine.weigh(batch.own, task=phase.task)
-            loss, norm = self.train_phase(phase, weighed, number, measure)
+            if self.engine.lockstep.in_training:
+                with self.engine.lockstep.running(is_padding=not weighed.parts):
+                    loss, norm = self.train_phase(phase, weighed, number, measure)
+            else:
+                loss, norm = self.train_phase(phase, weighed, number, measure)
             if norm is not None:
                 norms[f"train/{phase.prefix}grad_norm"] = norm
             if phase.prefix:

@@ -67,7 +67,7 @@ def are_finite(tensors: list[Tensor]) -> bool:
     return not found.item()
 
 
-def multiply(tensors: Sequence[Tensor], factor: Tensor) -> None:
+def multiply(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
     torch._foreach_mul_(list(tensors), factor)
 
 
@@ -275,6 +275,20 @@ def iterating(loader: Any) -> Iterator[Iterator[Any]]:
     finally:
         if loader.num_workers and not loader.persistent_workers:
             batches._shutdown_workers()
+
+
+def stop_timing(ddp: Any) -> None:
+    """DDP times its first passes for its own log, and prints a warning on devices that it cannot time."""
+    logger = ddp.logger
+
+    class Quiet:
+        def set_runtime_stats_and_log(self) -> None:
+            pass
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(logger, name)
+
+    ddp.logger = Quiet()
 
 
 def default_store() -> Any:

@@ -5,7 +5,6 @@ empty share, a parameter that was frozen) or twice (reentrant checkpointing). So
 and each alias is handed its gradient once.
 """
 
-import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.base.transfers import send
+from trainkit.internals import pytorch
 
 _HAND_OVER = 1 << 20  # bytes. Each hand-over is a call into autograd, so small gradients wait for each other.
 
@@ -29,6 +29,7 @@ class Buckets:
         holder.aliases = nn.ParameterList([self._numbers, *self._aliases.values()])
         self._ddp = DistributedDataParallel(holder, process_group=group, init_sync=False, gradient_as_bucket_view=True)
         self._ddp.register_comm_hook(group, _sum_bucket)
+        pytorch.stop_timing(self._ddp)
         self._warm_up()
         self._hooks = [each.register_post_accumulate_grad_hook(self._on_gradient) for each in parameters]
 
@@ -38,12 +39,10 @@ class Buckets:
         DDP lays its buckets out in the order of its first pass, so a resumed run now adds up as the unbroken one did.
         And NCCL's first collective blocks until all have called it, which in a step could deadlock with a table's.
         """
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?i).*time stats")  # DDP's own timers, for some devices
-            self._start_pass()
-            for alias in (*reversed(self._aliases.values()), self._numbers):
-                _mark_ready([alias])
-            self._start_pass()
+        self._start_pass()
+        for alias in (*reversed(self._aliases.values()), self._numbers):
+            _mark_ready([alias])
+        self._start_pass()
 
     def _start_pass(self) -> None:
         self.is_last_backward = False  # only then are gradients complete, and may leave as they come

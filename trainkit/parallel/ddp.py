@@ -16,6 +16,7 @@ from trainkit.base import mapped
 from trainkit.base.world import World
 from trainkit.internals import pytorch
 from trainkit.parallel.buckets import Buckets
+from trainkit.parallel.lockstep import backend_for
 from trainkit.parallel.reducer import GradReducer
 
 _SMALL = 1 << 20  # bytes; smaller tensors travel together
@@ -46,7 +47,7 @@ class ReplicatedReducer(GradReducer):
         known, self.parameters = set(self.parameters), parameters
         self.make_equal([each for each in parameters if each not in known])
         self.after_update()
-        backend = dist.Backend.default_device_backend_map.get(overlapped[0].device.type if overlapped else "", "gloo")
+        backend = backend_for(overlapped[0].device) if overlapped else "gloo"
         self._buckets = Buckets(overlapped, 1 + 3 * len(parameters), self._group_for(backend))
 
     def make_equal(self, parameters: Sequence[nn.Parameter]) -> None:

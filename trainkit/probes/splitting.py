@@ -1,44 +1,49 @@
-"""Refusing to split the batches of a model whose rows affect each other, and warning of buffers that notice."""
+"""Refusing to split the batches of a model whose rows affect each other, or whose state would notice."""
 
 import contextlib
 import dataclasses
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trainkit.base.nested import tensors
-from trainkit.base.snapshot import Snapshot
-from trainkit.data.sources.source import Batch, Source
+from trainkit.base.nested import leaves, map_tensors, tensors
+from trainkit.data.sources.source import Batch, MicroBatch, Source
+from trainkit.engine.shares import Part, share_of_loss, totals
 from trainkit.errors import TrainkitError, listing
-from trainkit.internals import pytorch
+from trainkit.probes import state
 from trainkit.probes.built import BuiltModel
 from trainkit.probes.process import ProbeFailed
-from trainkit.probes.steady import agree, steadily
-from trainkit.tasks.task import BatchInfo
+from trainkit.probes.steady import NoNoise, agree, steadily
+from trainkit.tasks.task import BatchInfo, Result, watched
+from trainkit.tasks.terms import irregularity, read_later
 from trainkit.tasks.weighting import Weighting
 
 log = logging.getLogger(__name__)
-_PROBE_ROWS = 7
+_PROBE_ROWS = 7  # in parts of 4 and 3, so that a count and a constant can be told apart
 
 
 class _Finding(NamedTuple):
     coupling: str | None = None
     is_random: bool = False
-    buffers: Sequence[str] = ()  # that the model reads, and that end up otherwise when the batch is split
+    noticing: Sequence[str] = ()  # state that matters, and that ends up otherwise when the batch is split
+    changes_state: bool = False  # that matters, and ends up alike
 
 
 class _ForwardResult(NamedTuple):
     outputs: list[list[Tensor]]  # of each micro-batch
     loss: Tensor
+    irregularity: str | None = None
 
     def agrees_with(self, other: "_ForwardResult") -> bool:
         return agree(self.loss, other.loss) and all(map(agree, self.outputs[0], other.outputs[0]))
 
 
-def check_splitting(built: BuiltModel, source: Source, processes: int) -> None:
+def check_splitting(built: BuiltModel, source: Source, processes: int) -> bool:
+    """Returns whether the forward pass changes the model's state, in a way that every process can repeat."""
     config = built.config
     micro_batches, batch_size = config.trainer.micro_batches, source.reading.batch_size
     if batch_size < processes:
@@ -46,89 +51,87 @@ def check_splitting(built: BuiltModel, source: Source, processes: int) -> None:
             f"data.batch_size={batch_size} is less than the {processes} processes. The batch size is global: they "
             f"share one batch. Raise it to at least {processes}."
         )
-    if processes == 1 and micro_batches == 1:
-        return
-    if built.task.weighting.assumes_rows:
-        log.info("task.weight=auto does not know this loss, and assumes that it is a mean over rows.")
-    if built.trains and (norms := built.batch_norms()):
-        warn_of_batch_norm(norms[0], "part of a batch", "the first process's running statistics are kept")
-    has_state = built.trains and bool(_buffers(built))
-    if config.command == "check" or batch_size == 1 or (config.parallel.allow_coupled and not has_state):
-        return
-    cause = (
-        f"parallel.mode=ddp with {processes} processes" if processes > 1 else f"trainer.micro_batches={micro_batches}"
-    )
+    if processes == micro_batches == 1 or batch_size == 1 or config.parallel.allow_coupled:
+        return False
+    if built.trains and micro_batches > 1 and (norms := built.batch_norms()):
+        log.info(f"As in any loop that accumulates, {norms[0]} and other batch norms see one micro-batch at a time.")
+    if config.command == "check":
+        return False
 
     def read() -> list[Batch]:
         return [each for parts in (1, 2) for each in source.peek(min(_PROBE_ROWS, batch_size), parts)]
 
     try:
         tasks = *built.optimizer_tasks.values(), built.task
-        findings = [dataclasses.replace(built, task=task).probe(_compare, read) for task in tasks]
+        findings = [_probe(dataclasses.replace(built, task=task), read) for task in tasks]
     except ProbeFailed as failure:
         log.warning(f"The model was not checked for rows that affect each other: a test on the CPU failed ({failure}).")
-        return
-    worst = max(findings, key=lambda each: (bool(each.coupling), bool(each.buffers), each.is_random))
-    _report(worst, cause, config.parallel.allow_coupled)
+        return False
+    by_processes = f"parallel.mode=ddp with {processes} processes"
+    for finding in findings:
+        _report(finding, by_processes if micro_batches == 1 else f"trainer.micro_batches={micro_batches}")
+    return any(each.changes_state for each in findings)
 
 
-def _report(finding: _Finding, cause: str, allow_coupled: bool) -> None:
-    if finding.coupling and not allow_coupled:
+def _probe(built: BuiltModel, read: Callable[[], list[Batch]]) -> _Finding:
+    changing = built.probe(_changing, read) if built.trains else []
+    return built.probe(functools.partial(_compare, changing=changing), read)
+
+
+def _changing(built: BuiltModel, batches: list[Batch]) -> list[str]:
+    built.task.batch_info = BatchInfo(whole=batches[0][0].fields if batches else None)
+    return state.changed_by_forward(built, batches)
+
+
+def _report(finding: _Finding, cause: str) -> None:
+    if finding.coupling:
         raise TrainkitError(
             f"{cause} splits each batch, but this model couples its rows: on a test batch, {finding.coupling}. "
             "Keep batches whole (parallel.mode=dp wraps only what is safe), or set parallel.allow_coupled=true to "
             "accept another result."
         )
-    if finding.is_random and not allow_coupled:
-        log.warning(
-            "The model gives random results even for evaluation, so it was not checked for rows that affect each other."
+    if finding.noticing:
+        raise TrainkitError(
+            f"{cause} splits each batch, but the model's forward pass changes {listing(finding.noticing)}, which would "
+            "not end up as after the whole batch. Make that change once in a step, in a callback's on_step, keep "
+            "batches whole, or set parallel.allow_coupled=true to accept another result."
         )
-    if finding.buffers:
-        warn_of_buffers(finding.buffers, cause)
-
-
-def warn_of_buffers(names: Sequence[str], cause: str) -> None:
-    log.warning(
-        f"{cause} splits each batch, and that changes the buffers {listing(names)}, which the model updates and reads. "
-        "The result differs from the whole batch's. Keep batches whole, or name their modules in trainer.eval."
-    )
-
-
-def warn_of_batch_norm(path: str, part: str, kept: str) -> None:
-    log.warning(
-        f"{path} is a batch norm, so each {part} normalises by its own rows and {kept}. The result differs from "
-        "the whole batch's; GroupNorm and LayerNorm have no such effect."
-    )
-
-
-def _buffers(built: BuiltModel) -> dict[str, Tensor]:
-    """The buffers to compare, without those of batch norms, which have a warning of their own."""
-    modules = built.inventory.modules.items()
-    others = ((path, module) for path, module in modules if not isinstance(module, pytorch.BatchNorm))
-    found = (each for path, module in others for each in module.named_buffers(path, recurse=False))
-    return {name: buffer for name, buffer in found if buffer.layout == torch.strided}
+    if finding.is_random:
+        log.warning(
+            "The model gives random results that do not come from torch, so it was not checked for rows that affect "
+            "each other."
+        )
 
 
 class _Comparison:
     """Runs a batch whole and in parts, each time from the model's first state."""
 
-    def __init__(self, built: BuiltModel, whole: Batch, split: Batch) -> None:
+    def __init__(self, built: BuiltModel, whole: Batch, split: Batch, changing: Collection[str]) -> None:
         self.built, self.whole, self.split = built, whole, split
+        self._changing, self._rewinder = changing, state.Rewinder(built, changing)
+        self._weighting = Weighting() if built.config.command == "predict" else built.task.weighting
         built.task.batch_info = BatchInfo(whole=whole[0].fields)
 
-    def _start(self) -> contextlib.AbstractContextManager[None]:
-        return Snapshot(self.built.model, _buffers(self.built).values()).rewound()
+    def _forward(self, micro_batch: MicroBatch) -> Result:
+        fields = map_tensors(Tensor.clone, micro_batch.fields)  # which the model may change in place
+        with self._rewinder.rewound():
+            if self._weighting.is_watched:
+                return watched(self.built.model, micro_batch.rows, self.built.run, fields)
+            return self.built.run(fields)
 
     def run(self, batch: Batch) -> _ForwardResult:
-        weighting = Weighting() if self.built.config.command == "predict" else self.built.task.weighting
-        weights = [weighting.of(each) for each in batch]
-        outputs, loss = [], torch.zeros(())
-        for micro_batch, share in zip(batch, weighting.shares(weights, sum(weights)), strict=True):
-            with self._start():
-                result = self.built.run(micro_batch.fields)
-            outputs.append([each.detach() for each in tensors(result.output)])
-            loss = loss + result.loss.detach() * share if share else loss
-        return _ForwardResult(outputs, loss)
+        results = list(map(self._forward, batch))
+        outputs = [[each.detach() for each in tensors(result.output)] for result in results]
+        if self._weighting.is_watched:
+            readings = [read_later(each.terms.get("loss", ()))() for each in results]
+            parts = [Part(micro_batch.rows, own) for micro_batch, own in zip(batch, readings, strict=True)]
+            loss = sum(share_of_loss(each, totals(parts), self.whole[0].rows) for each in parts)
+            return _ForwardResult(outputs, torch.tensor(loss).to(results[0].loss.dtype), irregularity(readings))
+        weights = [self._weighting.of(each) for each in batch]
+        pairs = zip(results, self._weighting.shares(weights, sum(weights)), strict=True)
+        return _ForwardResult(
+            outputs, sum((each.loss.detach() * share for each, share in pairs if share), torch.zeros(()))
+        )
 
     def coupling(self) -> _Finding:
         whole = self.run(self.whole)
@@ -142,52 +145,62 @@ class _Comparison:
             with contextlib.suppress(RuntimeError):  # padded to other lengths, so only the loss can tell
                 if (joined := torch.cat(parts)).shape[1:] == full.shape[1:] and not agree(full, joined):
                     return _Finding("its output changed when the rows were split")
+        if split.irregularity:
+            return _Finding(f"{split.irregularity} (if the loss is a mean over rows, set task.weight=rows)")
         if not agree(whole.loss, split.loss):
             change = f"the loss went from {whole.loss:.6g} to {split.loss:.6g}"
-            return _Finding(f"{change} (if it is no mean over rows, set task.weight)")
+            return _Finding(f"{change} (if it is a mean over rows or a sum all the same, say so with task.weight)")
         return _Finding()
 
-    def changed_buffers(self) -> list[str]:
-        """The first part's buffers are the ones that DDP keeps, and that a second micro-batch starts from."""
-        whole = self._buffers_after(self.whole)
-        splits = [self.split[:1], self.split] if self.built.config.trainer.micro_batches > 1 else [self.split[:1]]
-        others = [self._buffers_after(each) for each in splits]
-        return [name for name in whole if not all(_alike(whole[name], each.get(name, whole[name])) for each in others)]
+    def differing(self) -> list[str]:
+        """Each process starts from the first state, and each micro-batch from the one before."""
+        whole = self._rewinder.after(self.whole)
+        splits = [self.split] if self.built.config.trainer.micro_batches > 1 else []
+        if self.built.config.parallel.mode == "ddp":
+            splits += [[each] for each in self.split]
+        others = list(map(self._rewinder.after, splits))
+        return [
+            name
+            for name in whole
+            if not all(state.are_alike(whole[name], each.get(name, whole[name])) for each in others)
+        ]
 
-    def _buffers_after(self, batch: Batch) -> dict[str, Tensor]:
-        with self._start():
-            for micro_batch in batch:
-                self.built.run(micro_batch.fields)
-            return {name: buffer.detach().clone() for name, buffer in _buffers(self.built).items()}
-
-    def reads(self, name: str) -> bool:
-        """Whether garbage in this buffer changes the result."""
+    def mattering(self) -> set[str]:
         before = self.run(self.whole)
-        with self._start():
-            if (buffer := _buffers(self.built).get(name)) is None:  # forward makes it
-                return True
-            buffer.data = buffer + (torch.nan if buffer.is_floating_point() else torch.ones_like(buffer) * (2**20 + 1))
-            try:
-                return not before.agrees_with(self.run(self.whole))
-            except Exception:
-                return True
+
+        def is_unchanged() -> bool:
+            return before.agrees_with(self.run(self.whole))
+
+        return {name for name in self._changing if self._rewinder.matters(name, self.whole, is_unchanged)}
 
 
-def _alike(one: Tensor, other: Tensor) -> bool:
-    if one.shape != other.shape or not one.is_floating_point():
-        return torch.equal(one, other)
-    return torch.allclose(one, other, rtol=max(1e-6, torch.finfo(one.dtype).eps), atol=1e-9, equal_nan=True)
-
-
-def _compare(built: BuiltModel, batches: list[Batch]) -> _Finding:
+def _compare(built: BuiltModel, batches: list[Batch], changing: Collection[str]) -> _Finding:
     if not batches:
         return _Finding()
-    model, comparison = built.model, _Comparison(built, *batches)
-    finding = steadily(model, comparison.coupling)
-    changed = steadily(model, comparison.changed_buffers) if built.trains and not finding.coupling else []
-    read = steadily(model, lambda: set(filter(comparison.reads, changed)))
-    model.eval()
-    read |= steadily(model, lambda: set(filter(comparison.reads, set(changed) - read)))
-    if finding.is_random:  # something random other than dropout, which may be for training alone
+    state.nudge(built)
+    whole, split = batches
+    model, comparison = built.model, _Comparison(built, whole, _same_rows(whole[0], split), changing)
+    with NoNoise():
         finding = steadily(model, comparison.coupling)
-    return finding._replace(buffers=sorted(read))
+        has_state = bool(changing) and not (finding.coupling or finding.is_random)
+        differing = steadily(model, comparison.differing) if has_state else []
+        mattering = steadily(model, comparison.mattering) if has_state else set()
+        model.eval()
+        if has_state and set(differing) - mattering:
+            mattering |= steadily(model, comparison.mattering)
+        if finding.is_random:  # perhaps for training alone
+            finding = steadily(model, comparison.coupling)
+    return finding._replace(noticing=[name for name in differing if name in mattering], changes_state=bool(mattering))
+
+
+def _same_rows(whole: MicroBatch, split: Batch) -> Batch:
+    """The parts as they were read, unless a Dataset or transform has drawn other random numbers for them."""
+    if not all(isinstance(each, Tensor) and each.shape[:1] == (whole.rows,) for each in leaves(whole.fields)):
+        return split
+    cut, start = [], 0
+    for part in split:
+        cut.append(part._replace(fields=map_tensors(lambda each: each.narrow(0, start, part.rows), whole.fields)))  # noqa: B023
+        start += part.rows
+    pairs = zip(tensors([each.fields for each in cut]), tensors([each.fields for each in split]), strict=False)
+    is_redrawn = any(one.shape == other.shape and not state.are_alike(one, other) for one, other in pairs)
+    return cut if is_redrawn else split

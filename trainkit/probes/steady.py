@@ -31,6 +31,29 @@ class _NoDropout(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class NoNoise(TorchFunctionMode):
+    """Gives a fixed number in place of each random one, so that a row's result does not depend on its place."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").removesuffix("_like").rstrip("_")
+        result = func(*args, **kwargs or {})
+        if name in (
+            "rand",
+            "randn",
+            "uniform",
+            "exponential",
+            "standard_normal",
+            "bernoulli",
+            "randint",
+            "multinomial",
+        ):
+            return result.fill_(1 if name == "bernoulli" else 0.6 if result.is_floating_point() else 0)
+        if name == "normal":
+            means = [each for each in args[:1] if isinstance(each, Tensor) and each is not result]
+            return result.copy_(means[0]) if means else result.fill_(0.6)
+        return result.sort().values if name == "randperm" else result
+
+
 @contextlib.contextmanager
 def no_dropout(model: nn.Module) -> Iterator[None]:
     """Turn dropout off. Modules' rates are zeroed too, since replicas run on threads that a mode does not reach."""

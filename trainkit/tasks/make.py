@@ -29,8 +29,8 @@ def make_task(config: TaskConfig, targets: Targets, model: nn.Module) -> Task:
 
 
 def make_optimizer_tasks(config: Config, targets: Targets, model: nn.Module) -> dict[str, Task]:
-    """A task for each optimizer with a step of its own. Its loss is a mean over rows, unless task.weight is set."""
-    given = weighting.configured(config.task, targets) or weighting.Weighting(assumes_rows=True)
+    """A task for each optimizer with a step of its own."""
+    given = weighting.configured(config.task, targets)
     keys = {name: (each.step, f"optimizers.{name}.step") for name, each in config.optimizers.items() if each.step}
     return {
         name: OwnLoss(TaskConfig(), model, targets.function(step, key), given, key)

@@ -15,7 +15,7 @@ from trainkit.config.schema import TaskConfig
 from trainkit.tasks import sample_weights
 from trainkit.tasks.inputs import Inputs
 from trainkit.tasks.task import Result, Task, as_loss, pick, pick_output
-from trainkit.tasks.weighting import Weighting, of_own_loss
+from trainkit.tasks.weighting import Weighting
 
 
 class OwnLoss(Task):
@@ -24,12 +24,12 @@ class OwnLoss(Task):
         config: TaskConfig,
         model: nn.Module,
         step: Callable[..., Any] | None,
-        weighting: Weighting | None,
+        weighting: Weighting,
         step_key: str = "task.step",
     ) -> None:
         self.config, self.model, self._step, key = config, model, step, config.sample_weight
-        by_samples = None if key is None else Weighting(functools.partial(sample_weights.total, key=key))
-        self.weighting = weighting or by_samples or of_own_loss(config, model)
+        is_by_samples = weighting.is_watched and key is not None
+        self.weighting = Weighting(functools.partial(sample_weights.total, key=key)) if is_by_samples else weighting
         self._inputs = Inputs(config, model, passes_target=True)
         self._key, self._differentiates = step_key, False
         self._asked = _asked_for(step) if step else []

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,7 +28,7 @@ _OVER_CLASSES = F.cross_entropy, F.nll_loss
 
 
 class Supervised(Task):
-    def __init__(self, config: TaskConfig, model: nn.Module, loss: Any, weighting: Weighting | None) -> None:
+    def __init__(self, config: TaskConfig, model: nn.Module, loss: Any, weighting: Weighting) -> None:
         self.config, self.model, self.loss = config, model, loss
         self._inputs = Inputs(config, model, passes_target=False)
         is_function = isinstance(loss, functools.partial)
@@ -38,7 +39,7 @@ class Supervised(Task):
         self._is_over_classes = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or self._kind in _OVER_CLASSES
         weights = self._options.get("weight", getattr(loss, "weight", None)) if self._is_over_classes else None
         self._class_weights = None if weights is None else weights.double().numpy(force=True).copy()
-        self.weighting = weighting or self._known_weighting()
+        self.weighting = self._known_weighting() if weighting.is_watched else weighting
 
     def __call__(self, fields: Any) -> Result:
         returned = self._inputs.call_model(fields)
@@ -102,11 +103,17 @@ class Supervised(Task):
         return target.view(output.shape).to(torch.promote_types(output.dtype, torch.float32))
 
     def _known_weighting(self) -> Weighting:
+        """For torch's common losses the target tells the count, so that no forward pass needs to be watched."""
         if self._options.get("reduction") == "sum":
             return Weighting(is_sum=True)
-        if self._is_over_classes or self.config.sample_weight is not None:
+        is_stock = self._is_torch_loss and not isinstance(self._options.get("weight"), Tensor)
+        if (self._is_over_classes and self._is_torch_loss) or self.config.sample_weight is not None:
             return Weighting(self._count)
-        return Weighting(assumes_rows=not self._is_torch_loss)
+        return Weighting(self._count_elements) if is_stock and self._is_elementwise else Weighting(is_watched=True)
+
+    def _count_elements(self, fields: Any) -> int:
+        target = self._inputs.target(fields)
+        return target.numel() if isinstance(target, Tensor) else len(target)
 
     def _counts_classes(self, target: Any) -> bool:
         """A target of probabilities counts by its rows."""
@@ -115,6 +122,8 @@ class Supervised(Task):
     def _count(self, fields: Any) -> float:
         target = self._inputs.target(fields)
         counts = np.ones(len(target))
+        if self._is_over_classes and isinstance(target, Tensor) and self.config.sample_weight is None:
+            counts *= math.prod(target.shape[2:])  # probabilities have their classes on axis 1
         if self._counts_classes(target):
             classes = target.numpy(force=True).reshape(len(target), -1)
             terms = classes != self._options.get("ignore_index", -100)

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -12,6 +12,8 @@ from trainkit.callback import Run
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.kinds import Key
 from trainkit.errors import TrainkitError, suggest
+from trainkit.tasks.terms import Terms
+from trainkit.tasks.watch import LossWatch
 from trainkit.tasks.weighting import Weighting
 
 Stage = Literal["fit", "epoch", "skipped batch", "scoring", "val", "test", "predict"]
@@ -24,6 +26,7 @@ class Result(NamedTuple):
     named: Mapping[str, Any] = {}  # all that the step or the model returned by name
     scalars: Mapping[str, Tensor | float] = {}  # to log
     has_loss: bool = True  # a LightningModule's validation_step may give none
+    terms: Mapping[str, Terms] = {}  # of "loss" and of the scalars, if the forward pass was watched
 
 
 class BatchInfo(NamedTuple):
@@ -98,6 +101,14 @@ class Task(abc.ABC):
     def directed_metrics(self) -> dict[str, Any]:
         """The model's own metrics that say which way is better, by the names that `trainer.monitor` may give."""
         return {}
+
+
+def watched(model: nn.Module, rows: int, forward: Callable[..., Result], *arguments: Any) -> Result:
+    """Run a forward pass, and add what its loss and its scalars are made of."""
+    watch = LossWatch(model, rows)
+    result = watch.run(forward, *arguments)
+    values = {**result.scalars, **({"loss": result.loss} if result.has_loss else {})}
+    return result._replace(terms={name: watch.terms(each) for name, each in values.items()})
 
 
 def concatenate_fields(parts: list[Any]) -> Any:

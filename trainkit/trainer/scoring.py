@@ -13,6 +13,7 @@ from trainkit.data.sources.source import Source
 from trainkit.engine.accumulator import Accumulator
 from trainkit.engine.ema import EMA
 from trainkit.engine.engine import Engine
+from trainkit.engine.pooling import Pools
 from trainkit.errors import TrainkitError, listing, suggest
 from trainkit.report.summary import BestRecord
 from trainkit.tasks.task import Stage
@@ -89,22 +90,26 @@ def score(
     """Score a split, with the weights of `ema` if given. It is interrupted in all processes once one is `stopping`."""
     world, is_sum, means = engine.world, engine.task.weighting.is_sum, Accumulator()
     prefix: Stage = "test" if source.reading.key == "data.test" else "val"
+    pools = Pools()
     metrics.reset()
     batches = source.batches(0, 0, world.rank, world.size, parts)
     averaged = ema.in_use() if ema else contextlib.nullcontext()
     with engine.evaluating(run.step), averaged, randomness.preserved(engine.devices), contextlib.closing(batches):
         run.begin(prefix)
         for batch in batches:
-            if stopping and world.sum(stopping())[0]:
+            stops, rows = world.sum(bool(stopping and stopping()), sum(each.rows for each in batch))
+            if stops:
                 raise ValidationInterrupted
             for micro_batch, result, count in engine.eval_batch(batch):
-                if count:
+                if result.terms:
+                    pools.add(dict(result.terms), micro_batch.rows, int(rows))
+                elif count:
                     loss = {"loss": result.loss} if result.has_loss else {}
                     means.add_scaled({**loss, **result.scalars}, 1 if is_sum else count, count)
                 metrics.update(result, micro_batch.fields)
                 del result
         own = run.end(prefix) | (run.validating() if is_last else {})
-    found = ({} if own else {"loss": math.nan}) | means.read(world) | metrics.compute(world)
+    found = ({} if own else {"loss": math.nan}) | means.read(world) | pools.read(world) | metrics.compute(world)
     values = {f"{prefix}/{name}": value for name, value in found.items()} | own
     if undefined := [name for name, value in values.items() if math.isnan(value)]:
         log.warning(

@@ -1,0 +1,73 @@
+"""Keeping the processes on one path through a model whose modules exchange tensors."""
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainkit.base.world import World
+from trainkit.errors import TrainkitError, listing
+from trainkit.internals import pytorch
+
+
+def backend_for(device: torch.device) -> str:
+    return dist.Backend.default_device_backend_map.get(device.type, "gloo")
+
+
+class Lockstep:
+    """Before each exchange, the processes compare on the host which one they have come to.
+
+    Otherwise one that took another branch would hang, or add up tensors that have nothing to do with each other.
+    """
+
+    def __init__(self, world: World, finish_lookups: Callable[[], None]) -> None:
+        """`finish_lookups` serves the tables' rows until no process wants any more."""
+        self._world, self._finish_lookups = world, finish_lookups
+        self.in_training = self.in_scoring = False  # whether every process must then take part in every pass
+        self.is_running = False  # they do now
+        self.is_padding = False  # this one runs on rows that count for nothing
+        self._group_for = functools.cache(lambda backend: dist.new_group(backend=backend, timeout=world.timeout))
+
+    @contextlib.contextmanager
+    def running(self, is_padding: bool = False) -> Iterator[None]:
+        self._group_for("gloo")
+        self.is_running, self.is_padding = True, is_padding
+        try:
+            yield
+        finally:
+            self.is_running = self.is_padding = False
+
+    def meet(self, place: str, count: int = 0, is_backward: bool = False) -> int:
+        """Wait until all processes are here. Returns the sum of their counts."""
+        with pytorch.without_modes():
+            if not is_backward and pytorch.running_node() is None:
+                with torch.enable_grad():  # or the tables forget the rows that a recomputation needs
+                    self._finish_lookups()
+            sent = torch.tensor([[zlib.crc32(place.encode()), count]] * self._world.size, device="cpu")
+            dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self._group_for("gloo"))
+            places, counts = received.T.tolist()
+        if len(set(places)) > 1:
+            self._stop(place)
+        return sum(counts)
+
+    def _stop(self, place: str) -> None:
+        places: list[Any] = [None] * self._world.size
+        dist.all_gather_object(places, place, self._group_for("gloo"))
+        found = listing(f"rank {places.index(each)} is at {each}" for each in dict.fromkeys(places))
+        raise TrainkitError(
+            f"The processes take different paths through the model: {found}. A batch norm in training mode and a "
+            "sharded module must run in all of them, in one order. Call it in each, if need be on no rows; or name "
+            "the batch norm in trainer.eval, or leave the module out of parallel.shard."
+        )
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """After `meet`: the sum of all processes' tensors, by the device's own backend."""
+        with pytorch.without_modes():
+            total = tensor.detach().clone(memory_format=torch.contiguous_format)
+            dist.all_reduce(total, group=self._group_for(backend_for(tensor.device)))
+        return total

@@ -1,0 +1,135 @@
+"""A loss as a sum of terms, each of which says how it combines over the parts of a batch."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainkit.base.transfers import PendingScalar
+
+Number = Tensor | float
+# "sum" is a loss of torch's with reduction="sum". A "bare sum" is any other, whose items may be divided already.
+# A "constant" depends on the weights alone. A "function" takes one number, as a root of a mean does.
+Kind = Literal["mean", "sum", "bare sum", "constant", "function", "unknown"]
+SUMS = "sum", "bare sum"
+
+
+class Site(NamedTuple):
+    """Where in the user's code a term was made. It is the same in every process."""
+
+    operator: str = ""
+    line: str = ""
+    callers: int = 0  # a checksum of the lines that led there
+
+    def __str__(self) -> str:
+        return f"{self.operator} at {self.line}" if self.line else self.operator
+
+
+Key = tuple[Site, int]  # the number tells apart the terms of one site, as in a loop
+
+
+class Term(NamedTuple):
+    kind: Kind
+    value: Number
+    site: Site = Site()
+    count: Number = 1  # what a mean is over
+    factors: tuple[Number, ...] = ()
+    divisors: tuple[Number, ...] = ()
+    counting_divisors: tuple[Number, ...] = ()  # those that made it a mean. They are 0 where there is nothing to count.
+    inner: "Terms" = ()  # a function's argument
+    arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}  # its others
+    is_sealed: bool = False  # it was made without autograd, as in a custom Function, so only the loss has its gradient
+
+    def amount(self) -> Number:
+        """What it adds to the loss."""
+        amount = self.value
+        for factor in self.factors:
+            amount = amount * _beside(amount, factor)
+        for divisor in (*self.divisors, *(each + (each == 0) for each in self.counting_divisors)):
+            amount = amount / _beside(amount, divisor)
+        return amount
+
+
+Terms = tuple[Term, ...]
+
+
+def _beside(first: Number, other: Number) -> Number:
+    return (
+        other.to(first.device)
+        if isinstance(first, Tensor) and isinstance(other, Tensor) and not first.is_cpu
+        else other
+    )
+
+
+def count_of(terms: Terms, otherwise: Number) -> Number:
+    """What a number is a mean over, if it has just one mean."""
+    counts = [each.count for each in terms if each.kind == "mean"]
+    return counts[0] if len(counts) == 1 else otherwise
+
+
+def keys(terms: Sequence[Term]) -> list[Key]:
+    seen: Counter[Site] = Counter()
+    found = []
+    for term in terms:
+        found.append((term.site, seen[term.site]))
+        seen[term.site] += 1
+    return found
+
+
+class Reading(NamedTuple):
+    """A term in plain numbers."""
+
+    key: Key
+    kind: Kind
+    amount: float
+    count: float
+    coefficient: float
+    inner: "list[Reading]"
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def read_later(terms: Terms) -> Callable[[], list[Reading]]:
+    """Start the terms on their way to the host, and return the function that waits for them."""
+    with torch.no_grad():
+        pending = [
+            (
+                key,
+                term.kind,
+                _later(term.amount()),
+                _later(term.count),
+                _later(term._replace(value=1.0, counting_divisors=()).amount()),
+                read_later(term.inner),
+                term.arguments,
+            )
+            for key, term in zip(keys(terms), terms, strict=True)
+        ]
+    return lambda: [
+        Reading(key, kind, amount(), count(), coefficient(), inner(), arguments)
+        for key, kind, amount, count, coefficient, inner, arguments in pending
+    ]
+
+
+def _later(number: Number) -> Callable[[], float]:
+    return PendingScalar(number.reshape(())).read if isinstance(number, Tensor) else lambda: number
+
+
+def irregularity(parts: Sequence[Sequence[Reading]]) -> str | None:
+    """Why the means of these parts of a batch cannot be matched with each other, if they cannot.
+
+    A part may lack a term, as after `if mask.any()`. That is then a mean over nothing there.
+    """
+    means = [{each.key: each.coefficient for each in part if each.kind == "mean"} for part in parts]
+    fullest = max(means, key=len, default={})
+    repeats = Counter(site for site, _ in fullest)
+    for own in (each for each in means if each.keys() != fullest.keys()):
+        for site, count in Counter(site for site, _ in own).items():
+            if site not in repeats:
+                return f"{site} is in the loss of only some parts, in place of another term"
+            if count != repeats[site]:
+                return f"{site} is in the loss {count} times for one part and {repeats[site]} times for another"
+        for key in (key for key in own if not math.isclose(own[key], fullest[key], rel_tol=1e-6)):
+            return f"{key[0]} has another factor in the parts whose loss has fewer terms"
+    return None
