@@ -121,10 +121,14 @@ class Shares:
         for index, sealed in self._as_one:
             rows, readings = own[index]
             counts: dict[Key, Number] = {each.key: each.count for each in readings if each.kind == "mean"}
-            weights = [float(self._weight(each.key, each.kind, counts, rows)) for each in readings if each.key in sealed]
+            weights = [
+                float(self._weight(each.key, each.kind, counts, rows)) for each in readings if each.key in sealed
+            ]
             if not _are_equal(weights):
                 sites = listing(site for site, _ in sealed)
-                self._stop(f"its terms ({sites}) need weights of their own, but a custom Function hides their gradients")
+                self._stop(
+                    f"its terms ({sites}) need weights of their own, but a custom Function hides their gradients"
+                )
 
     def _check_factors(self, parts: Sequence[Part], factors: dict[Key, float]) -> None:
         """One factor must correct all terms. Those whose weights were exact already need it to be 1."""

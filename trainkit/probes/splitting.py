@@ -14,6 +14,7 @@ from trainkit.base.nested import leaves, map_tensors, tensors
 from trainkit.data.sources.source import Batch, MicroBatch, Source
 from trainkit.engine.shares import Part, share_of_loss, totals
 from trainkit.errors import TrainkitError, listing
+from trainkit.internals import pytorch
 from trainkit.probes import state
 from trainkit.probes.built import BuiltModel
 from trainkit.probes.process import ProbeFailed
@@ -178,6 +179,9 @@ def _compare(built: BuiltModel, batches: list[Batch], changing: Collection[str])
     if not batches:
         return _Finding()
     state.nudge(built)
+    for norm in built.model.modules():
+        if isinstance(norm, pytorch.BatchNorm) and norm.running_mean is None:  # or eval mode would not steady it
+            norm.running_mean, norm.running_var = torch.zeros(norm.num_features), torch.ones(norm.num_features)
     whole, split = batches
     model, comparison = built.model, _Comparison(built, whole, _same_rows(whole[0], split), changing)
     with NoNoise():

@@ -19,6 +19,7 @@ from trainkit.report.summary import BestRecord
 from trainkit.tasks.task import Stage
 from trainkit.trainer.metrics import Metrics
 from trainkit.trainer.run import Run
+from trainkit.trainer.stitched import scorer
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,7 @@ def score(
     """Score a split, with the weights of `ema` if given. It is interrupted in all processes once one is `stopping`."""
     world, is_sum, means = engine.world, engine.task.weighting.is_sum, Accumulator()
     prefix: Stage = "test" if source.reading.key == "data.test" else "val"
-    pools = Pools()
+    pools, eval_batch = Pools(), scorer(engine, source)
     metrics.reset()
     batches = source.batches(0, 0, world.rank, world.size, parts)
     averaged = ema.in_use() if ema else contextlib.nullcontext()
@@ -100,7 +101,7 @@ def score(
             stops, rows = world.sum(bool(stopping and stopping()), sum(each.rows for each in batch))
             if stops:
                 raise ValidationInterrupted
-            for micro_batch, result, count in engine.eval_batch(batch):
+            for micro_batch, result, count in eval_batch(batch):
                 if result.terms:
                     pools.add(dict(result.terms), micro_batch.rows, int(rows))
                 elif count:
