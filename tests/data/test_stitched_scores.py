@@ -56,7 +56,7 @@ def test_the_loss_and_the_dice_are_those_of_the_stitched_predictions(words):
 
 def test_processes_share_the_stitching(two_ranks):
     expected = scans()
-    found = two_ranks(lambda: scores("task.loss=torch.nn.CrossEntropyLoss", *DDP))[0]
+    found = two_ranks(lambda: scores("task.loss=torch.nn.CrossEntropyLoss", *DDP))
     assert found == pytest.approx(expected, rel=1e-5)
 
 
