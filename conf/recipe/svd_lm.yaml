@@ -12,7 +12,7 @@ data:
   train: {_target_: trainkit.recipes.svd_lm.text.sample}
   val: 0.1
   reader:
-    _target_: trainkit.recipes.svd_lm.text.Windows
+    _target_: trainkit.recipes.lora.text.windows
     tokenizer: ${model.name}
     window: 128
   batch_size: 4
