@@ -1,7 +1,5 @@
 """The seams of the step: the order of passes, the check of gradients, and the accumulator of logged values."""
 
-import functools
-
 import pytest
 import torch
 from models import vectors
@@ -21,7 +19,7 @@ def test_another_order_of_passes_trains_alike(monkeypatch):
         for index, loss in enumerate([forward(index) for index in range(micro_batches)]):
             backward(index, loss)
 
-    monkeypatch.setattr(training, "Phase", functools.partial(training.Phase, pass_order=forward_passes_first))
+    monkeypatch.setattr(training, "pass_order", lambda *_: forward_passes_first)
     like_plain(lambda: nn.Linear(4, 1), vectors(18), "trainer.micro_batches=3")
     assert counts == [3, 3, 2]
 

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -264,17 +264,6 @@ def openmp_parallel() -> Any:
         return ctypes.CDLL(_C.__file__).GOMP_parallel
     except (OSError, AttributeError):
         return None
-
-
-@contextlib.contextmanager
-def iterating(loader: Any) -> Iterator[Iterator[Any]]:
-    """A DataLoader's batches. Its workers end with the block, not whenever Python collects them."""
-    batches = iter(loader)
-    try:
-        yield batches
-    finally:
-        if loader.num_workers and not loader.persistent_workers:
-            batches._shutdown_workers()
 
 
 def stop_timing(ddp: Any) -> None:

@@ -32,9 +32,9 @@ from trainkit.engine.step import Step
 from trainkit.errors import TrainkitError, listing
 from trainkit.internals.pytorch import stored_values
 from trainkit.probes.process import ProbeFailed, apart
+from trainkit.trainer.best import Best
 from trainkit.trainer.cadence import Cadence
 from trainkit.trainer.run import Position
-from trainkit.trainer.scoring import Best
 
 log = logging.getLogger(__name__)
 

@@ -3,19 +3,15 @@
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
 from trainkit.base import randomness
-from trainkit.config.schema import Config
 from trainkit.data.sources.source import Source
 from trainkit.engine.accumulator import Accumulator
 from trainkit.engine.ema import EMA
 from trainkit.engine.engine import Engine
 from trainkit.engine.pooling import Pools
-from trainkit.errors import TrainkitError, listing, suggest
-from trainkit.report.summary import BestRecord
+from trainkit.errors import listing
 from trainkit.tasks.task import Stage
 from trainkit.trainer.metrics import Metrics
 from trainkit.trainer.run import Run
@@ -26,56 +22,6 @@ log = logging.getLogger(__name__)
 
 class ValidationInterrupted(Exception):
     """A signal cut a validation short."""
-
-
-def monitor_mode(config: Config, metrics: Mapping[str, Any], scalars: Collection[str] | None = ()) -> str:
-    """Whether the monitored value should fall or rise. `scalars` are the task's own values, if known yet."""
-    monitor, name = config.trainer.monitor, config.trainer.monitor.removeprefix("val/")
-    metric = next((each for key, each in metrics.items() if f"{name}/".startswith(f"{key}/")), None)
-    known = ["loss", *metrics, *(scalars or ())]
-    if scalars is not None and (not monitor.startswith("val/") or (metric is None and name not in known)):
-        hint = suggest(monitor, [f"val/{each}" for each in known])
-        raise TrainkitError(f"trainer.monitor is {monitor}, which is not measured. {hint}")
-    if config.trainer.monitor_mode != "auto":
-        return config.trainer.monitor_mode
-    if metric is None and "loss" not in name:
-        log.warning(
-            f"trainer.monitor: a lower {monitor} counts as better. If that is wrong, set trainer.monitor_mode=max."
-        )
-    if metric is not None and metric.higher_is_better is None:
-        raise TrainkitError(
-            f"trainer.monitor: {monitor} does not say which way is better. Set trainer.monitor_mode to min or max."
-        )
-    return "max" if metric is not None and metric.higher_is_better else "min"
-
-
-@dataclass
-class Best:
-    metric: str
-    mode: str
-    value: float | None = None
-    step: int | None = None
-    checkpoint: str | None = None
-    checks_since: int = 0
-
-    def record(self) -> BestRecord | None:
-        if self.value is None or self.step is None:
-            return None
-        return BestRecord(
-            metric=self.metric, mode=self.mode, value=self.value, step=self.step, checkpoint=self.checkpoint
-        )
-
-    def consider(self, values: dict[str, float], step: int) -> bool:
-        if self.metric not in values:
-            raise TrainkitError(
-                f"trainer.monitor is {self.metric}, which is not measured. {suggest(self.metric, values)}"
-            )
-        value, sign = values[self.metric], 1 if self.mode == "max" else -1
-        improved = not math.isnan(value) and (self.value is None or sign * value > sign * self.value)
-        self.checks_since = 0 if improved else self.checks_since + 1
-        if improved:
-            self.value, self.step = value, step
-        return improved
 
 
 def score(
