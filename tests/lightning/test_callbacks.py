@@ -261,6 +261,14 @@ def test_a_logged_score_is_that_of_whole_batches(batches, two_ranks):
     assert logged(run, "val_root") == pytest.approx(kept.values["val_root"], abs=1e-5)
 
 
+def test_a_validation_stream_that_shards_itself_is_refused(two_ranks):
+    class Shard(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(lit.samples(8, torch.distributed.get_rank() if torch.distributed.is_initialized() else 0))
+
+    assert "data.sharded" in two_ranks(lambda: refusal(*DDP, model=Clicks(), train=loaders()["train"], val=Shard()))
+
+
 class Scoring(Clicks):
     def __init__(self):
         super().__init__()

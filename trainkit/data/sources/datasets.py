@@ -99,7 +99,7 @@ class DatasetSource(SampleSource):
         share = Share(at.rank, at.world, parts) if reads_all else Share(parts=parts)
         reader = self._reader(self._batcher(share), 0 if reads_all else at.rank, self._workers)
         requests = (Request(at.epoch, turn, keys) for turn, keys in enumerate(loads, at.start))
-        with contextlib.closing(self._replies(reader, requests, at, parts)) as replies:
+        with contextlib.closing(self._replies(reader, requests, at, share)) as replies:
             for reply in replies:
                 yield reply.batch
 

@@ -61,7 +61,7 @@ class SampleSource(Source):
         self._start = self._place = self._before = Place()  # at the epoch's start, now, and before the last batch
         self._is_put_back = self._is_restored = False
         self._world = World()  # of the last pass
-        self._lasting: dict[tuple[int, int, int], Workers] = {}  # by rank, processes and micro-batches
+        self._lasting: dict[tuple[int, int, Share], Workers] = {}  # by rank, processes and share
         self._peeked: dict[tuple[int, int], list[list[Any]]] = {}
 
     # How the samples are read
@@ -132,10 +132,10 @@ class SampleSource(Source):
         return seeds.manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
 
     def _replies(
-        self, reader: Reader, requests: Iterable[Request], at: Cursor, parts: int
+        self, reader: Reader, requests: Iterable[Request], at: Cursor, share: Share
     ) -> Generator[Reply, None, None]:
         """Read on from `self._place`, and keep that current."""
-        key, held = (at.rank, at.world, parts), self._held
+        key, held = (at.rank, at.world, share), self._held
         if self._is_restored:
             reader.saved, self._is_restored = self._place.readers, False
         workers = self._lasting.pop(key, None) or Workers(

@@ -31,8 +31,10 @@ class Scored(Source):
         return self._source.fingerprint()
 
     def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]:
-        rank, world = (0, 1) if self._takes_turns else (at.rank, at.world)
-        batches = self._source.batches(at.epoch, at.start, rank, world, 1 if self._keeps_whole else parts)
+        if self._takes_turns:
+            batches = self._source.whole_batches(at.rank, at.world)
+        else:
+            batches = self._source.batches(at.epoch, at.start, at.rank, at.world, 1 if self._keeps_whole else parts)
         with contextlib.closing(batches):
             wanted = itertools.islice(batches, self._limit)
             if not self._takes_turns:

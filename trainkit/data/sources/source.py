@@ -1,7 +1,6 @@
 """The seam between data and training: a source of batches."""
 
 import abc
-import dataclasses
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -78,6 +77,10 @@ class Source(abc.ABC):
         """A process's share of each batch from number `start` on, in at most `parts` micro-batches."""
         return self._batches(Cursor(self.reading.batch_size, epoch, start, rank, world), parts)
 
+    def whole_batches(self, rank: int, world: int) -> Generator[Batch, None, None]:
+        """The first epoch's batches, unshared. Every process reads them in step with the others."""
+        return self.batches(0, 0, 0, 1)
+
     def peek(self, rows: int, parts: int = 1, count: int = 1) -> list[Batch]:
         """The first batches of another size, for probes. They are the same in every process."""
         batches = self._batches(Cursor(rows), parts)
@@ -118,8 +121,6 @@ class Source(abc.ABC):
             "data.batch_size": self.reading.batch_size,
             "data.shuffle": self.reading.shuffle,
             "data.balance": config.balance,
-            "data.window": dataclasses.asdict(config.window) if config.window.length else None,
-            "data.patch": dataclasses.asdict(config.patch) if config.patch.size else None,
             "the contents of data.train (by checksum)": self.fingerprint(),
         }
 

@@ -90,6 +90,11 @@ class StreamSource(SampleSource):
         self._set_epoch(epoch)
         return super().batches(epoch, start, rank, world, parts)
 
+    def whole_batches(self, rank: int, world: int) -> Generator[Batch, None, None]:
+        at = Cursor(self.reading.batch_size, rank=rank, world=world)
+        with contextlib.closing(self._own_replies(at, Share())) as replies:
+            yield from self._of_one_stream(replies, at)
+
     def _set_epoch(self, epoch: int) -> None:
         if self._tells_epoch:
             self.dataset.set_epoch(epoch)
@@ -99,7 +104,8 @@ class StreamSource(SampleSource):
         return self._trains and self.order_version > 1 and hasattr(self.dataset, "set_epoch")
 
     def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]:
-        with contextlib.closing(self._own_replies(at, parts)) as replies:
+        own = Share(parts=parts) if self.reading.config.sharded else Share(at.rank, at.world, parts)
+        with contextlib.closing(self._own_replies(at, own)) as replies:
             yield from self._of_shards(replies, at) if self.reading.config.sharded else self._of_one_stream(replies, at)
 
     def _of_one_stream(self, replies: Iterator[Reply], at: Cursor) -> Iterator[Batch]:
@@ -135,7 +141,7 @@ class StreamSource(SampleSource):
     def _is_common(self, number: int) -> bool:
         return len(set(self._world.gather(number))) == 1
 
-    def _own_replies(self, at: Cursor, parts: int) -> Generator[Reply, None, None]:
+    def _own_replies(self, at: Cursor, own: Share) -> Generator[Reply, None, None]:
         """This process's batches, from the workers in turn until all of theirs have ended."""
         self._begin_pass(at)
         seeks, loader = self._can_seek and bool(self._place.readers), self.reading.loader
@@ -149,7 +155,7 @@ class StreamSource(SampleSource):
         unwanted = 0 if self._held or self._uses_torchs_seeds else passed  # collating them would change nothing
         requests = (Request(at.epoch, turn, None, turn >= unwanted) for turn in itertools.count(self._place.turn))
         ended, first = 0, None
-        with contextlib.closing(self._replies(self._reader_at(at, parts), requests, at, parts)) as replies:
+        with contextlib.closing(self._replies(self._reader_at(at, own), requests, at, own)) as replies:
             for reply in replies:
                 ended = ended + 1 if reply.batch is None else 0
                 if ended >= max(self._workers, 1):
@@ -165,13 +171,11 @@ class StreamSource(SampleSource):
                 if (passed := passed - 1) < 0:
                     yield reply
 
-    def _reader_at(self, at: Cursor, parts: int) -> Reader:
+    def _reader_at(self, at: Cursor, own: Share) -> Reader:
         is_sharded, size = self.reading.config.sharded, at.batch_size
         if is_sharded:
             size = len(share(size, at.rank if self._trains else 0, at.world)) or 1
-        reader = self._reader(
-            self._batcher(Share(parts=parts) if is_sharded else Share(at.rank, at.world, parts)), size, self._workers
-        )
+        reader = self._reader(self._batcher(own), size, self._workers)
         reader.rank = at.rank if is_sharded else 0
         reader.collating_rank = at.rank if is_sharded or self.order_version == 1 else 0
         reader.compared = max(1, at.batch_size // at.world) if at.world > 1 else 0
