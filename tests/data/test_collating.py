@@ -75,6 +75,12 @@ def test_a_process_reads_only_its_share_of_plain_samples():
     assert asked == [2, 3]
 
 
+@pytest.mark.parametrize(("samples", "expected"), [(11, [3]), (14, [4, 2]), (13, [3, 2])])
+def test_a_short_batch_keeps_the_size_of_micro_batches_but_leaves_no_row_alone(samples, expected):
+    source = Splits(DataConfig(batch_size=8), 0, given={"train": range(samples)}).get("train")
+    assert [part.rows for part in next(source.batches(0, 1, 0, 1, parts=2))] == expected
+
+
 def test_lists_of_numbers_become_one_tensor():
     (batch,) = parts_of([{"ids": [1, 2, 3], "x": [[0.5], [1.5]], "text": "a"}] * 5, 1, 1)
     assert (batch["ids"].shape, batch["x"].shape, batch["x"].dtype) == ((5, 3), (5, 2, 1), torch.float32)

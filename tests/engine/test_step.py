@@ -21,7 +21,7 @@ def test_another_order_of_passes_trains_alike(monkeypatch):
 
     monkeypatch.setattr(training, "pass_order", lambda *_: forward_passes_first)
     like_plain(lambda: nn.Linear(4, 1), vectors(18), "trainer.micro_batches=3")
-    assert counts == [3, 3, 2]
+    assert counts == [3, 3, 1]
 
 
 @pytest.mark.parametrize("name", ["1.weight", "1.bias"], ids=["large", "small"])

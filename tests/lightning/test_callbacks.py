@@ -232,6 +232,28 @@ def test_manual_optimization_in_bf16_sees_its_updates_and_its_own_backward():
     close(on_cpu(trained(Manual, "trainer.precision=bf16", data=data)), on_cpu(expected))
 
 
+class Normalised(Clicks):
+    """Its loss leaves some rows out, and the last batch leaves one process without any."""
+
+    automatic_optimization = False
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(2)
+
+    def training_step(self, batch):
+        ids, x, y = batch
+        self.optimizers().zero_grad()
+        scores = self(ids, self.norm(x.view(-1, 2, 2)).flatten(1))
+        self.manual_backward(F.cross_entropy(scores, y.masked_fill(ids < 5, -100)))
+        self.optimizers().step()
+
+
+def test_manual_optimization_in_two_processes_has_the_whole_batchs_loss_and_statistics(two_ranks):
+    run = two_ranks(lambda: trainkit.run(*WORDS, *DDP, model=seeded(Normalised), train=loaders()["train"]))
+    close(weights(run), on_cpu(fitted(Normalised, data=lambda: {"train": loaders()["train"]})))
+
+
 def test_a_batch_of_none_is_skipped_and_still_counts_for_the_schedule():
     def data():
         return {

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from trainkit.config.schema import Config
 from trainkit.engine.engine import WeighedBatch
+from trainkit.engine.shares import Shares
 from trainkit.engine.state import Phase, TrainingState
 from trainkit.engine.step import LossAndNorm
 from trainkit.errors import TrainkitError
 from trainkit.lightning.optimizers import OptimizerProxy
-from trainkit.lightning.state import metrics_rewound
 from trainkit.lightning.step import LightningStep
 from trainkit.lightning.task import LightningTask
 from trainkit.placement.router import router
 from trainkit.tasks.task import BatchInfo
+from trainkit.tasks.watch import LossWatch
 
 
 class ManualStep(LightningStep):
@@ -25,6 +26,8 @@ class ManualStep(LightningStep):
         _refuse_what_needs_our_step(task.config)
         task.manual, self._reducer = self, state.phases[-1].reducer
         self._share, self._number, self._is_in_manual_backward = 1.0, 0, False
+        self._watch: LossWatch | None = None  # of the running step, if processes share its batch
+        self._rows = self._batch_rows = 0
         trained = (each for each in self._reducer.parameters if each.requires_grad)
         self._guards = [each.register_post_accumulate_grad_hook(self._require_manual_backward) for each in trained]
 
@@ -33,7 +36,10 @@ class ManualStep(LightningStep):
         self._share, self._number = sum(share for _, share in batch.parts), number
         self.task.batch_info = BatchInfo(number - 1)
         self.state.keep_in_eval()
-        with contextlib.nullcontext() if batch.parts else metrics_rewound(self.task.model):
+        self._rows, self._batch_rows = sum(each.rows for each, _ in batch.parts), batch.rows
+        is_watched = self.engine.world.size > 1 and self.task.weighting.is_watched
+        self._watch = LossWatch(self.task.model, batch.own[0].rows) if is_watched else None
+        with self._watch or contextlib.nullcontext():
             loss = self.engine.forward(self.task, batch.own[0]).loss.item()
         self._reducer.after_update()
         return self._sum_of_shares(loss), None
@@ -46,14 +52,25 @@ class ManualStep(LightningStep):
             parameter.grad = None
         self._is_in_manual_backward = True
         backward = self.task.model.backward if "backward" in self.task.overridden else Tensor.backward
-        backward(loss if self._share == 1 else loss * self._share, *arguments, **keywords)
+        weighted, own_loss = self._weighted(loss)
+        backward(weighted, *arguments, **keywords)
         self._is_in_manual_backward = False
         with router().paused():
-            self.engine.finite.loss(self._reducer.reduce(loss.detach().sum().item() * self._share), self._number)
+            self.engine.finite.loss(self._reducer.reduce(own_loss), self._number)
             for parameter, grad in earlier.items():
                 if grad is not None:
                     parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
         self.hooks.call_within_step("on_after_backward")
+
+    def _weighted(self, loss: Tensor) -> tuple[Tensor, float]:
+        """This process's part of the whole batch's loss, as a tensor and as a number."""
+        if self._watch is None or loss.numel() != 1:
+            return loss if self._share == 1 else loss * self._share, loss.detach().sum().item() * self._share
+        terms = self._watch.terms(loss)
+        shares = Shares(self.engine.world, self._batch_rows, self._number, self.engine.splits_exactly)
+        shares.add(terms, self._rows)
+        shares.agree()
+        return shares.weighted(loss, terms, self._rows), shares.settle()[0]
 
     def _require_manual_backward(self, _: Tensor) -> None:
         if not self._is_in_manual_backward:

@@ -67,7 +67,7 @@ class ModuleState(contextlib.ExitStack):
             self.trainer.datamodule.load_state_dict(checkpoint.decode(saved["datamodule"]))
         states = checkpoint.decode(saved.get("callbacks", {}))
         self._checkpoints.call_load_hooks(place | {"callbacks": states} | checkpoint.decode(saved["own"]))
-        if resumes:
+        if resumes and self.trainer.training:
             self._checkpoints.load_callback_states(states)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:

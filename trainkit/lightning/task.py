@@ -52,7 +52,7 @@ class LightningTask(Task):
         self.overridden, self.listeners = hooks.overridden(self.model), callbacks.Listeners(trainer)
         self.log = ModuleLog(self.model, world, trainer.callback_metrics, config.trainer.monitor)
         self.callbacks, self.predicts_from_all_fields = {}, config.task.inputs is None
-        self.weighting = weighting.configured(config.task, targets) or weighting.Weighting(assumes_rows=True)
+        self.weighting = weighting.configured(config.task, targets)
         self.manual: ManualUpdates | None = None  # none in a probe, where nothing is updated
         self.returned = None  # by the last training_step
         self._inputs = Inputs(config.task, self.model, passes_target=False)
@@ -229,6 +229,8 @@ class LightningTask(Task):
             number = number * world.size + world.rank
         self.trainer.batch_index = self.log.batch = number
         self.log.rows, self._first_scored = self.batch_info.rows, self._first_scored or [batch] * (world.size > 1)
+        if self.batch_info.rows == 0:  # padding, which the batch hooks do not see
+            return self._call_step(stage, self._transferred(batch))
         return self._scoring_step(stage, batch)
 
     def _scoring_step(self, stage: str, batch: Any) -> Any:

@@ -145,7 +145,8 @@ class ArraySource(Source):
         plan, reading = self._order(drawn), self.reading
         calls_user = reading.collate or reading.transform
         may_cut = self.store.encoding.rules.collates_whole_batches and not reading.config.sharded
-        if calls_user and may_cut and not (share := Share(at.rank, at.world, parts)).is_all:
+        full = at.batch_size // at.world if self.store.encoding.rules.collates_whole_batches else 0
+        if calls_user and may_cut and not (share := Share(at.rank, at.world, parts, full)).is_all:
             yield from self._cut_from_whole_batches(plan, Cursor(at.batch_size, at.epoch, at.start), drawn, share)
             return
         is_plain = parts == 1 and not (calls_user or self.varies or self.store.skipped.allowed or reading.purpose.kept)
@@ -159,7 +160,7 @@ class ArraySource(Source):
                     yield [MicroBatch({name: torch.from_numpy(values) for name, values in rows.items()}, count)]
                 else:
                     with reading.seeded(at, index) if calls_user else contextlib.nullcontext():
-                        pieces = self._collated(_good(rows), parts, largest)
+                        pieces = self._collated(_good(rows), parts, full, largest)
                         batch = [reading.micro_batch(fields, size, take_kept(size)) for fields, size in pieces]
                     yield self._with_binary_targets(batch) if calls_user else batch
 
@@ -203,11 +204,11 @@ class ArraySource(Source):
             {name: (np.array if name in are_numbers else objects)(e) for name, e in columns.items()}, {}
         )
 
-    def _collated(self, rows: Rows, parts: int, largest: Rows) -> Iterator[tuple[Any, int]]:
+    def _collated(self, rows: Rows, parts: int, full: int, largest: Rows) -> Iterator[tuple[Any, int]]:
         """The fields of each micro-batch, and its number of rows."""
         count, collate = count_of(rows), self.reading.collate
         whole = self._tensors(rows, largest) if count and not collate else {}
-        for own in micro_slices(count, parts):
+        for own in micro_slices(count, parts, full):
             if collate:
                 samples = _samples({name: values[own] for name, values in rows.items()}, as_tensors=True)
                 yield collate(samples), len(samples)

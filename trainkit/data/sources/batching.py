@@ -24,10 +24,14 @@ class Share:
     rank: int = 0
     world: int = 1
     parts: int = 1
+    full: int = 0  # its rows of a batch that is not short
 
     def slices(self, rows: int) -> list[slice]:
         own = share(rows, self.rank, self.world)
-        return [slice(own.start + each.start, own.start + each.stop) for each in micro_slices(len(own), self.parts)]
+        return [
+            slice(own.start + each.start, own.start + each.stop)
+            for each in micro_slices(len(own), self.parts, self.full)
+        ]
 
     @property
     def is_all(self) -> bool:

@@ -96,7 +96,7 @@ class DatasetSource(SampleSource):
         if at.start:
             self._held.restore(self._place.generators)
             self._place = dataclasses.replace(self._place, turn=at.start)
-        share = Share(at.rank, at.world, parts) if reads_all else Share(parts=parts)
+        share = self._share(at, parts, reads_all)
         reader = self._reader(self._batcher(share), 0 if reads_all else at.rank, self._workers)
         requests = (Request(at.epoch, turn, keys) for turn, keys in enumerate(loads, at.start))
         with contextlib.closing(self._replies(reader, requests, at, share)) as replies:

@@ -82,6 +82,10 @@ class SampleSource(Source):
         is_seeded = loader is not None and loader.num_workers and (loader.generator or loader.worker_init_fn)
         return self.order_version > 1 and bool(is_seeded)
 
+    def _share(self, at: Cursor, parts: int, reads_all: bool) -> Share:
+        full = at.batch_size // at.world if self.order_version > 1 else 0
+        return Share(at.rank, at.world, parts, full) if reads_all else Share(0, 1, parts, full)
+
     def _batcher(self, share: Share) -> MakeBatch:
         stack: MakeBatch = default_collate
         if self.order_version > 1 and self.reading.loader is None:

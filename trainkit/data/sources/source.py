@@ -30,8 +30,16 @@ class MicroBatch(NamedTuple):
 Batch = list[MicroBatch]  # empty for a process that has no rows in this step
 
 
-def micro_slices(rows: int, parts: int) -> Iterator[slice]:
-    """The rows of each micro-batch. There are at most `parts` of them, and none is empty."""
+def micro_slices(rows: int, parts: int, full: int = 0) -> Iterator[slice]:
+    """The rows of each micro-batch. There are at most `parts` of them, and none is empty.
+
+    With fewer rows than the `full` share, they keep their usual size, as in a loop that accumulates.
+    """
+    if 0 < rows < full:
+        size = -(-full // parts)
+        if rows % size != 1:  # a lone last row would fail in a batch norm, so that case is evened out
+            return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+        parts = -(-rows // size)
     parts = min(parts, rows)
     runs = (share(rows, index, parts) for index in range(parts))
     return (slice(run.start, run.stop) for run in runs)

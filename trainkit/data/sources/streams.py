@@ -104,7 +104,7 @@ class StreamSource(SampleSource):
         return self._trains and self.order_version > 1 and hasattr(self.dataset, "set_epoch")
 
     def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]:
-        own = Share(parts=parts) if self.reading.config.sharded else Share(at.rank, at.world, parts)
+        own = self._share(at, parts, reads_all=not self.reading.config.sharded)
         with contextlib.closing(self._own_replies(at, own)) as replies:
             yield from self._of_shards(replies, at) if self.reading.config.sharded else self._of_one_stream(replies, at)
 
