@@ -1,12 +1,15 @@
 """MONAI's pipelines and Hugging Face's datasets, and streams in several processes, against a plain loop."""
 
 import itertools
+import multiprocessing
+import os
+import signal
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import DDP, close, logged, refusal, weights
+from support import DDP, cli, close, logged, refusal, weights
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -176,3 +179,25 @@ def test_a_stop_between_steps_loses_no_batch_of_a_stream():
     trainkit.run(*SGD, "data.batch_size=2", model=Line(), train=Shard(), callbacks=[Stops()])
     run = trainkit.run(*SGD, "data.batch_size=2", model=Line(), train=Shard())
     close(weights(run), plain(lambda epoch: DataLoader(Shard(), 2)))
+
+
+def lasting_loader():
+    return DataLoader(samples(), 4, True, num_workers=2, persistent_workers=True, generator=torch.Generator())
+
+
+class Signals(trainkit.Callback):
+    def on_step(self, run):
+        if run.step == 8:
+            for process in (*multiprocessing.active_children(), multiprocessing.current_process()):
+                os.kill(process.pid, signal.SIGTERM)
+
+
+@pytest.mark.slow
+def test_a_signal_to_the_run_and_its_persistent_workers_saves_and_ends_all():
+    words = *SGD, f"model={__name__}.Line", f"data.train={{_target_:{__name__}.lasting_loader}}"
+    assert (
+        "Step 8 is saved"
+        in (done := cli(*words, f"callbacks.stop={__name__}.Signals", fails=True)).stdout + done.stderr
+    )
+    loader = lasting_loader()
+    close(weights(trainkit.run(*words)), plain(lambda epoch: loader))
