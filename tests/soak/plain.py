@@ -88,4 +88,6 @@ class Plain:
         model = user.Lopsided(self.job.tables, rows, self.job.tie, self.job.branch, self.job.masked)
         for name, each in model.named_parameters():
             each.data.copy_(self.average[name] if self.job.ema else self.model.get_parameter(name))
+        for table in model.tables.values() if self.job.source in FILES else ():
+            table.weight.data[-1] = table.weight.data[:-1].mean(0)  # no batch has trained the row for unseen ids
         return model.requires_grad_(False)

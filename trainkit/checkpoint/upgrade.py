@@ -1,7 +1,10 @@
 """All that is known of older formats. The reader passes what it finds through here, and the rest sees only today's."""
 
+import json
 import math
 from typing import Any
+
+import xxhash
 
 from trainkit.checkpoint.manifest import Manifest
 from trainkit.config.schema import TrainerConfig
@@ -24,6 +27,8 @@ def state(stored: dict[str, Any], step: int) -> dict[str, Any]:
     stored["resumes_only_with"] = {**unsampled, "optimizers": [], **stored["resumes_only_with"]}
     if "schedule_steps" not in stored["optimizer"]:
         _describe_schedule(stored, step)
+    if "lineage" not in stored:  # a run is known by its settings
+        stored["lineage"] = [xxhash.xxh3_64_hexdigest(json.dumps(stored["config"]).encode())]
     return {"data": {"order": 1}, "fields": {}, "holds_frozen": False} | stored
 
 
