@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -50,9 +50,10 @@ class _ModuleBytes(NamedTuple):
 
     weights: float
     state: float
-    trained: int  # of parameters with dense gradients
-    largest: int  # of those
+    trained: float  # of parameters with dense gradients
+    largest: float  # of those
     parameters: float  # the weights, without buffers
+    sharded: float = 0  # the part of `trained` that is a shard
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class Costs:
     overhead: int = 0  # host memory that is not the model's
     offload: Mapping[str, Offloaded] = field(default_factory=dict)  # for a module that is on a card
     passes: Passes = Passes()
+    units: Sequence[Sequence[Tensor]] = ()  # under parallel.shard: the parameters that are gathered together
+    shard_size: int = 1  # the processes that share one copy of them
 
     def estimate(
         self, layout: Layout, replicas: Replicas | None = None, in_flight: Mapping[torch.device, int] | None = None
@@ -126,7 +129,7 @@ class Costs:
         held = [self._held_on_card[path] for path in paths]
         largest = max((self._held[path].largest for path in paths if path not in self.offload), default=0)
         gradients = 0 if self.trace else sum(share.trained for share in held)
-        return int(self.lasting_bytes(paths) + self.optimizer.takes_roots * 2 * largest) + gradients
+        return int(self.lasting_bytes(paths) + self.optimizer.takes_roots * 2 * largest + gradients)
 
     def lasting_bytes(self, paths: Collection[str]) -> float:
         """Their weights and optimizer state: the least that they need."""
@@ -136,16 +139,38 @@ class Costs:
     def _held(self) -> dict[str, _ModuleBytes]:
         held = {}
         for path, own in self.inventory.tensors.items():
-            weights: float = sum(map(nbytes, own))
+            weights = sum(map(self._own_bytes, own))
             if path in self.tables:
                 weights /= self.processes
                 held[path] = _ModuleBytes(weights, weights * self.tables[path], 0, 0, weights)
             else:
                 parameters = [tensor for tensor in own if isinstance(tensor, nn.Parameter)]
-                trained = [nbytes(weight) for weight in parameters if weight.requires_grad]
+                trained = [self._own_bytes(weight) for weight in parameters if weight.requires_grad]
+                shards = [weight for weight in parameters if weight.requires_grad and weight in self._unit_bytes]
                 state, largest = self.optimizer.state * sum(trained), max(trained, default=0)
-                held[path] = _ModuleBytes(weights, state, sum(trained), largest, sum(map(nbytes, parameters)))
+                held[path] = _ModuleBytes(
+                    weights,
+                    state,
+                    sum(trained),
+                    largest,
+                    sum(map(nbytes, parameters)),
+                    sum(map(self._own_bytes, shards)),
+                )
         return held
+
+    def _own_bytes(self, tensor: Tensor) -> float:
+        return nbytes(tensor) / self.shard_size if tensor in self._unit_bytes else nbytes(tensor)
+
+    @functools.cached_property
+    def _unit_bytes(self) -> dict[Tensor, int]:
+        """For each sharded parameter, the whole size of its unit."""
+        sizes = [sum(map(nbytes, unit)) for unit in self.units]
+        return {weight: size for unit, size in zip(self.units, sizes, strict=True) for weight in unit}
+
+    def _gathered(self, own: Collection[str]) -> int:
+        """A unit and the next one are whole at once, each with a buffer for its exchange or its gradient."""
+        held = (tensor for path in own for tensor in self.inventory.tensors[path]) if self.units else ()
+        return 4 * max((self._unit_bytes.get(tensor, 0) for tensor in held), default=0)
 
     @functools.cached_property
     def _held_on_card(self) -> dict[str, _ModuleBytes]:
@@ -210,9 +235,12 @@ class Costs:
         trained, scratch = sum(share.trained for share in held), self._scratch(device, own)
         early = 0 if device == CPU else max((self._fetched_early.get(path, 0) for path in own), default=0)
         replica = sum(self._held[path].weights for path in copied)
-        buckets = trained * (self.processes > 1)
-        gradients = int(time[1].max()) if self.trace else trained
-        in_passes = replica + time.sum(0).max() + buckets + early
+        sharded = sum(share.sharded for share in held)
+        buckets = (trained - sharded) * (self.processes > 1)
+        if sharded:  # the trace has whole gradients
+            time = time * [[1], [trained / (trained + sharded * (self.shard_size - 1))]]
+        gradients = int(time[1].max() if self.trace else trained)
+        in_passes = replica + time.sum(0).max() + buckets + early + self._gathered(own)
         in_transit = 0 if device == CPU else self._in_transit(device, own, weights + state + in_passes)
         passing = max(in_passes + in_transit, gradients + scratch)
         return DeviceMemory(

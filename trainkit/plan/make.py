@@ -99,8 +99,13 @@ def what_to_move(device: torch.device, choices: Mapping[str, Choice], costs: Cos
         shrink = f"lower tables.cache, or {shrink}"
     if costs.offload.get(largest) == "weights":
         return f"{device} is short of memory, although its weights are offloaded. To make room, {shrink}."
-    return (
-        f"{device} is short of memory. Keep its largest module ({size(costs.training_bytes([largest]))} in training) "
-        f"in host memory with offload.{largest}=weights, or all with 'offload.**=weights', or only their optimizer "
-        f"state with =optimizer. Or move it with placement.{largest}=cpu, let placement=auto choose, or {shrink}."
-    )
+    advice = [
+        f"Keep its largest module ({size(costs.training_bytes([largest]))} in training) in host memory with "
+        f"offload.{largest}=weights, or all with 'offload.**=weights', or only their optimizer state with =optimizer.",
+        f"Or move it with placement.{largest}=cpu, let placement=auto choose, or {shrink}.",
+    ]
+    if costs.processes == 1:
+        advice.append("Several cards can also share the weights, by parallel.mode=ddp with parallel.shard=auto.")
+    elif not costs.units:
+        advice.insert(0, "First try parallel.shard=auto, with which the processes share the weights.")
+    return " ".join([f"{device} is short of memory.", *advice])

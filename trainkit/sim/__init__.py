@@ -16,9 +16,19 @@ from trainkit.sim.clock import clock
 from trainkit.sim.counters import counters
 from trainkit.sim.kernel import as_one_kernel, for_interpreter
 from trainkit.sim.link import register
+from trainkit.sim.sharding import support_fully_shard
 from trainkit.sim.streams import pinned_like
 
-__all__ = ["as_one_kernel", "clock", "counters", "for_interpreter", "pinned_like", "register", "start"]
+__all__ = [
+    "as_one_kernel",
+    "clock",
+    "counters",
+    "for_interpreter",
+    "pinned_like",
+    "register",
+    "start",
+    "support_fully_shard",
+]
 
 
 def start(count: int, memory: int | None = None, strict: bool | None = None, rates: RatesConfig | None = None) -> None:

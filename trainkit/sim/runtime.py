@@ -64,7 +64,8 @@ def synchronize(where: Any = None) -> None:
 
 
 class Event:
-    def __init__(self, stream: "Stream") -> None:
+    def record(self, stream: "Stream | None" = None) -> None:
+        stream = stream or current_stream()
         self._card, self._ticket = stream.card, streams.now()
         self.follows, self.time = stream.order.now(), clock.free_at[stream]
 
@@ -74,11 +75,13 @@ class Event:
 
 
 class Stream:
-    def __init__(self, where: Any) -> None:
+    def __init__(self, where: Any = "sim", priority: int = 0) -> None:
         self.card, self.order = indexed(where).index, races.Order()
 
     def record_event(self) -> Event:
-        return Event(self)
+        event = Event()
+        event.record(self)
+        return event
 
     def wait_event(self, event: Event) -> None:
         self.order.wait_for(event.follows)

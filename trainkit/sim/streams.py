@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trainkit.sim.storage import CPU, aliasing, on_host, storage_at
 
-_GARBAGE = 0xFF  # NaN, as a float of any width
+GARBAGE = 0xFF  # NaN, as a float of any width
 _lock = threading.RLock()
 _tickets = itertools.count()
 _blocks: "weakref.WeakValueDictionary[int, _Block]" = weakref.WeakValueDictionary()  # by address
@@ -30,7 +30,7 @@ class _Block:
 
     def free(self) -> None:
         if not self.guarded:
-            self.memory.numpy().fill(_GARBAGE)
+            self.memory.numpy().fill(GARBAGE)
 
 
 @dataclass(eq=False)
@@ -77,7 +77,7 @@ def reset() -> None:
 def pinned_like(tensor: Tensor) -> Tensor:
     """New pinned memory, full of garbage."""
     length = max(1, tensor.numel()) * tensor.element_size()
-    block = _Block(torch.full((length,), _GARBAGE, dtype=torch.uint8, device=CPU))
+    block = _Block(torch.full((length,), GARBAGE, dtype=torch.uint8, device=CPU))
     storage = storage_at(block.memory.data_ptr(), CPU, length)
     storage.block = _blocks[block.memory.data_ptr()] = block
     weakref.finalize(storage, block.free)
