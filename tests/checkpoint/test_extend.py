@@ -83,7 +83,8 @@ def test_extending_is_growing_the_table_by_hand(layout, two_ranks):
     assert not saved_rows(extended)[1][3:6].any()
 
     plain = seeded(Rated, 4)
-    plain.load_state_dict(weights(run("data.train=first.csv", "trainer.max_steps=0")))
+    start = run("data.train=first.csv", "trainer.max_steps=0")
+    plain.load_state_dict(weights(start) | {"users.weight": saved_rows(start)[0]})  # with the unseen row as it is
     train(plain, optimizer := torch.optim.Adagrad(plain.parameters(), 0.1), day("first.csv", "bdf"))
     table, state = plain.users.weight, optimizer.state[plain.users.weight]
     table.data = torch.cat([table.data[:3], weights(extended)["users.weight"][3:6], table.data[3:]])

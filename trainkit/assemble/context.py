@@ -16,7 +16,7 @@ from trainkit.checkpoint.averaged import averaged
 from trainkit.checkpoint.grown import Grown
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.data_schema import FieldConfig
-from trainkit.config.schema import Config, TaskConfig
+from trainkit.config.schema import Config
 from trainkit.config.targets import Targets
 from trainkit.data.encoding import Encoding
 from trainkit.data.sampling.holdouts import Draw
@@ -108,9 +108,7 @@ def _splits(config: Config, start: weights.Weights | None, given: Mapping[str, A
     encoding = Encoding.from_json(saved, start.arrays) if start and saved else None
     how: Start = "weights" if config.checkpoint.weights and config.checkpoint.load is None else "load"
     if isinstance(start, Grown) and encoding:
-        before, how = {name: len(coder) for name, coder in encoding.coders.items()}, "extend"
-        used = [name for name in before if _reaches_the_model(config.task, name)]
-        start.growth = lambda: {name: (before[name], len(splits.fitted().coders[name])) for name in used}
+        how = "extend"
         _recall_groups(config, start, encoding, given)
     if encoding and how == "weights" and config.command in _TRAINING:
         has_seen_files = encoding.coders or encoding.widths
@@ -154,11 +152,6 @@ def _binary_targets(config: Config) -> dict[str, str] | None:
     if is_binary and (data.fields.get(str(task.target), FieldConfig()).is_category or not may_recode):
         targets[str(task.target)] = kind
     return targets if targets or task.loss or task.step else None
-
-
-def _reaches_the_model(task: TaskConfig, field: str) -> bool:
-    inputs = list(task.inputs.values()) if isinstance(task.inputs, dict) else task.inputs
-    return inputs is None or bool(task.step) or field in (*inputs, task.target)
 
 
 def _draw(config: Config, start: weights.Weights | None) -> Draw:

@@ -1,16 +1,19 @@
 """The second stage: making the model, applying its transforms, and checking what came out."""
 
 import contextlib
+import functools
 import logging
 
 from torch import nn
 
 from trainkit.assemble.context import Context
+from trainkit.assemble.vocabularies import match_tensors
 from trainkit.base import randomness
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.changes import changes
 from trainkit.config.paths import Tree
-from trainkit.config.targets import call
+from trainkit.config.schema import Config
+from trainkit.config.targets import Targets, call
 from trainkit.errors import TrainkitError, listing
 from trainkit.lightning import setup as lightning
 from trainkit.plan.inventory import Inventory, take_inventory
@@ -42,11 +45,7 @@ def build_model(context: Context, given: nn.Module | None) -> BuiltModel:
     # A model that its caller owns keeps real values, even if it is only planned for.
     with contextlib.nullcontext() if is_real or given is not None else ShapeOnly():
         with construction.watching(config.tables.modules != [] and is_real):
-            model = _module(targets.create(config.model or {}, "model") if given is None else given, "model")
-            for index, spec in enumerate(config.transforms):
-                key = f"transforms.{index}"
-                changed = call(targets.function(spec, key), key, model)
-                model = model if changed is None else _module(changed, key)
+            model = _transformed(config, given, targets)
             own_task = lightning.make_task(
                 model,
                 config,
@@ -59,6 +58,7 @@ def build_model(context: Context, given: nn.Module | None) -> BuiltModel:
             )
         tables = setup.find(model, config.tables.modules)
         construction.finish([module.weight for module in tables.values()])
+    match_tensors(context, model, functools.partial(_transformed, config, None) if given is None else None)
     if config.command != "export":  # which writes the model as it is built
         undo_narrowing = setup.narrow(tables, config.tables, is_real)
         if given is not None:
@@ -78,6 +78,15 @@ def build_model(context: Context, given: nn.Module | None) -> BuiltModel:
     )
     in_eval = [module for module in model.modules() if not module.training]
     return BuiltModel(config, audited(model), tables, task, optimizer_tasks, in_eval)
+
+
+def _transformed(config: Config, given: nn.Module | None, targets: Targets) -> nn.Module:
+    model = _module(targets.create(config.model or {}, "model") if given is None else given, "model")
+    for index, spec in enumerate(config.transforms):
+        key = f"transforms.{index}"
+        changed = call(targets.function(spec, key), key, model)
+        model = model if changed is None else _module(changed, key)
+    return model
 
 
 def changed_settings(context: Context, key: str) -> list[str]:

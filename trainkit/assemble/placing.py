@@ -37,6 +37,7 @@ from trainkit.report import plan_text
 from trainkit.tables import setup
 from trainkit.tables.construct import require_room
 from trainkit.tables.optimizer import Cards, RowOptimizer
+from trainkit.tables.unseen import UnseenRows
 
 
 def place_model(context: Context, planned: Planned) -> Engine:
@@ -60,7 +61,9 @@ def place_model(context: Context, planned: Planned) -> Engine:
         later = _added_by_callbacks(context)
         is_strict = context.checkpoint is not None
         weights.load(built.model, context.weights, shards, is_strict, lambda name: later.isdisjoint(lineage(name)))
-    engine = Engine(built.task, tables, plan.devices, PRECISIONS[config.trainer.precision], world)
+    unseen = UnseenRows(context.splits.encoding.untrained, built.model, tables.tables, world)
+    context.cleanup.enter_context(unseen.watching())
+    engine = Engine(built.task, tables, unseen, plan.devices, PRECISIONS[config.trainer.precision], world)
     engine.splits_exactly = not config.parallel.allow_coupled
     if world.size > 1 and not is_pipelined(built):
         engine.lockstep.in_training = planned.changes_state

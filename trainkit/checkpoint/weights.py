@@ -114,8 +114,6 @@ def load(
     shapes = {
         name: (shards[id(t)][0], *t.shape[1:]) if id(t) in shards else tuple(t.shape) for name, t in targets.items()
     }
-    if isinstance(source, Grown):
-        source.grow_to(shapes)
     reshaped = [name for name, theirs in names.items() if shapes[name] != source.shapes[theirs]]
     covered = {id(targets[name]) for name in names}
     problems = {
@@ -134,8 +132,6 @@ def load(
                 f"({report}). Use the config that made it, with each table sized by ${{vocab:<field>}}, or {fix}."
             )
         raise TrainkitError(f"{source.path} holds another model ({report}). Use the config that made it, or {fix}.")
-    if isinstance(source, Grown):
-        source.require_room_for_new_ids()
     if report:
         log.warning(f"checkpoint.weights: {source.path} fits in part ({report}). Those keep their initial values.")
 

@@ -140,7 +140,7 @@ def _with_shared_hash(name: str, fields: Fields) -> FieldConfig:
             f"data.fields.{name}.category={owner} shares a vocabulary that does not exist. "
             f"{suggest(owner, owners, 'fields with one of their own')}"
         )
-    for option in ("min_count", "max_size", "vocabulary", "hash"):
+    for option in ("min_count", "max_size", "evict_after", "vocabulary", "hash"):
         if getattr(config, option) not in (None, getattr(fields[owner], option)):
             raise TrainkitError(f"data.fields.{name} shares the rows of {owner}. Move its {option} to that field.")
     return replace(config, hash=fields[owner].hash)
@@ -148,14 +148,19 @@ def _with_shared_hash(name: str, fields: Fields) -> FieldConfig:
 
 def _check_field(key: str, config: FieldConfig, window: WindowConfig) -> None:
     limits.require(config.hash or 0, limits.HASH_ROWS, f"{key}.hash, the number of rows,", "Lower it.")
-    counted = config.min_count or config.max_size
+    if config.evict_after and (config.hash or config.vocabulary):
+        kind = "hash, which keeps no ids" if config.hash else "a vocabulary file, which says what ids have a row"
+        raise TrainkitError(f"{key}.evict_after cannot drop ids, since the field has {kind}. Remove one of the two.")
+    counted = config.is_limited
     if sum(map(bool, (counted, config.vocabulary, config.hash))) > 1:
         raise TrainkitError(
             f"{key} can count its ids (min_count, max_size), list them (vocabulary) or hash them, but only one of "
             "these. Remove the others."
         )
     if counted and not config.category:
-        raise TrainkitError(f"{key} has min_count or max_size, which limit a vocabulary. Add category: true.")
+        raise TrainkitError(
+            f"{key} has min_count, max_size or evict_after, which limit a vocabulary. Add category: true."
+        )
     if config.unpack and config.is_category:
         raise TrainkitError(f"{key} is a category, so it has no numbers to unpack. Remove one of the two.")
     if config.fill == "mean" and not config.standardize:

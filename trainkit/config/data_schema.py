@@ -30,6 +30,7 @@ class FieldConfig:
     category: bool | str = False  # a name is that of the field whose vocabulary it shares
     min_count: Count | None = None
     max_size: Count | None = None
+    evict_after: Count | None = None
     vocabulary: str | None = None
     hash: Count | None = None
     dtype: DType | None = None
@@ -45,6 +46,11 @@ class FieldConfig:
     @property
     def is_category(self) -> bool:
         return bool(self.category or self.hash or self.vocabulary)
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether some ids of the training data may be left without a row."""
+        return bool(self.min_count or self.max_size or self.evict_after)
 
     def keys(self, name: str) -> list[Key]:
         return self.key if isinstance(self.key, list) else [name if self.key is None else self.key]

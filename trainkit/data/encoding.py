@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from trainkit.data import versions
+from trainkit.data.ids.history import History
 from trainkit.errors import TrainkitError, suggest
 
 if TYPE_CHECKING:  # Arrow is imported only where there are categories or tables
     from trainkit.data.ids.vocabularies import Coder, Vocabulary
 
 Arrays = dict[str, np.ndarray]
-_INLINE = 4096  # bytes; a larger vocabulary gets a file of its own
-_PLAIN = "statistics", "widths", "floats", "reader_version", "run_version", "facts", "binary"
+_INLINE = 4096  # bytes; a larger vocabulary or history gets a file of its own
+_PLAIN = "statistics", "widths", "floats", "reader_version", "run_version", "facts", "binary", "tensors", "untrained"
 
 
 @dataclass
@@ -41,6 +42,10 @@ class Encoding:
     facts: dict[str, dict[str, str]] = field(default_factory=dict)  # by column: its units, coordinates or genes
     binary: dict[str, str] = field(default_factory=dict)  # by a binary loss's target: "logits" or "probabilities"
     division: Division = field(default_factory=Division)
+    histories: dict[str, History] = field(default_factory=dict)  # by each field that counts its own ids
+    tensors: dict[str, str] = field(default_factory=dict)  # the field of each tensor that has a row for each id
+    untrained: list[str] = field(default_factory=list)  # those of them whose unseen row training has not reached
+    origins: dict[str, np.ndarray] = field(default_factory=dict)  # see `note_origins`; not saved
     witnesses: dict[tuple[str, str], str] = field(default_factory=dict)  # where this run first saw a fact; not saved
 
     @property
@@ -55,6 +60,11 @@ class Encoding:
     def vocabularies(self) -> dict[str, Vocabulary]:
         """The vocabulary of each category field that is not hashed."""
         return {name: each for name, each in self.coders.items() if hasattr(each, "words")}  # type: ignore[misc]
+
+    def note_origins(self, name: str, origins: np.ndarray, old_ids: int) -> None:
+        """After extending a vocabulary: the row that each of its ids had, or -1. The unseen row is added here."""
+        if not np.array_equal(origins, np.arange(old_ids)):
+            self.origins[name] = np.append(origins, origins.dtype.type(old_ids))
 
     def vocab(self, name: str) -> int | dict[str, int]:
         sizes = {each: len(coder) for each, coder in self.coders.items()}
@@ -79,7 +89,7 @@ class Encoding:
         return self.widths[name] if name else sum(width for each, width in self.widths.items() if each not in unused)
 
     def to_json(self, store: Callable[[object, Callable[[], Arrays]], Any]) -> dict[str, Any]:
-        """`store` is given each large vocabulary, and a function for its arrays. What it returns stands in for it."""
+        """`store` is given each large vocabulary or history, with a function for its arrays, and returns its entry."""
 
         def entry(vocabulary: Vocabulary) -> Any:
             from trainkit.data.ids.words import to_arrays
@@ -88,12 +98,19 @@ class Encoding:
                 return vocabulary.words.to_pylist()
             return store(vocabulary, lambda: to_arrays(vocabulary.words))
 
+        def history_entry(history: History) -> Any:
+            if sum(each.nbytes for each in history.arrays().values()) < _INLINE:
+                return {name: each.tolist() for name, each in history.arrays().items()}
+            return store(history, history.arrays)
+
         listed = {name: entry(each) for name, each in self.vocabularies.items()}
         saved: dict[str, Any] = {
             "vocabularies": listed,
             **{key: getattr(self, key) for key in _PLAIN},
             "division": asdict(self.division),
         }
+        if self.histories:
+            saved["histories"] = {name: history_entry(each) for name, each in self.histories.items()}
         if hashes := {name: len(each) for name, each in self.coders.items() if name not in listed}:
             saved |= {"hashes": hashes, "order": list(self.coders)}
         return saved
@@ -114,4 +131,8 @@ class Encoding:
             else:
                 coders[name] = Hash(saved["hashes"][name]) if entry is None else Vocabulary(entry)
         plain = {key: saved[key] for key in _PLAIN if key in saved}
-        return cls(coders, division=Division(**saved.get("division", {})), **plain)
+        histories = {
+            name: History.of(load(each["file"]) if "file" in each else each)
+            for name, each in saved.get("histories", {}).items()
+        }
+        return cls(coders, histories=histories, division=Division(**saved.get("division", {})), **plain)

@@ -64,8 +64,12 @@ def _take_file(name: str, config: FieldConfig, encoding: Encoding, extending: bo
             f"{key}: {path} does not start with the {old.unseen:,} ids that the weights were trained with, so they "
             "would get other rows. Add new ids at its end."
         )
+    if old and extending:
+        rows = np.arange(listed.unseen)
+        encoding.note_origins(name, np.where(rows < old.unseen, rows, -1), old.unseen)
     if not old or extending:
         encoding.coders[name] = listed
+        encoding.histories.pop(name, None)
     elif not listed.words.equals(old.words):
         log.warning(f"{key}: {path} has changed, and the weights' own ids are used. To add ids, use checkpoint.extend.")
 
@@ -123,14 +127,20 @@ def _numeric(fields: Mapping[str, Field]) -> dict[str, Field]:
 def _count_ids(source: ArraySource, store: PartStore, names: list[str], owner: str, config: FieldConfig) -> None:
     from trainkit.data.ids.vocabularies import Tally
 
-    tally, old = Tally(store.encoding.rules.merges_spellings), store.encoding.vocabularies.get(owner)
+    encoding = store.encoding
+    tally, old = Tally(encoding.rules.merges_spellings), encoding.vocabularies.get(owner)
     for name in names:
         for samples in source.runs_of([name]):
             for _, values, labels in store.stored(source.in_store(samples), name):
                 tally.add(values, labels)
-    store.encoding.coders[owner] = vocabulary = tally.vocabulary(config, old)
+    encoding.coders[owner], turnover = tally.vocabulary(config, old, encoding.histories.get(owner))
+    if old or config.is_limited:
+        encoding.histories[owner] = turnover.history
     if old:
-        log.info(f"data.fields.{owner}: {len(vocabulary) - len(old):,} new ids follow the {old.unseen:,} old ones.")
+        encoding.note_origins(owner, turnover.origins, old.unseen)
+        added = len(turnover.admitted)
+        kept = len(turnover.origins) - added
+        log.info(f"data.fields.{owner}: {added:,} ids added, {kept:,} kept and {old.unseen - kept:,} dropped.")
 
 
 def _measure(source: ArraySource, names: list[str]) -> dict[str, dict[str, list[float]]]:

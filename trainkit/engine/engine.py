@@ -14,6 +14,7 @@ from trainkit.parallel.batch_norm import SharedStatistics
 from trainkit.parallel.lockstep import Lockstep
 from trainkit.placement.router import Frame, router
 from trainkit.tables.optimizer import RowOptimizer
+from trainkit.tables.unseen import UnseenRows
 from trainkit.tasks.task import BatchInfo, Result, Task, concatenate_fields, watched
 
 T = TypeVar("T")
@@ -33,10 +34,16 @@ class WeighedBatch(NamedTuple):
 
 class Engine:
     def __init__(
-        self, task: Task, tables: RowOptimizer, devices: list[torch.device], precision: torch.dtype | None, world: World
+        self,
+        task: Task,
+        tables: RowOptimizer,
+        unseen: UnseenRows,
+        devices: list[torch.device],
+        precision: torch.dtype | None,
+        world: World,
     ) -> None:
         self.model, self.task, self.tables, self.devices, self.world = task.model, task, tables, devices, world
-        self._precision, self.finite = precision, FiniteCheck()
+        self._unseen, self._precision, self.finite = unseen, precision, FiniteCheck()
         self._is_plain = devices == [CPU] and precision is None and not tables.disguised
         self.lockstep = Lockstep(world, tables.end_forward)
         self.shared_statistics: SharedStatistics | None = None  # of batch norms, among several processes
@@ -96,7 +103,7 @@ class Engine:
         modes = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self._unseen.typical():
                 yield
         finally:
             self.tables.forget_whole()
@@ -153,3 +160,4 @@ class Engine:
         """Finish what the steps so far have left open, so that the weights can be read or saved."""
         self.finite.settle()
         self.tables.flush()
+        self._unseen.settle()

@@ -4,28 +4,27 @@ import json
 import logging
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trainkit.base.files import json_bytes
-from trainkit.checkpoint.manifest import ENCODING
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.checkpoint.weights import encoding_beside
 from trainkit.data.encoding import Encoding
 
 log = logging.getLogger(__name__)
 
+Writers = dict[Path, Callable[[Path], object]]
 _AT_ONCE = 1 << 16  # ids
 _HASH = "xxh3_64(utf8(id)) % rows, with seed 0, after an id such as 7.0 has become 7"
 
 
-def files(checkpoint: Checkpoint, weights: Path) -> dict[Path, Callable[[Path], object]]:
+def files(checkpoint: Checkpoint, encoding: Encoding, weights: Path) -> Writers:
     """The files to put beside the weights, each with its writer. Those of an earlier export are always replaced."""
-    saved = checkpoint.json(ENCODING)
-    encoding = Encoding.from_json(saved, checkpoint.arrays)
     _warn_of_two_spellings(encoding)
-    writers: dict[Path, Callable[[Path], object]] = {
-        encoding_beside(weights): lambda path: _write_encoding(encoding, path),
+    writers: Writers = {
+        encoding_beside(weights): lambda path: _write_encoding(replace(encoding, histories={}), path),
         weights.with_suffix(".inputs.json"): lambda path: path.write_bytes(json_bytes(_inputs(checkpoint, encoding))),
     }
     has_fields = bool(encoding.coders or encoding.widths or encoding.statistics or encoding.floats)

@@ -15,7 +15,7 @@ from torch import Tensor
 from trainkit.base import memory, randomness
 from trainkit.base.world import World
 from trainkit.callback import Callback
-from trainkit.checkpoint import codec
+from trainkit.checkpoint import codec, lineage
 from trainkit.checkpoint.background import Background
 from trainkit.checkpoint.disk import DiskStore
 from trainkit.checkpoint.increments import not_finite
@@ -24,6 +24,7 @@ from trainkit.checkpoint.mirror import Mirror
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.checkpoint.staging import Contents, Stager
 from trainkit.checkpoint.store import Store
+from trainkit.checkpoint.weights import open_weights
 from trainkit.config.changes import changes
 from trainkit.config.schema import CheckpointConfig, Config, TaskConfig
 from trainkit.data.sources.source import Source
@@ -57,6 +58,7 @@ class Saving:
         self._cadence, self._has_begun = Cadence(config.checkpoint.every, engine.world), False
         self._stager = Stager(self._store, engine.world)
         self._last_step: int | None = None
+        self._lineage: list[str] = []
         # A model may start with infinities on purpose, as in a mask that is added to scores.
         self._infinities = {name: _infinities(each) for name, each in step.state.parameters.items()}
         if self._source.runs_user_code:
@@ -67,6 +69,9 @@ class Saving:
     def __enter__(self) -> None:
         if not self._has_begun:
             self._store.begin(None)
+        if not self._lineage:
+            weights = self._config.checkpoint.weights
+            self._lineage = lineage.after(open_weights(weights) if weights else None)
         self._cadence.restart()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -98,6 +103,7 @@ class Saving:
                 "best": dataclasses.asdict(best),
                 "random": self._world.gather(randomness.state(self._engine.devices)),
                 "records": marks,
+                "lineage": self._lineage,
                 "resumes_only_with": self._conditions,
                 "config": dataclasses.asdict(self._config),
                 "fields": self._source.describe_fields(),
@@ -144,7 +150,7 @@ class Saving:
         randomness.seed_all(self._config.seed, position.step, self._world.rank)  # for ranks and cards that are new
         if len(saved["random"]) == self._world.size:
             randomness.restore(decode(saved["random"][self._world.rank]), self._engine.devices)
-        self._has_begun = True
+        self._has_begun, self._lineage = True, lineage.after(checkpoint)
         if is_own := self._store.begin(checkpoint):
             self._last_step = position.step
             self._stager.carry_on(checkpoint, self._engine.tables.shards())
@@ -168,6 +174,7 @@ class Saving:
     def inherit(self, checkpoint: Checkpoint) -> None:
         """For `checkpoint.extend`: what the optimizers have learnt. Steps, schedules and settings start afresh."""
         self._check_conditions(checkpoint, self._state.conditions(with_schedules=False), "extend")
+        self._lineage = lineage.after(checkpoint)
         self._state.inherit(checkpoint.state, checkpoint.decode)
         self._restore_tables(checkpoint)
 

@@ -41,7 +41,7 @@ def score(
     metrics.reset()
     batches = source.batches(0, 0, world.rank, world.size, parts)
     averaged = ema.in_use() if ema else contextlib.nullcontext()
-    with engine.evaluating(run.step), averaged, randomness.preserved(engine.devices), contextlib.closing(batches):
+    with averaged, engine.evaluating(run.step), randomness.preserved(engine.devices), contextlib.closing(batches):
         run.begin(prefix)
         for batch in batches:
             stops, rows = world.sum(bool(stopping and stopping()), sum(each.rows for each in batch))

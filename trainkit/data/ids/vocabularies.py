@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from trainkit.config.data_schema import FieldConfig
 from trainkit.data.ids import words as text
+from trainkit.data.ids.history import History, Turnover, turn_over
 from trainkit.data.ids.words import Labels, Words, mask
 from trainkit.data.readers.tabular.text import TextFile, plain_newlines
 from trainkit.errors import TrainkitError
@@ -62,14 +63,18 @@ class Vocabulary(Coder):
 
     def rows_of(self, words: Words) -> np.ndarray:
         """Look ids up. One that is known only in its other spelling, 7.0 for 7 or the reverse, gets that row."""
-        rows = self._exact_rows_of(words)
+        rows = self.exact_rows_of(words)
         if len(missing := np.flatnonzero(rows == self.unseen)):
             others = text.respelled(unseen := words.take(missing))
             differs = pc.not_equal(others, unseen)
-            rows[missing[mask(differs)]] = self._exact_rows_of(others.filter(differs))
+            rows[missing[mask(differs)]] = self.exact_rows_of(others.filter(differs))
         return rows
 
-    def _exact_rows_of(self, words: Words) -> np.ndarray:
+    def padded(self, count: int) -> "Vocabulary":
+        """With so many more ids, which are made up."""
+        return Vocabulary(pa.concat_arrays([self.words, pa.array([f"\0{each}" for each in range(count)], text.TEXT)]))
+
+    def exact_rows_of(self, words: Words) -> np.ndarray:
         if not self.unseen or not len(words):
             return np.full(len(words), self.unseen)
         hashes, rows = self._index
@@ -142,26 +147,39 @@ class Tally:
         self._is_one_table = False
         self._dictionary.add(text.as_integers(words) if self._merges_spellings else words, count)
 
-    def vocabulary(self, config: FieldConfig, old: Vocabulary | None = None) -> Vocabulary:
-        """The vocabulary of the counted ids. Those of `old` keep their rows, and the others follow in sorted order."""
+    def vocabulary(
+        self, config: FieldConfig, old: Vocabulary | None, history: History | None
+    ) -> tuple[Vocabulary, Turnover]:
+        """What the counted ids make of the `old` vocabulary. New ids take their rows in sorted order."""
         labels = self._labels if self._is_one_table and self._labels and self._labels.is_sorted else None
         words, counts = (labels.load(), self._by_code[:-1]) if labels else self._sorted()
-        known = old.unseen if old else 0
-        rows = old.rows_of(words) if old else np.zeros(len(words), np.int64)
-        is_new = rows == known
-        kept = np.flatnonzero(is_new & (counts >= (config.min_count or 1)))
-        if config.max_size and known + len(kept) > config.max_size:
-            kept = np.sort(kept[np.argsort(-counts[kept], kind="stable")[: max(0, config.max_size - known)]])
-        added = words if len(kept) == len(words) else words.take(kept)
-        vocabulary = Vocabulary(pa.concat_arrays([old.words, added]) if old else added)
+        old = old or Vocabulary([])
+        rows = old.rows_of(words)
+        seen = np.bincount(rows, counts, len(old)).astype(np.int64)[:-1]
+        new = np.flatnonzero((rows == old.unseen) & (counts > 0))
+        newcomers = _taken(words, new)
+        hashes = text.hashes(newcomers).view(np.int64) if (config.min_count or 1) > 1 else None
+        turnover = turn_over(history or History.blank(old.unseen), seen, counts[new], hashes, config)
+
+        sources, is_new = turnover.origins.copy(), turnover.origins < 0
+        sources[is_new] = old.unseen + np.arange(len(turnover.admitted))
+        added = _taken(newcomers, turnover.admitted)
+        vocabulary = Vocabulary(pa.concat_arrays([old.words, added]).take(sources) if old.unseen else added)
         if labels and not pc.any(pc.ends_with(words, ".0")).as_py():  # spares looking every word up
-            rows[is_new] = vocabulary.unseen
-            rows[kept] = np.arange(known, vocabulary.unseen)
+            destinations = np.full(len(old), vocabulary.unseen)
+            destinations[turnover.origins[~is_new]] = np.flatnonzero(~is_new)
+            rows = destinations[rows]
+            rows[new[turnover.admitted]] = np.flatnonzero(is_new)
             vocabulary.remember(labels, rows)
-        return vocabulary
+        return vocabulary, turnover
 
     def _sorted(self) -> tuple[Words, np.ndarray]:
         self._leave_labels()
         self._dictionary.flush()
         order = text.in_order(self._dictionary.words)
         return self._dictionary.words.take(order), self._counts[order]
+
+
+def _taken(words: Words, rising: np.ndarray) -> Words:
+    """Without a copy, if that is all of them."""
+    return words if len(rising) == len(words) else words.take(rising)
