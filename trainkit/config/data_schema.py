@@ -110,6 +110,7 @@ class DataConfig:
     locking: bool = True
     csv: CsvConfig = CsvConfig()
     cache: Literal[False] | str = "auto"
+    cache_size: Bytes = 2 * 2**30
     file_order: Literal["name", "natural"] | None = None
     augment: Target | None = None
     balance: Key | None = None
