@@ -1,6 +1,7 @@
 """An unseen id is scored by the mean of the known ones' rows, unless training has reached its own."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -80,3 +81,25 @@ def test_padding_trains_the_row_only_if_it_counts(tables, option):
     weights, (own, _) = exported(run)[0], stored(run, "users.weight")
     close(weights["users.weight"], with_mean(own) if option == "masks=true" else own, 0)
     close(weights["items.weight"], stored(run, "items.weight")[0], 0)
+
+
+@pytest.mark.parametrize("layout", ["dense", "two processes"])
+def test_listed_ids_that_were_never_trained_on_are_left_out_of_the_mean(layout, two_ranks):
+    text("\n".join("abcdef"), "users.txt")
+    train = runner(layout, two_ranks, "data.fields.user.vocabulary=users.txt")
+    run = train(day("eeee"), train(day("abab")), f"data.val={day('ZY')}")
+    weights, plain = exported(run)[0], Rated(7, 2)
+    close(weights["users.weight"][-1], stored(run, "users.weight")[0][[0, 1, 4]].mean(0))
+    plain.load_state_dict(weights)
+    expected = (plain(torch.tensor([6, 6]), torch.tensor([0, 0])) - torch.tensor([0, 0.25])).square().mean()
+    assert logged(run, "val/loss") == pytest.approx([expected.item()], rel=1e-5)
+
+
+def test_exported_weights_predict_as_they_are():
+    text("\n".join("abcdef"), "users.txt")
+    run = runner("tables", None, "data.fields.user.vocabulary=users.txt")(day("abab"))
+    trainkit.run(f"from_run={run}", "command=export", "output=m.safetensors")
+    words = f"from_run={run}", "command=predict", f"data.test={day('aZ')}"
+    trainkit.run(*words, "output=run.csv")
+    trainkit.run(*words, "output=export.csv", "checkpoint.weights=m.safetensors")
+    assert Path("export.csv").read_text() == Path("run.csv").read_text()

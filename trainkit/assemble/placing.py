@@ -61,7 +61,7 @@ def place_model(context: Context, planned: Planned) -> Engine:
         later = _added_by_callbacks(context)
         is_strict = context.checkpoint is not None
         weights.load(built.model, context.weights, shards, is_strict, lambda name: later.isdisjoint(lineage(name)))
-    unseen = UnseenRows(context.splits.encoding.untrained, built.model, tables.tables, world)
+    unseen = UnseenRows(context.splits.encoding, built.model, tables.tables, world)
     context.cleanup.enter_context(unseen.watching())
     engine = Engine(built.task, tables, unseen, plan.devices, PRECISIONS[config.trainer.precision], world)
     engine.splits_exactly = not config.parallel.allow_coupled

@@ -46,9 +46,9 @@ def match_tensors(context: Context, model: nn.Module, build: Build | None) -> No
     found = {name: by_rows[pair] for name, pair in rows.items() if pair in by_rows}
     by_hand = {field: sizes[field] for field in _used(config) & sizes.keys() - {*found.values()}}
     others = {name: shapes[name] for name in embeddings if name not in found}
-    encoding.tensors = found | by_size(
-        others, {field: by_hand[field] for field in by_hand.keys() - {config.task.target}}
-    )
+    hashed = {field: len(coder) for field, coder in encoding.coders.items() if field in owners and field not in sizes}
+    rivals = {field: size for field, size in (by_hand | hashed).items() if field != config.task.target}
+    encoding.tensors = found | {name: field for name, field in by_size(others, rivals).items() if field in sizes}
 
     if isinstance(start, Grown):
         moved = _moved(start.shapes, shapes, encoding)

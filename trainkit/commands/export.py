@@ -101,7 +101,9 @@ def _streams(checkpoint: Checkpoint, encoding: Encoding) -> dict[str, Stream]:
     """Tied weights are written under each of their names, for a strict load."""
     streams = {name: checkpoint.stream(name) for name in checkpoint.shapes}
     for name in streams.keys() & encoding.untrained:
-        streams[name] = replace(streams[name], slices=with_typical_row(streams[name].slices, streams[name].shape[0]))
+        streams[name] = replace(
+            streams[name], slices=with_typical_row(streams[name].slices, encoding.trained_rows(name))
+        )
     return streams
 
 

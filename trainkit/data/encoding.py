@@ -42,7 +42,7 @@ class Encoding:
     facts: dict[str, dict[str, str]] = field(default_factory=dict)  # by column: its units, coordinates or genes
     binary: dict[str, str] = field(default_factory=dict)  # by a binary loss's target: "logits" or "probabilities"
     division: Division = field(default_factory=Division)
-    histories: dict[str, History] = field(default_factory=dict)  # by each field that counts its own ids
+    histories: dict[str, History] = field(default_factory=dict)  # by each field with a vocabulary of its own
     tensors: dict[str, str] = field(default_factory=dict)  # the field of each tensor that has a row for each id
     untrained: list[str] = field(default_factory=list)  # those of them whose unseen row training has not reached
     origins: dict[str, np.ndarray] = field(default_factory=dict)  # see `note_origins`; not saved
@@ -65,6 +65,12 @@ class Encoding:
         """After extending a vocabulary: the row that each of its ids had, or -1. The unseen row is added here."""
         if not np.array_equal(origins, np.arange(old_ids)):
             self.origins[name] = np.append(origins, origins.dtype.type(old_ids))
+
+    def trained_rows(self, tensor: str) -> np.ndarray:
+        """A mask of the rows whose ids the training data has had. A vocabulary file may list many others."""
+        field = self.tensors[tensor]
+        history, ids = self.histories.get(field), self.vocabularies[field].unseen
+        return np.append(history.counts > 0 if history and history.counts.any() else np.ones(ids, bool), False)
 
     def vocab(self, name: str) -> int | dict[str, int]:
         sizes = {each: len(coder) for each, coder in self.coders.items()}

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from trainkit.data.stores.fields import Field
 from trainkit.data.stores.parts import PartStore
 from trainkit.data.stores.scaling import Moments
 from trainkit.errors import TrainkitError
+
+if TYPE_CHECKING:
+    from trainkit.data.ids.vocabularies import Tally
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +73,6 @@ def _take_file(name: str, config: FieldConfig, encoding: Encoding, extending: bo
         encoding.note_origins(name, np.where(rows < old.unseen, rows, -1), old.unseen)
     if not old or extending:
         encoding.coders[name] = listed
-        encoding.histories.pop(name, None)
     elif not listed.words.equals(old.words):
         log.warning(f"{key}: {path} has changed, and the weights' own ids are used. To add ids, use checkpoint.extend.")
 
@@ -97,7 +100,10 @@ def fit(source: ArraySource, store: PartStore, extending: bool) -> None:
     for owner, names in by_owner.items():
         config = fields[owner].config if owner in fields else FieldConfig()
         if not (config.hash or config.vocabulary) and (extending or owner not in encoding.coders):
-            _count_ids(source, store, names, owner, config)
+            _make_vocabulary(_tally(source, store, names), encoding, owner, config)
+        elif config.vocabulary and (extending or owner not in encoding.histories):
+            listed, earlier = encoding.vocabularies[owner], encoding.histories.get(owner)
+            encoding.histories[owner] = _tally(source, store, names).history(listed, earlier)
     data = store.config
     may_recode = data.transform or data.augment or data.collate  # as to one-hot targets, of any number of labels
     for name, field in fields.items():
@@ -124,15 +130,19 @@ def _numeric(fields: Mapping[str, Field]) -> dict[str, Field]:
     return {name: field for name, field in fields.items() if field.kind != "text" and not field.is_category}
 
 
-def _count_ids(source: ArraySource, store: PartStore, names: list[str], owner: str, config: FieldConfig) -> None:
+def _tally(source: ArraySource, store: PartStore, names: list[str]) -> "Tally":
     from trainkit.data.ids.vocabularies import Tally
 
-    encoding = store.encoding
-    tally, old = Tally(encoding.rules.merges_spellings), encoding.vocabularies.get(owner)
+    tally = Tally(store.encoding.rules.merges_spellings)
     for name in names:
         for samples in source.runs_of([name]):
             for _, values, labels in store.stored(source.in_store(samples), name):
                 tally.add(values, labels)
+    return tally
+
+
+def _make_vocabulary(tally: "Tally", encoding: Encoding, owner: str, config: FieldConfig) -> None:
+    old = encoding.vocabularies.get(owner)
     encoding.coders[owner], turnover = tally.vocabulary(config, old, encoding.histories.get(owner))
     if old or config.is_limited:
         encoding.histories[owner] = turnover.history

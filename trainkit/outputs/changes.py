@@ -34,7 +34,12 @@ class _Side:
 
     checkpoint: Checkpoint
     vocabulary: Vocabulary | None  # if its rows stand for ids
-    is_typical: bool  # whether its unseen row is exported as the mean of the others
+    averaged: np.ndarray  # a mask of the rows whose mean is exported as the unseen row, or else empty
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, encoding: Encoding, name: str, field: str | None) -> "_Side":
+        averaged = encoding.trained_rows(name) if name in encoding.untrained else np.zeros(0, bool)
+        return cls(checkpoint, encoding.vocabularies[field] if field else None, averaged)
 
 
 class Changes:
@@ -47,10 +52,15 @@ class Changes:
             )
         self._encoding, self._old_encoding = encoding, Encoding.from_json(self._old.json(ENCODING), self._old.arrays)
         self.tables = _tables(checkpoint)
-        sizes = {field: len(each) for field, each in encoding.vocabularies.items()}
-        self._fields = encoding.tensors or by_size({name: checkpoint.shapes[name] for name in self.tables}, sizes)
+        self._fields = encoding.tensors or self._fields_by_size()
         for name in self.tables:
             self._require_comparable(since, name)
+
+    def _fields_by_size(self) -> dict[str, str]:
+        """Older checkpoints do not say which tables follow which vocabulary."""
+        sizes = {field: len(coder) for field, coder in self._encoding.coders.items()}
+        found = by_size({name: self._new.shapes[name] for name in self.tables}, sizes)
+        return {name: field for name, field in found.items() if field in self._encoding.vocabularies}
 
     def _require_comparable(self, since: str, name: str) -> None:
         shape, old_shape, field = self._new.shapes[name], self._old.shapes.get(name, ()), self._fields.get(name)
@@ -78,10 +88,8 @@ class Changes:
         tables = {}
         for name in self.tables:
             field, module = self._fields.get(name), name.removesuffix(".weight")
-            old, new = (
-                _Side(checkpoint, encoding.vocabularies[field] if field else None, name in encoding.untrained)
-                for checkpoint, encoding in ((self._old, self._old_encoding), (self._new, self._encoding))
-            )
+            old = _Side.of(self._old, self._old_encoding, name, field)
+            new = _Side.of(self._new, self._encoding, name, field)
             file = f"{module.replace('/', '%2F')}.parquet"
             counts = _write_table(output / file, name, exported[name], old, new)
             tables[name] = {"file": file, "vocabulary": field, "rows": self._new.shapes[name][0], **counts}
@@ -142,8 +150,8 @@ def _changed(
         stop = start + len(values)
         earlier.read_into(name, before := torch.zeros_like(values), start)
         differs = (values.view(_BITS[dtype]) != before.view(_BITS[dtype])).any(1).numpy() | (origins[start:stop] < 0)
-        if stop == len(origins) and (old.is_typical or new.is_typical):  # a mean changes with any of its rows
-            differs[-1] = has_changed or differs[:-1].any() or old.is_typical != new.is_typical
+        if stop == len(origins) and (old.averaged.any() or new.averaged.any()):  # a mean changes with any of its rows
+            differs[-1] = has_changed or differs[:-1].any() or not np.array_equal(old.averaged, new.averaged)
         if differs.any():
             has_changed = True
             yield start + np.flatnonzero(differs), values[torch.from_numpy(differs)]

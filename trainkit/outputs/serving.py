@@ -24,7 +24,7 @@ def files(checkpoint: Checkpoint, encoding: Encoding, weights: Path) -> Writers:
     """The files to put beside the weights, each with its writer. Those of an earlier export are always replaced."""
     _warn_of_two_spellings(encoding)
     writers: Writers = {
-        encoding_beside(weights): lambda path: _write_encoding(replace(encoding, histories={}), path),
+        encoding_beside(weights): lambda path: _write_encoding(replace(encoding, histories={}, untrained=[]), path),
         weights.with_suffix(".inputs.json"): lambda path: path.write_bytes(json_bytes(_inputs(checkpoint, encoding))),
     }
     has_fields = bool(encoding.coders or encoding.widths or encoding.statistics or encoding.floats)

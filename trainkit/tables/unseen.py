@@ -1,13 +1,15 @@
 """The last row of a vocabulary's embedding, which unseen ids get. Often no training sample reaches it.
 
-While that is so, the mean of the other rows stands in for it whenever the model is scored or exported. Training always
-has the row itself.
+While that is so, the mean of the known ids' rows stands in for it whenever the model is scored or exported. Training
+always has the row itself.
 """
 
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,21 +21,21 @@ from trainkit.tables.table import Table
 _AT_ONCE = 1 << 18  # numbers
 
 
-def row_sum(rows: Tensor) -> Tensor:
-    """In float64, so that the mean rounds alike however the rows were divided."""
-    total = torch.zeros(rows.shape[1], dtype=torch.float64, device="cpu")
-    for some in rows.split(max(1, _AT_ONCE // max(1, rows.shape[1]))):
-        total += some.cpu().sum(0, dtype=torch.float64)
+def _row_sum(rows: Tensor, counted: np.ndarray) -> Tensor:
+    """The sum of the rows under a mask. It is in float64, so that the mean rounds alike however they were divided."""
+    total, step = torch.zeros(rows.shape[1], dtype=torch.float64, device="cpu"), 1 + _AT_ONCE // max(1, rows.shape[1])
+    for some, mask in zip(rows.split(step), torch.from_numpy(counted).split(step), strict=True):
+        total += (some.cpu() if mask.all() else some.cpu()[mask]).sum(0, dtype=torch.float64)
     return total
 
 
-def with_typical_row(slices: Iterable[Tensor], rows: int) -> Iterator[Tensor]:
-    """The slices of an embedding with so many rows, with the mean of the others in place of its last."""
-    total, left = torch.zeros((), dtype=torch.float64), rows - 1
+def with_typical_row(slices: Iterable[Tensor], known: np.ndarray) -> Iterator[Tensor]:
+    """The slices of an embedding, with the mean of the `known` rows in place of its last."""
+    total, stop = torch.zeros((), dtype=torch.float64), 0
     for some in slices:
-        known = some[:left]
-        total, left = row_sum(known) + total, left - len(known)
-        yield some if len(known) == len(some) else torch.cat([known, (total / (rows - 1)).to(some)[None]])
+        start, stop = stop, stop + len(some)
+        total = total + _row_sum(some, known[start:stop])
+        yield some if stop < len(known) else torch.cat([some[:-1], (total / known.sum()).to(some)[None]])
 
 
 class _Embedding:
@@ -57,15 +59,15 @@ class _Embedding:
     def is_trained(self) -> bool:
         return bool(self._had_gradient)
 
-    def typical_row(self, world: World) -> Tensor:
-        return row_sum(mapped.on_host(self.weight.detach())[:-1]) / (len(self.weight) - 1)
+    def sum_of(self, known: np.ndarray, world: World) -> Tensor:
+        return _row_sum(mapped.on_host(self.weight.detach()), known)
 
 
 class _Table:
     """A table, of which this process may hold only some rows. A row changes only when it is trained."""
 
     def __init__(self, table: Table) -> None:
-        self.weight, self._rows, self.holds_last_row = table.weight, table.rows, table.rows - 1 in table.own
+        self.weight, self._own, self.holds_last_row = table.weight, table.own, table.rows - 1 in table.own
 
     def watch(self, stack: contextlib.ExitStack) -> None:
         self._at_start = self._values()[-1:].to("cpu", copy=True)
@@ -73,24 +75,29 @@ class _Table:
     def is_trained(self) -> bool:
         return self.holds_last_row and not torch.equal(self._values()[-1:].cpu(), self._at_start)
 
-    def typical_row(self, world: World) -> Tensor:
-        known = self._values()[:-1] if self.holds_last_row else self._values()
-        return functools.reduce(torch.add, world.gather(row_sum(known))) / (self._rows - 1)
+    def sum_of(self, known: np.ndarray, world: World) -> Tensor:
+        own = _row_sum(self._values(), known[self._own.start : self._own.stop])
+        return functools.reduce(torch.add, world.gather(own))
 
     def _values(self) -> Tensor:
         with pytorch.without_subclasses():  # they have been flushed, so the cache may keep its rows
             return mapped.on_host(self.weight.detach())
 
 
+class Vocabularies(Protocol):
+    untrained: list[str]  # names in the state dict. It is saved with checkpoints, and kept up to date here.
+
+    def trained_rows(self, tensor: str) -> np.ndarray: ...
+
+
 class UnseenRows:
-    def __init__(self, untrained: list[str], model: nn.Module, tables: Iterable[Table], world: World) -> None:
-        """`untrained` has names in the state dict. It is saved with checkpoints, and kept up to date here."""
-        weights = model.state_dict(keep_vars=True) if untrained else {}
+    def __init__(self, vocabularies: Vocabularies, model: nn.Module, tables: Iterable[Table], world: World) -> None:
+        weights = model.state_dict(keep_vars=True) if vocabularies.untrained else {}
         by_weight = {id(table.weight): table for table in tables}
-        self._untrained, self._world = untrained, world
+        self._vocabularies, self._world = vocabularies, world
         self._embeddings = {
             name: _Table(by_weight[id(weights[name])]) if id(weights[name]) in by_weight else _Embedding(weights[name])
-            for name in untrained
+            for name in vocabularies.untrained
             if name in weights
         }
         self._is_watching = False
@@ -110,13 +117,14 @@ class UnseenRows:
             counts = self._world.sum(*(embedding.is_trained() for embedding in self._embeddings.values()))
             for name in [name for name, count in zip(self._embeddings, counts, strict=True) if count]:
                 del self._embeddings[name]
-                self._untrained.remove(name)
+                self._vocabularies.untrained.remove(name)
 
     def make_typical(self) -> dict[Tensor, Tensor]:
         """Replace the untrained rows, and return what they were. Every process calls this."""
         originals = {}
-        for embedding in {each.weight: each for each in self._embeddings.values()}.values():  # a tied one once
-            row = embedding.typical_row(self._world)
+        for name in {each.weight: name for name, each in self._embeddings.items()}.values():  # a tied one once
+            embedding, known = self._embeddings[name], self._vocabularies.trained_rows(name)
+            row = embedding.sum_of(known, self._world) / known.sum()
             if embedding.holds_last_row:
                 originals[embedding.weight] = _swap_last_row(embedding.weight, row)
         return originals

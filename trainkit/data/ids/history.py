@@ -28,9 +28,10 @@ class History:
         return cls(*(each.clip(max=np.iinfo(kind).max).astype(kind) for each, kind in zip(given, types, strict=True)))
 
     @classmethod
-    def blank(cls, rows: int) -> "History":
-        """For ids of which nothing is known. They count as seen by the last run."""
-        return cls.of({each.name: np.zeros(rows * ("waiting" not in each.name), np.int16) for each in fields(cls)})
+    def of_counts(cls, counts: np.ndarray) -> "History":
+        """For ids of which nothing else is known. They count as seen by the last run."""
+        nothing = {each.name: np.zeros(0, np.int64) for each in fields(cls)}
+        return cls.of(nothing | {"absent": np.zeros(len(counts), np.int64), "counts": counts})
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {each.name: getattr(self, each.name) for each in fields(self)}

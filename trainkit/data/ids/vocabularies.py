@@ -159,7 +159,8 @@ class Tally:
         new = np.flatnonzero((rows == old.unseen) & (counts > 0))
         newcomers = _taken(words, new)
         hashes = text.hashes(newcomers).view(np.int64) if (config.min_count or 1) > 1 else None
-        turnover = turn_over(history or History.blank(old.unseen), seen, counts[new], hashes, config)
+        history = history or History.of_counts(np.ones(old.unseen, np.int32))
+        turnover = turn_over(history, seen, counts[new], hashes, config)
 
         sources, is_new = turnover.origins.copy(), turnover.origins < 0
         sources[is_new] = old.unseen + np.arange(len(turnover.admitted))
@@ -172,6 +173,14 @@ class Tally:
             rows[new[turnover.admitted]] = np.flatnonzero(is_new)
             vocabulary.remember(labels, rows)
         return vocabulary, turnover
+
+    def history(self, listed: Vocabulary, earlier: History | None) -> History:
+        """For the ids of a vocabulary file, to which ids may have been appended."""
+        words, counts = self._sorted()
+        seen = np.bincount(listed.rows_of(words), counts, len(listed)).astype(np.int64)[:-1]
+        if earlier:
+            seen[: len(earlier.counts)] += earlier.counts
+        return History.of_counts(seen)
 
     def _sorted(self) -> tuple[Words, np.ndarray]:
         self._leave_labels()
