@@ -35,14 +35,29 @@ def localized(config: Config, run_folder: Path, world: World) -> Iterator[Config
             local: dict[str, Any] = {name: "auto" if is_mirror else _fetched(address, world, stack)}
             start = replace(start, **local)
         if start.mirror and (config.command == "train" or start.load == "auto"):
+            local_mirror = _on_this_machine(Address(start.mirror, mirror.KEY))
+            if local_mirror and (
+                run_folder.is_relative_to(local_mirror) or Path(local_mirror).is_relative_to(run_folder)
+            ):
+                raise TrainkitError(
+                    f"{mirror.KEY}={start.mirror} holds the run folder, or is inside it. Give a folder of its own."
+                )
             load = from_mirror.resume_from(Address(start.mirror, mirror.KEY), run_folder, start.load, world)
             start = replace(start, load=load)
         export, output = config.export, config.output
         if is_address(export.since):
             export = replace(export, since=_fetched(Address(str(export.since), "export.since"), world, stack))
         if output and is_address(output) and config.command in ("predict", "export", "convert"):
-            output = stack.enter_context(_sent_afterwards(Address(output, "output"), config, world))
+            target = Address(output, "output")
+            output = _on_this_machine(target) or stack.enter_context(_sent_afterwards(target, config, world))
         yield replace(config, checkpoint=start, export=export, output=output)
+
+
+def _on_this_machine(address: Address) -> str | None:
+    """The path behind an address such as file://a, which is then written and protected like any other."""
+    import fsspec
+
+    return fsspec.core.strip_protocol(str(address)) if address.protocol in ("file", "local") else None
 
 
 def _fetched(address: Address, world: World, stack: contextlib.ExitStack) -> str:

@@ -1,9 +1,12 @@
 """Text that trainkit never writes down, and what it writes in its place."""
 
+import json
 import re
 from collections.abc import Mapping
+from urllib.parse import quote
 
 _SHORTEST = 8  # characters; a shorter value, such as "data", would be found inside other text by chance
+_SHORTEST_ALONE = 4
 _CREDENTIALS = re.compile(r"(?<=://)[^\s/:@]+:\S+(?=@)|(?<=[?&])[\w-]*(sig|token|secret|key|cred)[\w-]*=[^\s&]+", re.I)
 
 variables: dict[str, str] = {}  # that the job's config took with `${oc.env:...}`; they may be passwords
@@ -26,8 +29,15 @@ def as_address(text: str) -> str:
 def hidden(text: str) -> str:
     text = as_address(text)
     for name, value in sorted(variables.items(), key=lambda item: -len(item[1])):
-        if len(value) >= _SHORTEST or (text == value and not value.isdigit()):
-            text = text.replace(value, f"${{oc.env:{name}}}")
+        if len(value) >= _SHORTEST or (text == value and len(value) >= _SHORTEST_ALONE and not value.isdigit()):
+            for spelling in (
+                value,
+                repr(value)[1:-1],
+                json.dumps(value)[1:-1],
+                quote(value, safe=""),
+                " ".join(value.split()),
+            ):
+                text = text.replace(spelling or value, f"${{oc.env:{name}}}")
     return text
 
 

@@ -18,11 +18,12 @@ class Picture:
     def _look(self, model: nn.Module, args: Any, kwargs: Any, logits: Tensor) -> None:
         if model.training:
             return
-        classes = logits.argmax(1).flatten(0, 1).cpu()
+        plane = logits.shape[-2:]
+        classes = logits.argmax(1).reshape(-1, *plane).cpu()
         most, place = classes.count_nonzero((1, 2)).max(0)
         if most > self._most:
             scan = [*args, *kwargs.values()][0].cpu()
-            scan = (scan if scan.dim() == 4 else scan[:, 0]).flatten(0, 1)[place].float()
+            scan = (scan if scan.dim() < logits.dim() else scan[:, 0]).reshape(-1, *plane)[place].float()
             scan = (scan - scan.min()) / (scan.max() - scan.min() + 1e-9)
             self._most, self._picture = int(most), torch.cat([scan, classes[place] / (logits.shape[1] - 1)], dim=1)
 

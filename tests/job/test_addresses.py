@@ -57,6 +57,23 @@ def test_a_run_is_extended_from_its_mirror(run):
     close(weights(trainkit.run(*words, f"checkpoint.extend={run}")), expected, 0)
 
 
+def test_a_local_address_is_protected_like_a_path():
+    Path("t.csv").write_text("id,y\na,1\n")
+    assert "would be overwritten" in refusal(*IDS, "command=predict", "data.test=t.csv", "output=file://t.csv")
+
+
+def test_a_mirror_around_the_run_folder_is_refused():
+    assert "folder of its own" in refusal(*IDS, "checkpoint.mirror=.")
+
+
+def test_an_address_from_the_environment_is_not_recorded(tmp_path, monkeypatch):
+    Path("t.csv").write_text("id,y\na,1\n")
+    monkeypatch.setenv("MIRROR", f"file://{tmp_path}/passw0rd")
+    trainkit.run(*IDS, "checkpoint.mirror=${oc.env:MIRROR}")
+    trainkit.run("from_run=${oc.env:MIRROR}", "trainer.epochs=2")
+    assert not [path for path in Path().rglob("*") if path.is_file() and b"passw0rd" in path.read_bytes()]
+
+
 def test_a_missing_run_is_named(bucket):
     assert f"{bucket}/none does not exist" in refusal(
         f"checkpoint.load={bucket}/none", "command=export", "output=m.safetensors"

@@ -91,6 +91,15 @@ def test_a_value_from_the_environment_is_written_nowhere(secret, capsys):
     assert SECRET not in "".join(capsys.readouterr())
 
 
+def rejecting(token):
+    raise ValueError(f"{token!r} is no token")
+
+
+def test_a_value_from_the_environment_is_hidden_where_it_is_quoted(monkeypatch):
+    monkeypatch.setenv("SECRET", "made-up\nkey\\'s \"end")
+    assert "made-up" not in refusal(*RUN, "model={_target_:test_run_folder.rejecting,token:${oc.env:SECRET}}")
+
+
 @pytest.mark.slow
 def test_a_new_value_in_the_environment_restarts_no_trial(secret, monkeypatch):
     sweep = "-m", *WITH_SECRETS, "hydra.sweep.dir=sweep", "checkpoint.load=auto"

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shutil
 from pathlib import Path
 
 from trainkit.addresses import Address
@@ -11,7 +12,7 @@ from trainkit.checkpoint import folder
 from trainkit.checkpoint.blocks import Damaged
 from trainkit.checkpoint.disk import set_aside
 from trainkit.checkpoint.manifest import name_of
-from trainkit.checkpoint.mirror import GROWING, KEY, MIRRORED, leads_its_folder
+from trainkit.checkpoint.mirror import GROWING, KEY, MIRRORED, leads_its_folder, mark_of
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.checkpoint.remote import RemoteCheckpoints, download
 from trainkit.errors import TrainkitError
@@ -45,12 +46,14 @@ def _fetch(remote: RemoteCheckpoints, run_folder: Path, with_records: bool) -> N
     path, address = run_folder / "checkpoints", remote.address.parent
     local = folder.saved(path)
     if not remote.is_in(path, remote.names[-1]):  # so the mirror's run is not the one in this folder, or is ahead
-        if local and not ((path / MIRRORED).exists() and (path / MIRRORED).read_text() == str(address)):
+        if local and not ((path / MIRRORED).exists() and (path / MIRRORED).read_bytes() == mark_of(address)):
             raise TrainkitError(
                 f"{KEY}: {address} and {run_folder} hold the checkpoints of different runs. To carry on with the "
                 f"first, choose an empty hydra.run.dir; with the second, another {KEY}."
             )
-        write_together({path / MIRRORED: str(address).encode()})
+        write_together({path / MIRRORED: mark_of(address)})
+        for earlier in path.glob("replaced-*"):
+            shutil.rmtree(earlier)
         for each in (each for each in local if each.name not in remote.names or not remote.is_in(path, each.name)):
             set_aside(each, "replaced")
         if with_records:

@@ -1,6 +1,7 @@
 """`checkpoint.mirror`: a copy of the run folder at an address, from which an empty machine resumes."""
 
 import contextlib
+import hashlib
 import os
 import socket
 import uuid
@@ -22,9 +23,14 @@ from trainkit.errors import TrainkitError
 
 KEY = "checkpoint.mirror"
 _WRITER = "writer"  # at the address: the run that may write there
-MIRRORED = ".mirror"  # in checkpoints/: the address that this folder has written to
+MIRRORED = ".mirror"  # in checkpoints/: marks the address that this folder has written to
 GROWING = "metrics.jsonl", "tensorboard/events.out.tfevents.trainkit"
 _RECORDS = *GROWING, ".hydra/config.yaml", ".hydra/hydra.yaml", ".hydra/overrides.yaml", "plan.json", "trainkit.log"
+
+
+def mark_of(address: Address) -> bytes:
+    """A digest, since the address may hold a secret."""
+    return hashlib.sha256(str(address).encode()).hexdigest().encode()
 
 
 def leads_its_folder(path: Path, world: World) -> bool:
@@ -76,7 +82,7 @@ class Mirror:
                 f"{KEY}: another run has just written {unseen[-1]} to {self._address}. Stop it, or choose another."
             )
         (self._address / _WRITER).write(self._token)
-        write_together({self._path / MIRRORED: str(self._address).encode()})
+        write_together({self._path / MIRRORED: mark_of(self._address)})
         self._files, kept = remote.files, [name for name in remote.names if name not in later]
         for name in {file.partition("/")[0] for file in remote.files if file.startswith("step-")} - set(kept):
             self._remove(name)
@@ -139,6 +145,9 @@ class Mirror:
         for some in (files & {f"{name}/{MANIFEST}"}, files - {f"{name}/{MANIFEST}"}):
             in_threads(lambda file: (self._address / "checkpoints" / file).remove(), some)
         self._files -= files
+        if name.startswith("step-") and not self._address.is_object_store:
+            with contextlib.suppress(TrainkitError):
+                (self._address / "checkpoints" / name).attempt("remove", lambda client, path: client.rm(path, True))
 
     def _check_writer(self) -> None:
         if (writer := (self._address / _WRITER).read_if_there()) != self._token:

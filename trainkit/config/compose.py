@@ -164,7 +164,9 @@ class _Loader(Loader):
         ]
         settings, sample = self._merged_layers({})
         if run := dict(changes).get("from_run", settings["from_run"]):
-            settings, sample = self._merged_layers(saved.settings_of(str(run)))
+            settings, sample = self._merged_layers(
+                saved.settings_of(resolve(OmegaConf.create({"from_run": str(run)}))["from_run"])
+            )
         edits.apply(settings, changes)
         if run:
             saved.start_from(settings, str(run))

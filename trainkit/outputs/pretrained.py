@@ -18,6 +18,7 @@ from trainkit.checkpoint.reader import Checkpoint
 from trainkit.errors import TrainkitError, listing, one_line
 from trainkit.outputs import protection
 from trainkit.tables import setup
+from trainkit.tables.unseen import UnseenRows
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ def write(context: Context, checkpoint: Checkpoint) -> Path:
             f"trained or loaded. Use export.format={other}."
         )
     weights.load(built.model, checkpoint, {}, strict=True)
+    UnseenRows(context.splits.encoding, built.model, [], context.world).make_typical()
     if config.export.format == "pretrained":
         part = _merged(part) if hasattr(part, "peft_config") else part
         _require_stock(part)
