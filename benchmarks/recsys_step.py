@@ -9,7 +9,6 @@ import h5py
 import numpy as np
 import torch
 from common import interleaved, ratios, report, scratch, step_ends, with_tuned_malloc
-from peers import FbgemmBag
 
 from trainkit.recipes.recsys.model import ClickModel
 from trainkit.recipes.recsys.zipf import zipf_ids
@@ -61,6 +60,8 @@ def show(name: str, times: dict[str, list[float]], target: str) -> None:
 
 
 def beside_peers(rows: int = 4_000_000) -> None:
+    from peers import FbgemmBag  # here, since other benchmarks use this one without FBGEMM
+
     stock, path = torch.nn.EmbeddingBag(rows, 128, mode="sum", sparse=True), write_clicks(rows)
     peers = {
         "FBGEMM": functools.partial(by_hand, FbgemmBag(rows, 128, "rowwise_adagrad", 0.02), [], path),

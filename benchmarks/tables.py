@@ -11,7 +11,6 @@ import numba
 import numpy as np
 import torch
 from common import interleaved, ratios, report, seconds, with_tuned_malloc
-from peers import FbgemmBag
 from torch import Tensor, nn
 
 from trainkit.base.world import World
@@ -47,6 +46,8 @@ def ours(rule: str, rows: int = ROWS, dtype: str | None = None) -> Iterator[tupl
 
 def peer(rule: str, rows: int = ROWS) -> tuple[Step, Tensor]:
     if rule != "adam":
+        from peers import FbgemmBag  # here, since other benchmarks use this one without FBGEMM
+
         table = FbgemmBag(rows, WIDTH, rule, LR)
         return lambda ids, grad: table(ids).backward(grad), table.table.split_embedding_weights()[0]
     bag = nn.EmbeddingBag(rows, WIDTH, mode="sum", sparse=True, _weight=torch.full((rows, WIDTH), 0.01))
