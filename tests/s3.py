@@ -69,6 +69,10 @@ class Bucket:
     def __setitem__(self, key, contents):
         self.client.put_object(Bucket=self.name, Key=key, Body=contents)
 
+    def fill(self, keys):
+        """Make many empty objects, with one request."""
+        self.server._control(fill=[self.name, keys])
+
 
 def environment(endpoint):
     return {
@@ -85,7 +89,9 @@ def _serve(listener):
     import logging
     import threading
 
+    from moto.core import DEFAULT_ACCOUNT_ID
     from moto.moto_server.werkzeug_app import create_backend_app
+    from moto.s3.models import s3_backends
     from werkzeug import Request, Response
     from werkzeug.serving import make_server
 
@@ -95,6 +101,9 @@ def _serve(listener):
     def answer(request):
         if request.path == "/_control":
             mood.update(json.loads(request.get_data()))
+            name, keys = mood.pop("fill", (None, ()))
+            for key in keys:
+                s3_backends[DEFAULT_ACCOUNT_ID]["aws"].put_object(name, key, b"")
             told, seen[:] = json.dumps(seen), []
             return Response(told)
         seen.append([request.method, request.path, request.headers.get("Range")])

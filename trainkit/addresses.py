@@ -58,11 +58,18 @@ class Address:
     def is_object_store(self) -> bool:
         return self.protocol in _OBJECT_STORES
 
+    @property
+    def _is_s3(self) -> bool:
+        return _EXTRAS.get(self.protocol) == "s3"
+
     def _client(self) -> Any:
         if os.getpid() not in self._clients:
             import fsspec
 
-            options = {"auto_mkdir": True} if self.protocol == "file" else {"use_listings_cache": False}
+            options: dict[str, Any] = {"auto_mkdir": True} if self.protocol == "file" else {"use_listings_cache": False}
+            if self._is_s3:  # URLs would otherwise get an old kind of signature, which newer buckets refuse
+                own = fsspec.config.conf.get(self.protocol, {}).get("config_kwargs", {})
+                options["config_kwargs"] = {"signature_version": "s3v4", "max_pool_connections": 64} | own
             try:
                 self._clients[os.getpid()] = fsspec.url_to_fs(self.text, skip_instance_cache=True, **options)[0]
             except (ImportError, ValueError) as error:
@@ -79,6 +86,8 @@ class Address:
                 return action(client, self.text)
             except FileNotFoundError as error:
                 raise Missing(f"{self.key}: cannot {verb} {self}: {_reason(error)}. Check the address.") from None
+            except TrainkitError:
+                raise
             except Exception as error:  # each client has its own kinds
                 is_denied = isinstance(error, PermissionError) or "Credential" in type(error).__name__
                 if is_denied or pause is None:
@@ -87,14 +96,29 @@ class Address:
                 time.sleep(pause)
         raise AssertionError
 
-    def files(self) -> dict[str, dict[str, Any]]:
-        """fsspec's details of each file below this folder, by its path from here. A file itself is under ""."""
+    def details(self) -> dict[str, Any] | None:
+        """What fsspec tells of this file or folder, if it is there."""
+        try:
+            return self.attempt("read", lambda client, path: client.info(path))
+        except Missing:
+            return None
 
+    def signed(self, seconds: int) -> str | None:
+        """For S3, a URL from which anyone may read the object for so long. It must not be written down."""
+        return self.attempt("read", lambda client, path: client.sign(path, seconds)) if self._is_s3 else None
+
+    def files(self, prefix: str = "") -> dict[str, dict[str, Any]]:
+        """fsspec's details of each file below this folder, by its path from here. A file itself is under "".
+
+        Paths that do not start with `prefix` may be left out.
+        """
         import fsspec
+
+        narrowed = {"prefix": prefix} if prefix and self.protocol in _EXTRAS else {}
 
         def find(client: Any, path: str) -> dict[str, dict[str, Any]]:
             root = fsspec.core.strip_protocol(path)
-            found = client.find(path, detail=True).items()
+            found = client.find(path, detail=True, **narrowed).items()
             return {name.removeprefix(root).lstrip("/"): each for name, each in found if each["type"] == "file"}
 
         try:

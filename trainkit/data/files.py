@@ -1,24 +1,28 @@
 """Finding the files that a setting names, and noticing when one of them changes."""
 
 import contextlib
-import glob
+import itertools
 import logging
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from trainkit.data.readers import foreign
+from trainkit.data.storage import storage_of
+from trainkit.data.storage.interface import State, fetched_ahead
 from trainkit.errors import TrainkitError, listing
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".jsonl", ".ndjson", ".json", ".parquet", ".pq"}
 HDF5_SUFFIXES = {".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat"}
 _PARSED = TABLE_SUFFIXES - {".json"}  # no file of a Zarr store has one of these
+_SURELY_TABLES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".pq"}
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _SPARKS_OWN = r"_(SUCCESS|(common_)?metadata|started_\d+|committed_\w+)"
 
@@ -41,18 +45,14 @@ class File(NamedTuple):
 
 
 class Stamp(NamedTuple):
-    """A file's size, inode and time when it was opened, for noticing that it has changed."""
+    """A file's state when it was opened, for noticing that it has changed."""
 
     path: str
-    state: tuple[int, int, int] | None  # its size, inode and time of change
+    state: State | None
 
     @classmethod
     def of(cls, path: str) -> "Stamp":
-        try:
-            found = os.stat(path)
-        except OSError:
-            return cls(path, None)
-        return cls(path, (found.st_size, found.st_ino, found.st_mtime_ns))
+        return cls(path, storage_of(path).state(path))
 
     def change(self) -> str | None:
         now = Stamp.of(self.path).state
@@ -60,9 +60,9 @@ class Stamp(NamedTuple):
             return None
         if now is None:
             return f"{self.path} was removed during the run"
-        if now[1] != self.state[1]:
+        if now.identity != self.state.identity:
             return f"{self.path} was replaced during the run"
-        return f"{self.path} was {'truncated' if now[0] < self.state[0] else 'changed'} during the run"
+        return f"{self.path} was {'truncated' if now.size < self.state.size else 'changed'} during the run"
 
 
 @contextlib.contextmanager
@@ -78,19 +78,45 @@ def unchanged(stamps: Sequence[Stamp]) -> Iterator[None]:
             ) from None
 
 
+def size_of(path: str) -> int:
+    state = storage_of(path).state(path)
+    return state.size if state else 0
+
+
+def lookahead_of(paths: Iterable[str]) -> int:
+    return max((storage.lookahead for storage in set(map(storage_of, paths))), default=0)
+
+
+def fetch_ends(path: str) -> int:
+    return storage_of(path).fetch_ends(path)
+
+
+def to_be_opened(items: Sequence[T], path_of: Callable[[T], str] = str) -> Iterator[T]:
+    """The items, while the files of the next ones are made ready to open."""
+    return fetched_ahead(items, lambda item: fetch_ends(path_of(item)), lookahead_of(map(path_of, items)))
+
+
+def refresh(paths: Iterable[str]) -> None:
+    """Look at the files again, so that `unchanged` also notices a change to one whose bytes are all cached."""
+    for storage, own in itertools.groupby(paths, storage_of):
+        storage.refresh(own)
+
+
+def on_disk(paths: Iterable[str]) -> list[str]:
+    return [path for storage, own in itertools.groupby(paths, storage_of) for path in storage.on_disk(list(own))]
+
+
 def is_hdf5(path: str) -> bool:
     """The signature is at 0, or after a user block of 512 bytes times a power of two."""
-    with open(path, "rb") as file:
-        for offset in (0, *(512 << power for power in range(12))):
-            file.seek(offset)
-            if file.read(8) == b"\x89HDF\r\n\x1a\n":
-                return True
-    return False
+    storage, offsets = storage_of(path), (0, *(512 << power for power in range(12)))
+    storage.fetch(path, [(offset, offset + 8) for offset in offsets])
+    with contextlib.closing(storage.open(path)) as file:
+        return any(file.read(offset, 8) == b"\x89HDF\r\n\x1a\n" for offset in offsets)
 
 
 def first_bytes(path: str) -> bytes:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        return file.read(32)
+    with contextlib.suppress(OSError), contextlib.closing(storage_of(path).open(path)) as file:
+        return bytes(file.read(0, 32))
     return b""
 
 
@@ -106,75 +132,29 @@ def natural(path: str) -> list[str | int]:
 def list_files(patterns: str | list[str], key: str, order: str | None = None) -> list[File]:
     """Files, folders (with those below them) and globs. Those of each pattern are in sorted order."""
     files: list[File] = []
-    for given in [patterns] if isinstance(patterns, str) else patterns:
-        pattern = os.path.expanduser(given)
-        if not os.path.exists(pattern):
-            pattern = pattern.replace("\\", "/")  # written on Windows
-        if os.path.exists(pattern):
-            matches, root = [pattern], pattern if os.path.isdir(pattern) else os.path.dirname(pattern)
-        else:
-            matches, root = sorted(_glob(pattern)), os.path.dirname(re.split(r"[*?[]", pattern)[0])
-        if not matches:
-            raise TrainkitError(f"{key}={given}: there is no such file or folder. Paths start from {os.getcwd()}.")
-        paths = list(dict.fromkeys(path for match in matches for path in _files_under(match)))
-        if not paths:
-            raise TrainkitError(f"{key}={given}: the folder is empty. Put the data there, or correct the path.")
-        files += [
-            File(path, root, path == pattern) for path in (paths if order == "name" else sorted(paths, key=natural))
-        ]
+    for storage, own in itertools.groupby([patterns] if isinstance(patterns, str) else patterns, storage_of):
+        for paths, root, is_named in storage.find(list(own), key):
+            files += [File(path, root, is_named) for path in (paths if order == "name" else sorted(paths, key=natural))]
     return _each_once(files, key)
 
 
-def _glob(pattern: str) -> list[str]:
-    """`glob.glob(recursive=True)`, whose own `**` would follow a cycle of links for ever."""
-    found = re.fullmatch(r"(|.*?/)\*\*(?:/(.*))?", pattern)
-    if not found:
-        return glob.glob(pattern)
-    before, after = found.groups()
-    if not after:
-        return glob.glob(before or "*")
-    folders = [folder for top in glob.glob(before or "./") for folder, _ in _walk(top)]
-    matches = [match for folder in folders for match in _glob(os.path.join(glob.escape(folder), after))]
-    return matches if before else [match.removeprefix("./") for match in matches]
-
-
-def _files_under(path: str) -> list[str]:
-    if not os.path.isdir(path):
-        return [path]
-    return sorted(os.path.join(folder, name) for folder, names in _walk(path) for name in names)
-
-
-def _walk(top: str) -> Iterator[tuple[str, list[str]]]:
-    """Each folder once, with the files in it that are not hidden. Links are followed after all real folders."""
-    starts, seen = [top], set()
-    for start in starts:
-        for folder, below, names in os.walk(start):
-            if (real := os.path.realpath(folder)) in seen:
-                below.clear()
-                continue
-            seen.add(real)
-            below[:] = sorted(name for name in below if not name.startswith("."))
-            starts.extend(filter(os.path.islink, (os.path.join(folder, name) for name in below)))
-            yield folder, [name for name in names if not name.startswith(".")]
+def one_file(given: str, key: str) -> str:
+    """The path of the file that a setting names."""
+    (found,) = storage_of(given).find([given], key)
+    if not found.is_named:
+        raise TrainkitError(f"{key}={given}: there is no such file, only a folder or a glob. Name one file.")
+    return found.paths[0]
 
 
 def _each_once(files: list[File], key: str) -> list[File]:
     """Leave out the further names that links give to a file. One name that is listed twice is meant."""
     names: dict[object, list[File]] = defaultdict(list)
     for file in files:
-        names[_identity(file.path)].append(file)
+        names[storage_of(file.path).identity(file.path)].append(file)
     chosen = {(min(same, key=_is_linked) if len(same) > 1 else same[0]).path for same in names.values()}
     if others := [file.path for file in files if file.path not in chosen]:
         log.warning(f"{key}: not reading {listing(others, 5)}, which are other names for files that are read.")
     return [file for file in files if file.path in chosen]
-
-
-def _identity(path: str) -> object:
-    """Inodes are compared only for hard links, since some file systems give all files the same one."""
-    with contextlib.suppress(OSError):
-        if (found := os.stat(path)).st_nlink > 1:
-            return found.st_dev, found.st_ino
-    return os.path.realpath(path)
 
 
 def _is_linked(file: File) -> tuple[bool, bool]:
@@ -188,9 +168,11 @@ def data_files(files: list[File], key: str) -> tuple[list[File], bool]:
     foreign.refuse_zarr(_folders(file for file in files if suffix(file.path) not in HDF5_SUFFIXES | _PARSED))
     files = [file for file in files if not re.fullmatch(_SPARKS_OWN, os.path.basename(file.path))] or files
     try:
-        chosen = [file for file in files if suffix(file.path) in HDF5_SUFFIXES or is_hdf5(file.path)]
+        doubtful = [file.path for file in files if _needs_a_look(file, len(files))]
+        signed = set(filter(is_hdf5, to_be_opened(doubtful)))
     except OSError as error:
         raise TrainkitError(f"{key}: cannot read {error.filename} ({error.strerror}). Repair or remove it.") from None
+    chosen = [file for file in files if suffix(file.path) in HDF5_SUFFIXES or file.path in signed]
     are_hdf5 = bool(chosen)
     if not chosen:
         tables = [file for file in files if suffix(file.path) in TABLE_SUFFIXES]
@@ -210,6 +192,11 @@ def data_files(files: list[File], key: str) -> tuple[list[File], bool]:
             f"Spark and pandas. To read such a file, name it in {key}."
         )
     return finished, are_hdf5
+
+
+def _needs_a_look(file: File, count: int) -> bool:
+    """Whether only its contents tell if it is HDF5. A look costs requests, so many tables are taken at their word."""
+    return suffix(file.path) not in (HDF5_SUFFIXES | _SURELY_TABLES if count > 16 else HDF5_SUFFIXES)
 
 
 def _is_work_in_progress(file: File, is_hdf5: bool) -> bool:

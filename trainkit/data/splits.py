@@ -19,6 +19,7 @@ from trainkit.data.sampling.holdouts import Divider, Draw
 from trainkit.data.sampling.order import choose
 from trainkit.data.sources.opening import open_source
 from trainkit.data.sources.source import Reading, Source
+from trainkit.data.storage import BUCKET
 from trainkit.data.stores.columns import Skipped
 from trainkit.data.stores.opening import Purpose
 from trainkit.errors import TrainkitError, listing, suggest
@@ -57,6 +58,7 @@ class Splits:
         self._inherited = list(self.encoding.coders)
         self._rows: dict[str, Source] = {}  # before windows or patches are cut from them
         self._sources: dict[str, Source] = {}
+        BUCKET.use_cache(config)
         fitting.take_from_config(config.fields, self.encoding, self._start == "extend")
 
     def for_predicting(self, unread: list[Any], optional: list[Any], keep: Sequence[Key]) -> "Splits":

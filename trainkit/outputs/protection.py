@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from trainkit.addresses import is_address
 from trainkit.assemble.context import Context
 from trainkit.base.nested import leaves
 from trainkit.checkpoint.manifest import MANIFEST, STATE
@@ -54,7 +56,8 @@ def _inputs(context: Context, opened: Splits | None) -> Iterator[tuple[str, Iter
     config = context.config
     for name in ("train", "val", "test"):
         patterns = getattr(config.data, name)
-        for pattern in patterns if isinstance(patterns, list) else [patterns] * isinstance(patterns, str):
+        patterns = patterns if isinstance(patterns, list) else [patterns] * isinstance(patterns, str)
+        for pattern in itertools.filterfalse(is_address, patterns):
             with contextlib.suppress(TrainkitError):  # one that this command does not read
                 yield f"data.{name}", [file.path for file in list_files(pattern, "")]
     for source in opened.opened() if opened else ():

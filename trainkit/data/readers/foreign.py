@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 
+from trainkit.data.storage import storage_of
 from trainkit.errors import TrainkitError
 
 _TO_NETCDF = "xarray.open_dataset({path!r}).to_netcdf('new.nc', format='NETCDF4')"
@@ -33,7 +34,7 @@ def refuse_file(path: str, start: bytes) -> None:
 
 def refuse_zarr(folders: Iterable[str]) -> None:
     for folder in folders:
-        if any(os.path.exists(os.path.join(folder, mark)) for mark in _ZARR_MARKS):
+        if any(storage_of(folder).state(os.path.join(folder, mark)) for mark in _ZARR_MARKS):
             raise _refusal(folder, *_ZARR)
 
 

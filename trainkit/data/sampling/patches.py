@@ -11,8 +11,8 @@ import numpy as np
 
 from trainkit.config.data_schema import PatchConfig
 from trainkit.data.sampling.stitching import Stitcher
-from trainkit.data.sampling.wholes import Wholes, read_into
-from trainkit.data.stores.columns import GOOD, BadData, Box, Part, Rows, within
+from trainkit.data.sampling.wholes import Wholes, fetch_box, read_into
+from trainkit.data.stores.columns import GOOD, BadData, Box, Handles, Part, Rows, within
 from trainkit.data.stores.fields import reshaped
 from trainkit.data.stores.parts import PartStore
 from trainkit.data.stores.store import Store
@@ -26,7 +26,7 @@ class PatchStore(Store):
         """`wholes` are the samples of `base` that patches are cut from."""
         self.base, self.wholes, self.size = base, wholes, tuple(config.size or ())
         self.encoding, self.skipped, self.fields = base.encoding, base.skipped, dict(base.fields)
-        axes = len(self.size)
+        axes, self.lookahead = len(self.size), base.lookahead
         self._about = Wholes(base, axes)
         fit = [name for name, field in base.fields.items() if field.kind == "varying" and len(field.shape) >= axes]
         self._cut = config.fields or fit
@@ -74,6 +74,17 @@ class PatchStore(Store):
                 self.skipped.add(bad)
                 out[GOOD][index] = False
         return {name: out[name] for name in (*names, GOOD) if name in out}
+
+    def fetch(self, samples: np.ndarray, names: Collection[str] | None = None) -> int:
+        wholes = self.wholes[self.whole_of(samples)]
+        fetched = self.base.fetch(wholes, self.fields.keys() - set(self._cut))
+        for index, sample in enumerate(samples.tolist()):
+            ((part, rows),) = self.base.runs(wholes[index : index + 1])
+            if part:
+                with Handles() as handles:
+                    columns = [column for name in self._cut for column in part.columns[name]]
+                    fetched += fetch_box(columns, handles, int(rows[0]), self.box(sample, self.shape_of(part)))
+        return fetched
 
     def _read_patch(self, part: Part, row: int, sample: int, out: Rows) -> None:
         box = self.box(sample, self.shape_of(part))

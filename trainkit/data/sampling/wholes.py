@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainkit.data.files import unchanged
-from trainkit.data.stores.columns import BadData, Box, Column, Handles, Part, within
+from trainkit.data.stores.columns import BadData, Box, Column, Handles, Part, fetch_rows, within
 from trainkit.data.stores.parts import PartStore, unreadable
 from trainkit.data.stores.scaling import Moments, Scale
 
@@ -66,12 +66,19 @@ def read_into(
     """Convert a box of one field of one sample into `out`."""
     columns = part.columns[name]
     with unchanged(part.stamps), Handles() as handles:
+        if store.lookahead:
+            fetch_box(columns, handles, row, box)
         try:
             raws = [_read_box(column, handles, row, box)[None] for column in columns]
         except OSError as error:
             raise unreadable(part, name, error) from None
     for reason, fix in store.fields[name].numbers(raws, columns, store.encoding, out, scale).values():
         raise BadData(part.file, reason, fix, store.row_number(part, row))
+
+
+def fetch_box(columns: list[Column], handles: Handles, row: int, box: Box) -> int:
+    """Start to get what `read_into` will read."""
+    return sum(fetch_rows([column], handles, [(row, row + 1)], box if column.read_box else ()) for column in columns)
 
 
 def _read_box(column: Column, handles: Handles, row: int, box: Box) -> np.ndarray:

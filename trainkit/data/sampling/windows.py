@@ -33,7 +33,7 @@ class WindowStore(Store):
         self._series, self._stride = series, min(config.stride, base.samples)
         self._own_scale = {name: field for name, field in fields.items() if field.config.standardize == "sample"}
         self.base, self.encoding, self.skipped = base.unscaled(self._own_scale), base.encoding, base.skipped
-        self.fields = {}
+        self.fields, self.lookahead = {}, base.lookahead
         for name, field in fields.items():
             if field.kind != "number":
                 raise TrainkitError(
@@ -68,10 +68,18 @@ class WindowStore(Store):
         rows = self.hold(distinct, threads)(places)
         return {name: each for name, each in rows.items() if names is None or name in names or name == GOOD}
 
-    def hold(self, samples: np.ndarray, threads: int = 1) -> Held:
+    def _positions(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The positions that windows in rising order cover, and where each window starts among them."""
         firsts = self._firsts(samples)
         own = np.minimum(np.diff(firsts, append=firsts[-1:] + self._length), self._length)  # rows before the next one's
-        rows, held_at = self._read_rows(spanned(firsts, own), threads), np.cumsum(own) - own
+        return spanned(firsts, own), np.cumsum(own) - own
+
+    def fetch(self, samples: np.ndarray, names: Collection[str] | None = None) -> int:
+        return self.base.fetch(np.unique(self._series.rows(self._positions(np.unique(samples))[0])), self.fields)
+
+    def hold(self, samples: np.ndarray, threads: int = 1) -> Held:
+        positions, held_at = self._positions(samples)
+        rows = self._read_rows(positions, threads)
         steps = {
             name: np.arange(run.start, run.stop) for name, run in (self._steps | {GOOD: range(self._length)}).items()
         }

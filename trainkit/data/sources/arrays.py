@@ -11,14 +11,16 @@ import numpy as np
 import torch
 import xxhash
 
+from trainkit.data.files import refresh
 from trainkit.data.sampling import order
 from trainkit.data.sampling.order import Cursor, Exact, Streams
 from trainkit.data.sampling.stitching import Stitcher
 from trainkit.data.sources.batching import Batcher, Share
 from trainkit.data.sources.padding import padded
-from trainkit.data.sources.prefetch import ahead
+from trainkit.data.sources.prefetch import ahead, in_background
 from trainkit.data.sources.source import Batch, MicroBatch, Reading, Source, micro_slices
-from trainkit.data.stores.columns import GOOD, Rows, count_of, objects
+from trainkit.data.storage.interface import fetched_ahead
+from trainkit.data.stores.columns import GOOD, BadData, Rows, count_of, objects
 from trainkit.data.stores.opening import Purpose
 from trainkit.data.stores.store import Held, Store
 from trainkit.errors import TrainkitError, listing
@@ -82,7 +84,13 @@ class ArraySource(Source):
         return (np.arange(first, min(first + step, self.samples)) for first in range(0, self.samples, step))
 
     def scan(self, names: list[str] | None = None) -> Iterator[Rows]:
-        return (_good(self.read(samples, names)) for samples in self.runs_of(names))
+        runs = _fetched(self.store, map(self.in_store, self.runs_of(names)), names)
+        return (_good(self.store.read(samples, names)) for samples in runs)
+
+    def batches(self, epoch: int, start: int, rank: int, world: int, parts: int = 1) -> Generator[Batch, None, None]:
+        if self.store.lookahead and not self._held:
+            refresh(self.reading.paths)
+        return super().batches(epoch, start, rank, world, parts)
 
     def _hold(self) -> Held:
         self._held = self._held or self.store.hold(self.in_store(), self.threads)
@@ -138,7 +146,7 @@ class ArraySource(Source):
                 yield from ahead(lambda places: whole.result()(own(places)), batches, min(self.threads, 2))
         else:
             batches = plan.loads(at, self._batches_in(max(rows, store.chunk_rows), at))
-            yield from ahead(lambda samples: store.read(self.in_store(own(samples))), batches, self.threads)
+            yield from ahead(store.read, _fetched(store, map(self.in_store, map(own, batches))), self.threads)
 
     def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]:
         drawn = None if self.classes is None else order.balanced(self.classes, self.reading.seed, at.epoch)
@@ -257,6 +265,17 @@ class ArraySource(Source):
     def _batches_in(self, rows: int, at: Cursor) -> int:
         """How many batches to read at once, where about so many `rows` are wanted."""
         return 1 if self.store.starts is None else max(1, rows // at.batch_size)
+
+
+def _fetched(store: Store, loads: Iterator[np.ndarray], names: list[str] | None = None) -> Iterator[np.ndarray]:
+    """The loads of samples, while the bytes of the next ones are on their way."""
+
+    def fetch(samples: np.ndarray) -> int:
+        with contextlib.suppress(BadData):  # the read raises it, in its turn
+            return store.fetch(samples, names)
+        return 0
+
+    return in_background(fetched_ahead(loads, fetch, store.lookahead)) if store.lookahead else loads
 
 
 def _samples(rows: Rows, as_tensors: bool) -> list[dict[str, Any]]:

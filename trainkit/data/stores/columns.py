@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -12,6 +11,7 @@ import numpy as np
 
 from trainkit.config.data_schema import FieldConfig
 from trainkit.data.files import Stamp
+from trainkit.data.storage.interface import OpenFile
 from trainkit.errors import TrainkitError
 
 if TYPE_CHECKING:
@@ -62,6 +62,9 @@ class Handles(contextlib.ExitStack):
         super().close()
 
 
+Fetch = Callable[[Handles, Spans, Box], int]  # starts to get some rows, or a box of each, and returns their bytes
+
+
 @dataclass(frozen=True, slots=True)
 class Column:
     read: Callable[[Handles, int, int], np.ndarray]  # rows start to stop, as stored
@@ -77,6 +80,7 @@ class Column:
     absent: Callable[[np.ndarray], np.ndarray] | None = None  # which values stand for "none", as NaN always does
     read_into: Callable[[Handles, Spans, np.ndarray], object] | None = None  # without a copy
     read_box: Callable[[Handles, int, Box], np.ndarray] | None = None
+    fetch: Fetch | None = None  # only where reading would wait for a network
     read_arrow: Callable[[], Any] | None = None  # all rows of a table's kept column, with the file's own type
     as_dates: Callable[[np.ndarray, np.ndarray], Any] | None = None  # of kept times, from their values and `absent`
 
@@ -110,6 +114,13 @@ class Column:
             piece, wanted = self.read(handles, start, stop), rows[places_of(rows, start, stop)]
             pieces.append(piece if len(piece) == len(wanted) else piece.take(wanted - start, axis=0))
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def fetch_rows(columns: Iterable[Column], handles: Handles, spans: Spans, box: Box = ()) -> int:
+    """`Column.fetch` for several. What fails here is left for the read to explain."""
+    with contextlib.suppress(OSError, RuntimeError, BadData):
+        return sum(column.fetch(handles, spans, box) for column in columns if column.fetch)
+    return 0
 
 
 class Period(NamedTuple):
@@ -150,16 +161,13 @@ def places_of(rows: np.ndarray, start: int, stop: int) -> slice:
     return slice(*rows.searchsorted((start, stop)).tolist())
 
 
-def fill_from(descriptor: int, offset: int, out: np.ndarray, spans: Spans | None = None) -> np.ndarray:
-    """Read a file's bytes into `out`: all from `offset` on, or some spans of the rows that start there.
-
-    Mapping the file instead would kill the process if it were cut short.
-    """
+def fill_from(file: OpenFile, offset: int, out: np.ndarray, spans: Spans | None = None) -> np.ndarray:
+    """Read a file's bytes into `out`: all from `offset` on, or some spans of the rows that start there."""
     memory, row_bytes, done = out.reshape(-1).view(np.uint8).data, out[:1].nbytes, 0
     for start, stop in spans or [(0, len(out))]:
         shift, end = offset + start * row_bytes - done, done + (stop - start) * row_bytes
         while done < end:
-            if not (count := os.preadv(descriptor, [memory[done:end]], shift + done)):
+            if not (count := file.read_into(memory[done:end], shift + done)):
                 raise OSError("the file is truncated")
             done += count
     return out

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from trainkit.config.data_schema import DataConfig
 from trainkit.config.kinds import Key
 from trainkit.data.encoding import Encoding
-from trainkit.data.files import File, data_files, group_names
+from trainkit.data.files import File, data_files, group_names, to_be_opened
 from trainkit.data.stores.columns import BadData, Part, Skipped, or_all
 from trainkit.data.stores.parts import ConcatStore, FileStore, PartStore
 from trainkit.errors import TrainkitError, listing
@@ -74,7 +74,7 @@ def _hdf5_parts(paths: list[str], config: DataConfig, encoding: Encoding, skippe
     from trainkit.data.readers.hdf5 import parts as hdf5
 
     fields = config.fields
-    for path in paths:
+    for path in to_be_opened(paths):
         try:
             part = hdf5.open_part(path, fields, config, encoding)
         except BadData as bad:

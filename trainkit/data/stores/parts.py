@@ -16,7 +16,8 @@ import numpy as np
 from trainkit.base.world import share
 from trainkit.config.data_schema import DataConfig
 from trainkit.data.encoding import Encoding
-from trainkit.data.files import Stamp, unchanged
+from trainkit.data.files import Stamp, lookahead_of, to_be_opened, unchanged
+from trainkit.data.storage.interface import fetched_ahead
 from trainkit.data.stores.columns import (
     GOOD,
     KEPT,
@@ -26,6 +27,7 @@ from trainkit.data.stores.columns import (
     Rows,
     Skipped,
     Spans,
+    fetch_rows,
     is_internal,
     objects,
     or_all,
@@ -83,7 +85,7 @@ class PartStore(Store):
 
     def stored(self, samples: np.ndarray, name: str) -> Iterator[tuple[slice, np.ndarray, "Labels | None"]]:
         """The values of a category as its files have them, flat, and the samples that they are of."""
-        for part, rows, here, handles in self._opened(samples):
+        for part, rows, here, handles in self._opened(samples, [name]):
             if part is None:
                 continue
             for column in part.columns[name]:
@@ -117,7 +119,7 @@ class PartStore(Store):
         from trainkit.data.stores.kept import cells_of
 
         names = [name for name in self.config.fields if name.startswith(KEPT)]
-        for part, rows, _, handles in self._opened(samples):
+        for part, rows, _, handles in self._opened(samples, names):
             assert part, "predict skips no file"
             with unchanged(part.stamps):
                 try:
@@ -147,10 +149,24 @@ class PartStore(Store):
         """The samples that come after a line or a file that is left out."""
         return np.empty(0, np.int64)
 
-    def _opened(self, samples: np.ndarray) -> Generator[tuple[Part | None, np.ndarray, slice, Handles], None, None]:
-        done, current = 0, None
+    def fetch(self, samples: np.ndarray, names: Collection[str] | None = None) -> int:
+        return sum(self._fetch_run(self.fields if names is None else names, run) for run in self.runs(samples))
+
+    def _fetch_run(self, names: Collection[str], run: tuple[Part | None, np.ndarray]) -> int:
+        part, rows = run
+        if not part:
+            return 0
         with Handles() as handles:
-            for part, rows in self.runs(samples):
+            return fetch_rows((column for name in names for column in part.columns[name]), handles, self._spans(rows))
+
+    def _opened(
+        self, samples: np.ndarray, names: Collection[str]
+    ) -> Generator[tuple[Part | None, np.ndarray, slice, Handles], None, None]:
+        """Each run with its place among the samples. `names` are the fields that will be read."""
+        done, current = 0, None
+        runs = fetched_ahead(self.runs(samples), functools.partial(self._fetch_run, names), self.lookahead)
+        with Handles() as handles:
+            for part, rows in runs:
                 if part and part.file != current:
                     current = part.file
                     handles.close()
@@ -158,7 +174,7 @@ class PartStore(Store):
                 done += len(rows)
 
     def _fill(self, samples: np.ndarray, out: Rows, good: np.ndarray) -> None:
-        with contextlib.closing(self._opened(samples)) as opened:
+        with contextlib.closing(self._opened(samples, out)) as opened:
             for stamps, runs in itertools.groupby(opened, lambda run: run[0].stamps if run[0] else ()):
                 with unchanged(stamps):
                     for part, rows, here, handles in runs:
@@ -237,6 +253,7 @@ class ConcatStore(PartStore):
         self._file_of_part = np.cumsum([0, *is_new])
         self._first_parts = np.flatnonzero(np.diff(self._file_of_part, prepend=-1))[: len(self.parts)]
         self.paths = [self.parts[index].file for index in self._first_parts]
+        self.lookahead = lookahead_of(self.files())
 
     def file_numbers(self, samples: np.ndarray) -> np.ndarray:
         return self._file_of_part[self._firsts.searchsorted(samples, "right") - 1]
@@ -279,13 +296,17 @@ class FileStore(PartStore):
 
     def __init__(self, files: list[str], config: DataConfig, encoding: Encoding, skipped: Skipped) -> None:
         super().__init__(config, encoding, skipped)
-        self.paths, self.samples = files, len(files)
+        self.paths, self.samples, self.lookahead = files, len(files), lookahead_of(files)
         self._configs, self._stamps = config.fields, dict[int, Stamp]()
         spread = np.linspace(0, len(files) - 1, _DESCRIBED, dtype=int).tolist()
-        opened = filter(None, map(self._open, dict.fromkeys([*spread, *range(len(files))])))
+        candidates = itertools.chain(self._soon(list(dict.fromkeys(spread))), sorted({*range(len(files))} - {*spread}))
+        opened = filter(None, map(self._open, candidates))
         if some := list(itertools.islice(opened, _DESCRIBED)):
             self._describe(some)
         self._part = functools.lru_cache(_REMEMBERED)(self._open)
+
+    def _soon(self, samples: Sequence[int]) -> Iterator[int]:
+        return to_be_opened(samples, self.paths.__getitem__) if self.lookahead else iter(samples)
 
     def _open(self, sample: int) -> Part | None:
         from trainkit.data.readers.hdf5 import parts as hdf5
@@ -300,11 +321,11 @@ class FileStore(PartStore):
         return samples
 
     def files(self) -> Iterator[str]:
-        parts = filter(None, map(self._part, range(self.samples)))
+        parts = filter(None, map(self._part, self._soon(range(self.samples))))
         return (stamp.path for part in parts for stamp in part.stamps)
 
     def runs(self, samples: np.ndarray) -> Iterator[tuple[Part | None, np.ndarray]]:
-        for sample in samples.tolist():
+        for sample in self._soon(samples.tolist()):
             yield self._part(sample), np.zeros(1, np.int64)
 
     def row_number(self, part: Part, row: int) -> int | None:

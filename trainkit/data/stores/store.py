@@ -25,6 +25,7 @@ class Store(abc.ABC):
     skipped: Skipped
     chunk_rows = 1
     can_seek = True  # reading one sample costs little more than reading it among its neighbours
+    lookahead = 0  # bytes to `fetch` before they are read; 0 for files on a disk
     starts: np.ndarray | None = None  # of the runs of samples that are stored together; None if each is by itself
 
     @abc.abstractmethod
@@ -55,6 +56,10 @@ class Store(abc.ABC):
         """Read samples, which are in rising order, to be taken in any other."""
         rows = self.read(samples, None, threads)
         return lambda places: {name: values.take(places, axis=0) for name, values in rows.items()}
+
+    def fetch(self, samples: np.ndarray, names: Collection[str] | None = None) -> int:
+        """Start to get the bytes of samples that will soon be read. Returns how many they are."""
+        return 0
 
     def in_epoch(self, epoch: int) -> "Store":
         return self

@@ -10,7 +10,8 @@ import h5py
 import numpy as np
 
 from trainkit.data.readers.hdf5.attributes import decoded, text_of
-from trainkit.data.stores.columns import NO_INTEGER, Column, Handles, objects
+from trainkit.data.readers.hdf5.ranges import ChunkIndex, fetcher
+from trainkit.data.stores.columns import NO_INTEGER, Box, Column, Handles, Spans, fetch_rows, objects
 
 if TYPE_CHECKING:
     from trainkit.data.ids.words import Labels
@@ -54,7 +55,8 @@ def with_mask(values: Column, mask: Column) -> Column:
         return _with_gaps(values.read(handles, start, stop), mask.read(handles, start, stop))
 
     dtype = _with_gaps(np.zeros(1, values.dtype), np.zeros(1, bool)).dtype
-    return Column(read, dtype, values.shape, values.kind, absent=_absent(dtype))
+    fetch = functools.partial(fetch_rows, (values, mask))
+    return Column(read, dtype, values.shape, values.kind, absent=_absent(dtype), fetch=fetch)
 
 
 def _with_gaps(values: np.ndarray, is_gap: np.ndarray) -> np.ndarray:
@@ -89,10 +91,14 @@ def is_csr(group: h5py.Group) -> bool:
     return text_of(group.attrs, "encoding-type") == "csr_matrix" or text_of(group.attrs, "h5sparse_format") == "csr"
 
 
-def csr_column(group: h5py.Group, opened: Callable[[str, Handles], h5py.Dataset]) -> tuple[int, Column]:
+def csr_column(group: h5py.Group, path: str, opened: Callable[[str, Handles], h5py.Dataset]) -> tuple[int, Column]:
     """A sparse matrix, whose rows are made dense as they are read."""
     rows, width = map(int, group.attrs.get("shape", group.attrs.get("h5sparse_shape")))
-    parts = [functools.partial(opened, group[name].name) for name in ("indptr", "indices", "data")]
+    members = [group[name] for name in ("indptr", "indices", "data")]
+    parts = [functools.partial(opened, member.name) for member in members]
+    fetch_bounds, *fetch_cells = (
+        fetcher(member, ChunkIndex.of(member, part), path, False) for member, part in zip(members, parts, strict=True)
+    )
     dtype = group["data"].dtype.newbyteorder("=")
 
     def read(handles: Handles, start: int, stop: int) -> np.ndarray:
@@ -106,4 +112,12 @@ def csr_column(group: h5py.Group, opened: Callable[[str, Handles], h5py.Dataset]
         np.add.at(dense.reshape(-1), np.arange(stop - start).repeat(counts) * width + indices.astype(np.int64), values)
         return dense
 
-    return rows, Column(read, dtype, (width,))
+    def fetch(handles: Handles, spans: Spans, box: Box) -> int:
+        assert fetch_bounds
+        fetch_bounds(handles, [(start, stop + 1) for start, stop in spans], ())
+        bounds = (parts[0](handles)[start : stop + 1].tolist() for start, stop in spans)
+        cells = [(own[0], own[-1]) for own in bounds if own and 0 <= own[0] < own[-1] <= stored]
+        return sum(each(handles, cells, ()) for each in fetch_cells if each)
+
+    stored = min(member.size for member in members[1:])
+    return rows, Column(read, dtype, (width,), fetch=fetch if fetch_bounds else None)

@@ -1,10 +1,12 @@
 """Faults that HDF5 would report late, obscurely or not at all."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 
 import h5py
 
+from trainkit.data.readers.hdf5.remote import refuse_other_files
 from trainkit.data.stores.columns import BadData
 from trainkit.errors import TrainkitError
 
@@ -37,6 +39,7 @@ def refuse_pandas(file: h5py.File, path: str) -> None:
 
 def virtual_sources(dataset: h5py.Dataset, path: str, key: str, locking: bool, depth: int = 8) -> Iterator[str]:
     """The files behind a virtual dataset. HDF5 reads a missing one as fill values, without a word."""
+    refuse_other_files(dataset, path, key)
     if not dataset.is_virtual:
         return
     own = dataset.file.filename
@@ -44,17 +47,21 @@ def virtual_sources(dataset: h5py.Dataset, path: str, key: str, locking: bool, d
         name, source = (each.replace("%b", "0").replace("%%", "%") for each in (name, source))
         folder = os.path.dirname(os.path.abspath(own))
         prefix = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder)
-        places = [own] if name == "." else [os.path.join(at, name) for at in (prefix or folder, folder, "")]
+        places = [os.path.join(at, name) for at in (prefix or folder, folder, "")]
         places.append(os.path.join(folder, os.path.basename(name)))
         missing = BadData(
             path, f"{key} is virtual, and its source {source} in {name} is missing or unreadable", "Restore it"
         )
         try:
-            with h5py.File(next(filter(os.path.isfile, places), name), "r", locking=None if locking else False) as file:
+            with contextlib.ExitStack() as stack:
+                file = dataset.file
+                if name != ".":
+                    found = next(filter(os.path.isfile, places), name)
+                    file = stack.enter_context(h5py.File(found, "r", locking=None if locking else False))
+                    yield file.filename
                 if not isinstance(file.get(source), h5py.Dataset) or not depth:
                     raise missing
                 check_filters(file[source], path, key)
-                yield file.filename
                 yield from virtual_sources(file[source], path, key, locking, depth - 1)
         except OSError:
             raise missing from None

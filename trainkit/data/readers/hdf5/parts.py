@@ -15,9 +15,10 @@ from trainkit.config.kinds import Key
 from trainkit.data.encoding import Encoding
 from trainkit.data.files import Stamp, first_bytes, unchanged
 from trainkit.data.readers import foreign
-from trainkit.data.readers.hdf5 import agreement, anndata, direct, netcdf, times
+from trainkit.data.readers.hdf5 import agreement, anndata, direct, netcdf, ranges, remote, times
 from trainkit.data.readers.hdf5.attributes import decoded
 from trainkit.data.readers.hdf5.checks import check_filters, keys_present, refuse_pandas, virtual_sources
+from trainkit.data.storage import storage_of
 from trainkit.data.stores.columns import (
     KEPT,
     BadData,
@@ -43,9 +44,14 @@ FACTS = "trainkit_facts"  # an attribute: the units and coordinates of those col
 VOCABULARIES = "trainkit_vocabularies"  # a group
 
 
-def open_file(path: str, locking: bool) -> h5py.File:
+def _source(path: str) -> str | remote.Watched:
+    source = storage_of(path).for_library(path)
+    return source if isinstance(source, str) else remote.Watched(source, path)
+
+
+def _open_file(source: str | remote.Watched, path: str, locking: bool) -> h5py.File:
     try:
-        return h5py.File(path, "r", locking=None if locking else False)
+        return h5py.File(source, "r", locking=None if locking else False)
     except OSError as error:
         if "already open for write" in str(error):
             raise TrainkitError(
@@ -64,7 +70,11 @@ def open_file(path: str, locking: bool) -> h5py.File:
 
 def open_part(path: str, fields: Mapping[str, FieldConfig], data: DataConfig, encoding: Encoding) -> Part:
     stamp = Stamp.of(path)
-    with open_file(path, data.locking) as file, unchanged([stamp]):
+    with (
+        unchanged([stamp]),
+        _open_file(source := _source(path), path, data.locking) as file,
+        remote.refusing_links(file, source, path),
+    ):
         try:
             opened = _Opened(file, path, data, encoding)
             found = {name: opened.columns(name, each) for name, each in or_all(fields, opened.default_fields).items()}
@@ -148,7 +158,8 @@ class _Opened:
     ) -> tuple[int | None, Column]:
         is_group = isinstance(node, h5py.Group)
         if is_group and anndata.is_csr(node) and not self._whole:
-            return anndata.csr_column(node, functools.partial(_dataset, self._home(node), self._data.locking))
+            home = self._home(node)
+            return anndata.csr_column(node, home, functools.partial(_dataset, home, self._data.locking))
         if is_group and anndata.is_nullable(node):
             (rows, values), (_, mask) = (self._dataset(node[name], [], key) for name in ("values", "mask"))
             return rows, anndata.with_mask(values, mask)
@@ -164,7 +175,7 @@ class _Opened:
             read = functools.partial(
                 _read_letters, functools.partial(_dataset, self._home(node), self._data.locking, node.name), self._whole
             )
-            column = Column(read, column.dtype, column.shape[:-1], "text")
+            column = Column(read, column.dtype, column.shape[:-1], "text", fetch=column.fetch)
         return rows, column
 
     def _unpacked(self, column: Column, attributes: Any, config: FieldConfig) -> Column:
@@ -212,6 +223,7 @@ class _Opened:
         return home
 
     def _dataset(self, node: h5py.Dataset, members: list[str], key: str) -> tuple[int | None, Column]:
+        self.other_files.update(virtual_sources(node, self._path, key, self._data.locking))
         path, locking, dtype, shape = self._path, self._data.locking, node.dtype, node.shape
         if shape is None:
             raise BadData(path, f"{key} is empty")
@@ -228,12 +240,12 @@ class _Opened:
             raise BadData(path, f"one sample of {key} has shape {row_shape}, {limit}", "Use data.patch")
         kind, element = _kind(dtype, row_shape, path, key)
         check_filters(node, path, key)
-        self.other_files.update(virtual_sources(node, path, key, locking))
         if not node.shape and not self._whole:
             return _constant(functools.reduce(np.ndarray.__getitem__, members, np.asarray(node[()])), False, row_shape)
 
         home = self._home(node)
         dataset = functools.partial(_dataset, home, locking, node.name)
+        index = ranges.ChunkIndex.of(node, dataset)
         column = Column(
             functools.partial(_read, dataset, tuple(members), single),
             element,
@@ -241,8 +253,9 @@ class _Opened:
             kind,
             chunk_rows=node.chunks[0] if not single and node.chunks else 1,
             read_box=functools.partial(_read_box, dataset, single) if shape == node.shape and not members else None,
+            fetch=ranges.fetcher(node, index, home, single),
         )
-        return 1 if single else shape[0], direct.where_possible(column, node, dataset, home, single)
+        return 1 if single else shape[0], direct.where_possible(column, node, index, dataset, home, single)
 
 
 def _walk(file: h5py.File, path: str, field: str, key: str) -> tuple[Any, list[str]]:
@@ -303,7 +316,7 @@ def _constant(value: Any, whole: bool, shape: tuple[int, ...] | None = None) -> 
 
 
 def _dataset(path: str, locking: bool, name: str, handles: Handles) -> h5py.Dataset:
-    file = handles.get(path, lambda: open_file(path, locking), h5py.File.close)
+    file = handles.get(path, lambda: _open_file(_source(path), path, locking), h5py.File.close)
     try:
         return handles.get((path, name), lambda: file[name])
     except KeyError:

@@ -21,13 +21,13 @@ from trainkit.data.files import File
 from trainkit.data.readers.tabular.blocks import Request
 from trainkit.data.readers.tabular.parsed import Index, Parsed
 from trainkit.data.readers.tabular.parser import Parser
+from trainkit.data.storage import storage_of
 from trainkit.data.stores.columns import Part
 
 log = logging.getLogger(__name__)
 
 _LARGEST_SHARE = 0.1  # of the disk
 _LONGEST_UNUSED = 30 * 24 * 3600  # seconds
-_SAMPLED = 1 << 16  # bytes at each end of a file, in case its file system keeps poor times
 _SILENT_WAIT = 2  # seconds
 _OURS = "[0-9a-f]" * 32
 
@@ -63,8 +63,9 @@ def _cached(files: Sequence[File], request: Request, folder: Path) -> tuple[Pars
     """Open or make a cache entry. It is named by paths and settings, so a changed file replaces its old entry."""
     fields = {name: _as_parsed(each) for name, each in request.fields.items()}
     settings = fields, request.csv, request.skipped.allowed, request.every_row, request.optional, request.rules
-    name = _digest(files, [os.path.realpath(file.path) for file in files], settings)
-    path, source = folder / f"{name}.parsed", _digest(_version(), *map(_state, files))
+    name = _digest(files, [storage_of(file.path).identity(file.path) for file in files], settings)
+    versions = [storage_of(file.path).version(file.path) for file in files]
+    path, source = folder / f"{name}.parsed", _digest(_version(), versions)
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(path.with_suffix(".lock"), files[0].path):
         with contextlib.suppress(FileNotFoundError):
@@ -103,13 +104,6 @@ def _version() -> str:
     """A digest of the readers' code, since another release may read a file differently."""
     package = Path(__file__).parents[1]
     return _digest(pa.__version__, *(each.read_bytes() for each in sorted(package.rglob("*.py"))))
-
-
-def _state(file: File) -> str:
-    with open(file.path, "rb") as opened:
-        found = os.fstat(opened.fileno())
-        ends = [os.pread(opened.fileno(), _SAMPLED, start) for start in (0, max(0, found.st_size - _SAMPLED))]
-    return _digest(found.st_size, found.st_mtime_ns, found.st_ctime_ns, *map(xxhash.xxh3_64_hexdigest, ends))
 
 
 @contextlib.contextmanager

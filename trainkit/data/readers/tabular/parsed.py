@@ -11,6 +11,7 @@ import pyarrow as pa
 import xxhash
 
 from trainkit.data.ids import words
+from trainkit.data.storage.disk import DiskFile
 from trainkit.data.stores.columns import Column, Handles, Kind, Part, Spans, fill_from, objects
 
 _SUMMED = 8 << 20  # bytes at once
@@ -53,6 +54,7 @@ class Parsed:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._end = file, os.fstat(file.fileno()).st_size
+        self._bytes = DiskFile(file.fileno())
         weakref.finalize(self, file.close)
 
     def append(self, values: np.ndarray) -> int:
@@ -67,7 +69,7 @@ class Parsed:
             rest, start = rest[count:], start + count
 
     def read(self, start: int, dtype: Any, count: int) -> np.ndarray:
-        return fill_from(self._file.fileno(), start, np.empty(count, dtype))
+        return fill_from(self._bytes, start, np.empty(count, dtype))
 
     def append_arrow(self, array: Any) -> Place:
         """Store an Arrow array of any type, which is then read only as a whole."""
@@ -97,7 +99,7 @@ class Parsed:
     def _checksum(self, length: int) -> int:
         digest, buffer = xxhash.xxh3_64(), np.empty(min(_SUMMED, length), np.uint8)
         for start in range(0, length, _SUMMED):
-            digest.update(fill_from(self._file.fileno(), start, buffer[: length - start]).data)
+            digest.update(fill_from(self._bytes, start, buffer[: length - start]).data)
         return digest.intdigest()
 
     def parts(self, index: Index) -> list[Part]:
@@ -136,7 +138,7 @@ class Parsed:
         return self._numbers_into(extent, handles, [(start, stop)], out)
 
     def _numbers_into(self, extent: Extent, _: Handles, spans: Spans, out: np.ndarray) -> np.ndarray:
-        return fill_from(self._file.fileno(), extent["start"], out, spans)
+        return fill_from(self._bytes, extent["start"], out, spans)
 
     def _lists(self, extent: Extent, _: Handles, start: int, stop: int) -> np.ndarray:
         bounds, dtype = self.read(extent["bounds"] + 8 * start, np.int64, stop + 1 - start), np.dtype(extent["dtype"])

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -13,7 +12,7 @@ import pyarrow.compute as pc
 
 from trainkit.base.console import Progress
 from trainkit.config.data_schema import FieldConfig
-from trainkit.data.files import File
+from trainkit.data.files import File, size_of, to_be_opened
 from trainkit.data.ids import words
 from trainkit.data.readers.tabular.blocks import Block, Request
 from trainkit.data.readers.tabular.formats import blocks
@@ -40,11 +39,11 @@ class Parser:
         self._codes: dict[str, list[tuple[int, int]]] = defaultdict(list)  # where they are, and how many
 
     def parse(self, files: Sequence[File], source: str) -> Index:
-        sizes, done, parts = [os.path.getsize(file.path) for file in files], 0, []
+        sizes, done, parts = [size_of(file.path) for file in files], 0, []
         total = sum(sizes)
         with contextlib.ExitStack() as stack:
             progress = stack.enter_context(Progress("parsing, in MB", total // 10**6, visible=total > _ANNOUNCED))
-            for file, size in zip(files, sizes, strict=True):
+            for file, size in zip(to_be_opened(files, lambda file: file.path), sizes, strict=True):
                 row = 0
                 for block in stack.enter_context(contextlib.closing(blocks(file, self._request))):
                     parts += self._parts(file.path, block, row)

@@ -10,6 +10,7 @@ import pyarrow as pa
 import webencodings
 
 from trainkit import limits
+from trainkit.data.storage import storage_of
 from trainkit.errors import TrainkitError
 
 LINE_END = r"\r\n|\r|\n"
@@ -63,9 +64,14 @@ class TextFile:
 
     def _raw(self) -> Iterator[bytes]:
         compression = _COMPRESSIONS.get(os.path.splitext(self.path.lower())[1])
-        with pa.OSFile(self.path) as file, pa.input_stream(file, compression) as stream:
+        storage = storage_of(self.path)
+        source = storage.for_library(self.path)
+        file = pa.OSFile(source) if isinstance(source, str) else pa.PythonFile(source, "r")
+        storage.fetch(self.path, [(0, storage.lookahead)])
+        with file, pa.input_stream(file, compression) as stream:
             while raw := stream.read(_BLOCK):
                 self.position = file.tell()
+                storage.fetch(self.path, [(self.position, self.position + storage.lookahead)])
                 yield raw
 
 
