@@ -217,7 +217,7 @@ class Bucket(Storage):
     def on_disk(self, paths: Sequence[str]) -> list[str]:
         from trainkit.data.storage.copies import copied
 
-        root = os.path.commonprefix(list(paths)).rpartition("/")[0]
+        root = "/".join(os.path.commonprefix([path.split("/")[:-1] for path in paths]))  # noqa: RUF071 - by steps
         files = {_inside(path.removeprefix(root)): self._object(path) for path in paths}
         name = xxhash.xxh3_128_hexdigest(repr([(file.path, *file.state) for file in files.values()]).encode())
         sizes = {path: file.state.size for path, file in files.items()}

@@ -18,7 +18,7 @@ _FIX = "Set data.cache to a larger disk, or give data.train a _target_ that read
 
 
 def copied(cache: Path, name: str, sizes: Mapping[str, int], copy: Callable[[str, Path], None]) -> Path:
-    """A folder with a file at each of the relative paths in `sizes`. It goes when the last process that uses it ends."""
+    """A folder with a file at each of the relative paths in `sizes`. It goes with the last process that uses it."""
     folder = cache / f".{name}.partial"
     with explaining(cache, _FIX):
         cache.mkdir(parents=True, exist_ok=True)
