@@ -26,6 +26,15 @@ def output_of(context: Context) -> Path:
     return checked(Path(str(context.config.output)).expanduser(), context)
 
 
+def empty_folder(context: Context) -> Path:
+    given = context.config.output
+    output = Path(str(given)).expanduser().resolve()
+    check_outside_runs(output)
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise TrainkitError(f"output={given} exists, and would be overwritten. Give a new or empty folder.")
+    return output
+
+
 def checked(output: Path, context: Context, opened: Splits | None = None) -> Path:
     """Refuse an output that is needed. Call this again with the `opened` data, which may lead to further files."""
     if output.is_dir():
