@@ -50,15 +50,6 @@ def _write_folder(context: Context, checkpoint: Checkpoint) -> Path:
     return pretrained.write(context, checkpoint)
 
 
-def _empty_folder(context: Context) -> Path:
-    given = context.config.output
-    output = Path(str(given)).expanduser().resolve()
-    protection.check_outside_runs(output)
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise TrainkitError(f"output={given} exists, and would be overwritten. Give a new or empty folder.")
-    return output
-
-
 def _write_safetensors(context: Context, checkpoint: Checkpoint) -> Path:
     output = protection.output_of(context)
     if output.suffix != ".safetensors":
@@ -78,7 +69,7 @@ def _write_safetensors(context: Context, checkpoint: Checkpoint) -> Path:
 def _write_changes(context: Context, checkpoint: Checkpoint, since: str) -> Path:
     from trainkit.outputs.changes import Changes  # which imports Arrow
 
-    output, encoding = _empty_folder(context), _encoding(checkpoint)
+    output, encoding = protection.empty_folder(context), _encoding(checkpoint)
     changes, streams = Changes(since, checkpoint, encoding), _streams(checkpoint, encoding)
     with replacing_together([output], are_folders=True) as (aside,):
         dense = aside / "model.safetensors"

@@ -2,13 +2,13 @@
 
 import abc
 import functools
-import os
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainkit.config.data_schema import FieldConfig
+from trainkit.data.files import one_file
 from trainkit.data.ids import words as text
 from trainkit.data.ids.history import History, Turnover, turn_over
 from trainkit.data.ids.words import Labels, Words, mask
@@ -94,9 +94,7 @@ class Vocabulary(Coder):
 
 def from_file(given: str, key: str, merges_spellings: bool) -> Vocabulary:
     """Read a vocabulary with one id a line, in row order."""
-    path = os.path.expanduser(given)
-    if not os.path.isfile(path):
-        raise TrainkitError(f"{key}={given}: there is no such file. Paths start from {os.getcwd()}.")
+    path = one_file(given, key)
     blocks = map(plain_newlines, TextFile(path, fix=f"Save {key} as UTF-8.").blocks())
     lines = [pc.split_pattern(pa.array([block[:-1]], text.TEXT), "\n").flatten() for block in blocks]
     words = pc.utf8_trim_whitespace(pa.concat_arrays([pa.array([], text.TEXT), *lines]))

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from trainkit.config.targets import Targets, call
 from trainkit.data.encoding import Encoding
-from trainkit.data.files import list_files
+from trainkit.data.files import list_files, on_disk
 from trainkit.data.sources.datasets import open_dataset
 from trainkit.data.sources.files import open_files
 from trainkit.data.sources.loaders import open_loader
@@ -29,7 +29,7 @@ def open_source(value: Any, reading: Reading, encoding: Encoding, skipped: Skipp
             )
         if not config.reader:
             return open_files(files, reading, encoding, skipped)
-        value = call(Targets().function(config.reader, "data.reader"), "data.reader", list(reading.paths))
+        value = call(Targets().function(config.reader, "data.reader"), "data.reader", on_disk(reading.paths))
     if isinstance(value, DataLoader):
         return open_loader(value, reading)
     return open_dataset(value, reading)
