@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainkit.data.stores.columns import Column, Handles, Spans
+from trainkit.data.stores.columns import KEPT, Column, Handles, Spans
 from trainkit.errors import TrainkitError
 
 
-def cells_of(column: Column, handles: Handles, rows: np.ndarray, spans: Spans) -> Any:
+def cells_of(column: Column, handles: Handles, rows: np.ndarray, spans: Spans, name: str = "a key") -> Any:
     if column.read_arrow:
         return column.read_arrow().take(rows)
     values = column.take(handles, rows, spans).reshape(-1)
     if column.kind == "ragged" or len(values) != len(rows):
-        raise TrainkitError("predict.keep: a key has several values for each sample. Name ones with a single.")
+        key = name.removeprefix(KEPT)
+        raise TrainkitError(f"predict.keep: {key} has several values for each sample. Name keys with a single one.")
     if column.labels:
         return column.labels.with_empty().take(column.labels.places(values))
     values = values.astype(values.dtype.newbyteorder("="))
