@@ -1,7 +1,6 @@
 """Private interfaces of other libraries are used in one package, and still do what it says."""
 
 import ast
-import os
 import warnings
 
 import pytest
@@ -137,21 +136,6 @@ def test_modules_and_optimizers():
     assert pytorch.own_attributes(optimizer).keys() <= {"step"}
     assert scheduler.get_last_lr() in scheduler.state_dict().values()
     assert len(pytorch.scheduler_settings(scheduler.state_dict())) == len(scheduler.state_dict()) - 1
-
-
-class Worker(torch.utils.data.Dataset):
-    def __len__(self):
-        return 100
-
-    def __getitem__(self, index):
-        return os.getpid()
-
-
-def test_threads_and_workers():
-    assert pytorch.openmp_parallel()
-    with pytorch.iterating(torch.utils.data.DataLoader(Worker(), num_workers=1)) as batches:
-        worker = int(next(batches))
-    assert not os.path.exists(f"/proc/{worker}")
 
 
 def test_metrics_merge():

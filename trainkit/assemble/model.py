@@ -8,6 +8,7 @@ from torch import nn
 
 from trainkit.assemble.context import Context
 from trainkit.assemble.vocabularies import match_tensors
+from trainkit.assemble.sharding import shard_size
 from trainkit.base import randomness
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.changes import changes
@@ -19,6 +20,7 @@ from trainkit.lightning import setup as lightning
 from trainkit.plan.inventory import Inventory, take_inventory
 from trainkit.plan.shape_only import ShapeOnly
 from trainkit.probes.built import BuiltModel
+from trainkit.sharding.deferred import Deferred
 from trainkit.tables import setup
 from trainkit.tables.construct import Construction
 from trainkit.tasks.make import make_optimizer_tasks, make_task
@@ -27,7 +29,8 @@ from trainkit.tasks.method import Method
 log = logging.getLogger(__name__)
 
 
-def build_model(context: Context, given: nn.Module | None) -> BuiltModel:
+def build_model(context: Context, given: nn.Module | None, whole: bool = False) -> BuiltModel:
+    """Under `parallel.shard` only the first process gets the large weights' values, unless `whole` is set."""
     config, targets = context.config, context.targets
     if given is None and config.model is None:
         raise TrainkitError(
@@ -41,11 +44,15 @@ def build_model(context: Context, given: nn.Module | None) -> BuiltModel:
         )
     is_real = config.command != "plan"
     construction = Construction(config.tables.init_scale is not None and is_real, context.hosts.neighbours * is_real)
+    is_unfilled = context.world.rank > 0 and shard_size(config, context.world.size) > 1 and given is None and not whole
+    deferred = Deferred()
     randomness.seed_all(config.seed)
     # A model that its caller owns keeps real values, even if it is only planned for.
     with contextlib.nullcontext() if is_real or given is not None else ShapeOnly():
         with construction.watching(config.tables.modules != [] and is_real):
-            model = _transformed(config, given, targets)
+            with deferred.building() if is_unfilled else contextlib.nullcontext():
+                model = _transformed(config, given, targets)
+            deferred.finish(model)
             own_task = lightning.make_task(
                 model,
                 config,

@@ -11,6 +11,7 @@ from trainkit.assemble.context import Context
 from trainkit.assemble.faults import explained
 from trainkit.assemble.passes import is_pipelined
 from trainkit.assemble.planning import Planned, table_rule
+from trainkit.assemble.sharding import sharded
 from trainkit.base import memory
 from trainkit.base.devices import CPU
 from trainkit.base.transfers import CARDS
@@ -26,6 +27,7 @@ from trainkit.offload import state
 from trainkit.offload.weights import lent
 from trainkit.parallel.batch_norm import SharedStatistics
 from trainkit.parallel.dp import DataParallel
+from trainkit.parallel.lockstep import Lockstep
 from trainkit.placement.compile import Compile
 from trainkit.placement.inputs import route
 from trainkit.placement.move import move, move_model
@@ -50,23 +52,30 @@ def place_model(context: Context, planned: Planned) -> Engine:
         _require_room_to_offload(host.parameters + host.optimizer + host.registered)
     elif built.tables:
         require_room(host.parameters + host.optimizer, "The model, with its tables and their optimizer state,")
+    lockstep, modules = Lockstep(world), None
+    is_adapter = isinstance(context.weights, weights.Foreign) and context.weights.is_adapter
+    if planned.units:
+        if context.weights and is_adapter:  # peft loads it, and needs whole weights
+            weights.load(built.model, context.weights, {}, strict=False)
+        layout = {path: each.compute for path, each in plan.modules.items()}
+        modules = context.cleanup.enter_context(sharded(context, built, planned.units, layout, lockstep))
     setup.make_rows(built.tables, config.tables.init_scale, config.seed, world, fill=not context.checkpoint)
     apply_plan(built.inventory, plan)
     _place_loss(planned)
     _wrap(context, planned)
     _offload(context, planned)
     tables = _attach_tables(context, planned)
-    if context.weights:
+    if context.weights and not (modules and is_adapter):
         shards = {id(table.weight): (table.rows, table.own) for table in tables.tables}
         later = _added_by_callbacks(context)
         is_strict = context.checkpoint is not None
         weights.load(built.model, context.weights, shards, is_strict, lambda name: later.isdisjoint(lineage(name)))
     unseen = UnseenRows(context.splits.encoding, built.model, tables.tables, world)
     context.cleanup.enter_context(unseen.watching())
-    engine = Engine(built.task, tables, unseen, plan.devices, PRECISIONS[config.trainer.precision], world)
+    engine = Engine(built.task, tables, unseen, plan.devices, PRECISIONS[config.trainer.precision], world, lockstep, modules)
     engine.splits_exactly = not config.parallel.allow_coupled
     if world.size > 1 and not is_pipelined(built):
-        engine.lockstep.in_training = planned.changes_state
+        engine.lockstep.in_training |= planned.changes_state
         engine.shared_statistics = context.cleanup.enter_context(SharedStatistics(built.model, engine.lockstep))
     start = context.weights if isinstance(context.weights, Checkpoint) else None
     context.cleanup.enter_context(built.task.placed(engine, start, context.checkpoint is not None))

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 
 from trainkit.assemble.context import Context
 from trainkit.assemble.passes import check_pipeline, is_pipelined, reduced_after_backward
+from trainkit.assemble.sharding import check_units, plan_units, shard_size
 from trainkit.base import memory, wrappers
 from trainkit.base.devices import CPU, Machine
 from trainkit.base.files import write_json
@@ -31,6 +32,7 @@ from trainkit.probes.built import BuiltModel
 from trainkit.probes.memory import optimizer_cost, trace_step
 from trainkit.probes.splitting import check_splitting
 from trainkit.report import plan_text
+from trainkit.sharding.units import Unit, holders_of
 from trainkit.tables import rules, setup
 from trainkit.tables.cache import slot_bytes
 
@@ -45,6 +47,7 @@ class Planned:
     choices: Mapping[str, Choice]  # these two explain a device that runs out of memory
     costs: Costs
     changes_state: bool  # in its forward pass, so that no process may leave one out
+    units: list[Unit]  # of `parallel.shard`
 
 
 def plan_model(context: Context, built: BuiltModel, source: Source | None) -> Planned:
@@ -60,6 +63,8 @@ def plan_model(context: Context, built: BuiltModel, source: Source | None) -> Pl
     offloads = offload.resolve(built.inventory, config.offload)
     kinds = {path: each.kind for path, each in offloads.items() if choices[path].device != CPU}
     costs = _costs(context, built, source, processes, kinds, traced=uses_cards or only_planning)
+    if units := plan_units(built, processes):
+        costs = replace(costs, units=[each.parameters for each in units], shard_size=shard_size(config, processes))
     has_choice = any(each.device is None for each in choices.values())
     count, room = _least_of(context, context.machine.own if has_choice else ())
     choices = auto.complete(choices, context.machine.own[:count], room, costs)
@@ -72,18 +77,19 @@ def plan_model(context: Context, built: BuiltModel, source: Source | None) -> Pl
     if config.parallel.mode == "dp":
         parallel = _data_parallel(built, source, layout, offloaded, context.machine)
     elif config.parallel.mode == "ddp":
-        parallel = _distributed(built, layout, offloaded)
+        parallel = _distributed(built, layout, offloaded, holders_of(built.inventory, units))
     plan = with_caches(make_plan(choices, costs, parallel), config.tables.cache, _cacheable(built, processes))
-    changes_state = False
+    changing: list[str] = []
     if source and not only_planning:
-        changes_state = world.first(lambda: check_splitting(built, source, processes))
+        changing = world.first(lambda: check_splitting(built, source, processes))
+    check_units(built, units, layout, [path for path in kinds if layout[path] != CPU], changing)
 
     text = plan_text.describe(plan, with_memory=only_planning or len(plan.devices) > 1)
     log.info(f"\n{text}\n")
     for advice in plan.advice:
         log.warning(advice)
     world.first(lambda: write_json(context.folder / "plan.json", plan.to_json()))
-    return Planned(built, plan, text, choices, costs, changes_state)
+    return Planned(built, plan, text, choices, costs, bool(changing), units)
 
 
 def plan_without_data(inventory: Inventory, placement: Mapping[str, str], machine: Machine) -> Plan:
@@ -210,7 +216,9 @@ def _data_parallel(
     return decided
 
 
-def _distributed(built: BuiltModel, layout: Layout, offloaded: Collection[str]) -> dict[str, Parallelism]:
+def _distributed(
+    built: BuiltModel, layout: Layout, offloaded: Collection[str], divided: Collection[str]
+) -> dict[str, Parallelism]:
     inventory, wanted = built.inventory, built.config.parallel.modules
     named = inventory.tree.select_all(wanted, "parallel.modules") if isinstance(wanted, list) else [""]
     allowed = {path for each in named for path in inventory.tree.subtree(each)}
@@ -219,19 +227,21 @@ def _distributed(built: BuiltModel, layout: Layout, offloaded: Collection[str]) 
     own = {
         path: [each for each in held if isinstance(each, nn.Parameter) and each.requires_grad]
         for path, held in inventory.tensors.items()
-        if path not in built.tables
+        if path not in built.tables and path not in divided
     }
     dense = (path for path in own if path in allowed and not getattr(inventory.modules[path], "sparse", False))
     overlapped = set(ddp.overlappable({parameter: layout[path] for path in dense for parameter in own[path]}))
 
     sharded = Parallelism("sharded", "rows are dealt out to the processes")
+    in_shards = Parallelism("sharded", "each process holds a part of its weights")
     during, after = Parallelism("overlapped"), Parallelism("after backward", "reduced after the backward pass")
     by_own = {path: during if overlapped.intersection(each) else after for path, each in own.items() if each}
     # A module without parameters of its own is shown as what is below it, and the last of these kinds wins.
     decided: dict[str, Parallelism] = {}
     for kind, paths in (
         (sharded, built.tables),
+        (in_shards, divided),
         *((each, [p for p in by_own if by_own[p] is each]) for each in (after, during)),
     ):
         decided |= {ancestor: kind for path in paths for ancestor in lineage(path)}
-    return decided | by_own | dict.fromkeys(built.tables, sharded)
+    return decided | by_own | dict.fromkeys(divided, in_shards) | dict.fromkeys(built.tables, sharded)

@@ -1,5 +1,6 @@
 """The last stage: the optimizers, the exchange of gradients, and the kind of step."""
 
+import contextlib
 import copy
 import functools
 import logging
@@ -12,6 +13,7 @@ from trainkit.assemble.passes import pass_order
 from trainkit.assemble.planning import Planned
 from trainkit.base import randomness
 from trainkit.base.mapped import is_mapped
+from trainkit.base.shards import own_rows
 from trainkit.checkpoint import weights
 from trainkit.config.paths import Tree, within
 from trainkit.config.targets import call
@@ -45,7 +47,8 @@ def prepare_training(context: Context, planned: Planned, engine: Engine, mode: s
         raise TrainkitError(
             "The model has no trainable parameters. Check trainer.freeze, and that its layers are registered."
         )
-    own_optimizers = engine.task.make_optimizers(rows)
+    with engine.sharded.holding_own_rows() if engine.sharded else contextlib.nullcontext():
+        own_optimizers = engine.task.make_optimizers(rows)
     dense = own_optimizers or dense_optimizers(context, engine.task, rows, mode)
     _check_closures(context, list(dense.values()), has_tables=bool(rows))
     for line in (line for each in dense.values() for line in each.sizes()):
@@ -57,7 +60,7 @@ def prepare_training(context: Context, planned: Planned, engine: Engine, mode: s
         optimizers: dict[str, Optimizer] = {each.key: each for each in own}
         if rows and task is engine.task:
             optimizers["tables"], tables.factor = tables, dense[""].factor
-        return Phase(task, Optimizers(optimizers), _reducer(context, planned), prefix, order)
+        return Phase(task, Optimizers(optimizers), _reducer(context, planned, engine), prefix, order)
 
     phases = [phase(task, [dense[name]], f"{name}/") for name, task in built.optimizer_tasks.items()]
     phases.append(phase(engine.task, [each for name, each in dense.items() if name not in built.optimizer_tasks]))
@@ -113,7 +116,7 @@ def dense_optimizers(context: Context, task: Task, rows: Collection[Tensor], mod
 def _groups(context: Context, model: nn.Module, rows: Collection[Tensor], parameters: Parameters) -> dict[str, Groups]:
     """The groups that the config puts these parameters in, by optimizer."""
     config, modules = context.config, dict(model.named_modules(remove_duplicate=False))
-    every_name = Tree(modules | dict(model.named_parameters(remove_duplicate=False)))
+    every_name = Tree(modules | {name: own_rows(each) for name, each in model.named_parameters(remove_duplicate=False)})
     assigned = assign_parameters(parameters, rows, every_name, config.optimizers)
     groups = make_groups(assigned, Tree(modules | dict(model.named_parameters())), config.param_groups, context.targets)
     return {name: groups[name] for name in ("", *config.optimizers)}
@@ -146,7 +149,7 @@ def _check_closures(context: Context, dense: list[DenseOptimizer], has_tables: b
             )
 
 
-def _reducer(context: Context, planned: Planned) -> GradReducer:
+def _reducer(context: Context, planned: Planned, engine: Engine) -> GradReducer:
     if context.world.size == 1:
         return GradReducer()
     modules, held, built = planned.plan.modules, planned.built.inventory.tensors, planned.built
@@ -164,6 +167,10 @@ def _reducer(context: Context, planned: Planned) -> GradReducer:
         return is_free and is_ordinary and parameter.device.type in kinds and not built.task.is_manual
 
     reducer = ReplicatedReducer(built.model, context.world, overlaps)
+    if engine.sharded:
+        from trainkit.sharding.reducer import ShardedReducer  # which imports DTensor
+
+        reducer = ShardedReducer(built.model, context.world, overlaps, engine.sharded)
     context.cleanup.callback(reducer.close)
     return reducer
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from trainkit.base.devices import CPU
+from trainkit.base.shards import division_of
 from trainkit.internals import pytorch
 
 
@@ -17,9 +18,25 @@ def by_device(tensors: Sequence[Tensor]) -> dict[torch.device, list[Tensor]]:
 
 
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:
-    """The norm of tensors on several devices. It adds in their given order, so placement cannot change rounding."""
+    """The norm of tensors on several devices. It adds in their given order, so placement cannot change rounding.
+
+    For the gradients of sharded weights it is that of all their rows, so every process must then call it.
+    """
     if not tensors:
         return torch.zeros(())
+    if divided := [each for each in tensors if division_of(each)]:
+        return _with_other_processes(divided, [each for each in tensors if not division_of(each)])
+    return _norm(tensors)
+
+
+def _with_other_processes(divided: Sequence[Tensor], replicated: Sequence[Tensor]) -> Tensor:
+    division = division_of(divided[0])
+    assert division
+    square = division.sum(_norm(divided).square())
+    return (square + total_norm(replicated).square().to(square.device)).sqrt()
+
+
+def _norm(tensors: Sequence[Tensor]) -> Tensor:
     groups = by_device(tensors)
     home = next((device for device in groups if device != CPU), CPU)
     norms: dict[int, Tensor] = {}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trainkit.base import randomness
+from trainkit.base.shards import whole_of
 from trainkit.checking.outputs import first_different, output_sums
 from trainkit.checking.reference import Reference
 from trainkit.config.paths import label, parent
@@ -75,12 +76,12 @@ class Comparison:
             dict(plain.model.named_parameters()) | dict(plain.model.named_buffers()) | plain.parameters
         ).items():
             if name not in self._tables:
-                theirs.copy_(tensors[name].cpu())
+                theirs.copy_(whole_of(tensors[name]).cpu())
             theirs.grad = None
 
     def _gradients(self) -> dict[str, Tensor]:
         """Copies of the engine's gradients, on the host. A table's is sparse, with the rows of all processes."""
-        found = {name: each.grad for name, each in self._state.parameters.items() if each.grad is not None}
+        found = {name: whole_of(each.grad) for name, each in self._state.parameters.items() if each.grad is not None}
         found = {name: grad.to("cpu", copy=True) for name, grad in found.items()}
         merged = {table: lookup.on_host() for table, lookup in self._engine.tables.merged().items()}
         own = {table.name: (ids + table.own.start, grads) for table, (ids, grads) in merged.items()}
@@ -152,7 +153,7 @@ class Comparison:
             rows = self._engine.tables.store_of[table].lookup(table, Lookup(part))
             return rows.to("cpu", table.weight.dtype), _UPDATE_TOLERANCE
         parameter = self._state.parameters[name]
-        return parameter.cpu(), _UPDATE_TOLERANCE if parameter.is_cpu else _UPDATE_TOLERANCE_ON_CARDS
+        return whole_of(parameter).cpu(), _UPDATE_TOLERANCE if parameter.is_cpu else _UPDATE_TOLERANCE_ON_CARDS
 
 
 def _largest(values: Tensor | None) -> float:

@@ -22,7 +22,7 @@ from trainkit.tables import narrowing, setup
 class Reference:
     def __init__(self, context: Context) -> None:
         config = self._config = context.config
-        built = build_model(context, copy.deepcopy(context.given.get("model")))
+        built = build_model(context, copy.deepcopy(context.given.get("model")), whole=True)
         unroute(built.model)
         move_model(built.inventory, dict.fromkeys(built.inventory.modules, CPU))
         setup.make_rows(built.tables, config.tables.init_scale, config.seed, World())

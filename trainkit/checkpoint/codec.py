@@ -14,8 +14,14 @@ from trainkit.checkpoint.tensorfile import check_storable
 from trainkit.errors import TrainkitError
 
 
+class Reference(str):
+    """The name of a tensor that is stored elsewhere in the checkpoint."""
+
+
 def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     """What JSON lacks becomes a mapping with one key that starts with `$`. Tensors are added to `tensors`."""
+    if isinstance(value, Reference):
+        return {"$tensor": str(value)}
     if isinstance(value, Tensor) and value.layout != torch.strided:
         listed = value.detach().cpu().to_sparse_coo().coalesce()
         parts = {"indices": listed.indices(), "values": listed.values(), "shape": list(value.shape)}

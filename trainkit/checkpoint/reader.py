@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainkit.base.shards import Division
 from trainkit.checkpoint import codec, manifest, upgrade
 from trainkit.checkpoint.blocks import Damaged, Reader
 from trainkit.checkpoint.manifest import MANIFEST, STATE, TENSORS, WEIGHTS, Rows
@@ -51,8 +52,24 @@ class Checkpoint:
         """The run's resolved settings, as plain values."""
         return self.decode(self.state["config"])
 
-    def decode(self, value: Any) -> Any:
-        return codec.decode(value, self._state_tensor)
+    def decode(self, value: Any, division: Division | None = None) -> Any:
+        """With a `division`, a tensor of that weight's shape is read only in this process's rows."""
+        return codec.decode(value, functools.partial(self._read_state, division))
+
+    def _read_state(self, division: Division | None, name: str) -> Tensor:
+        """A sharded run keeps row-aligned state with its weight's shards, and not in state.safetensors."""
+        if weight_and_part := self.state.get("state_rows", {}).get(name):
+            weight, part = weight_and_part
+            rows = division.rows if division else range(self.shapes[weight][0])
+            dtype = self.file(self.tables[weight]["whole"][0]["file"]).dtype(f"{weight}/{part}")
+            self.read_table(
+                weight, part, out := torch.zeros(len(rows), *self.shapes[weight][1:], dtype=dtype), rows.start
+            )
+            return out
+        if division and type(self) is Checkpoint and self._tensors.shape(name) == division.shape:
+            return self._tensors.rows(name, division.rows.start, division.rows.stop)
+        whole = self._state_tensor(name)  # which a subclass may have given other rows
+        return division.own(whole).clone() if division and whole.shape == division.shape else whole
 
     def _state_tensor(self, name: str) -> Tensor:
         return self._tensors.read(name)

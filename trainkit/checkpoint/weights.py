@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainkit.base.shards import division_of, own_rows
 from trainkit.checkpoint import adapters, folder
 from trainkit.checkpoint.grown import Grown
 from trainkit.checkpoint.manifest import ENCODING
@@ -105,7 +106,9 @@ def load(
     if isinstance(source, Foreign) and source.is_adapter:
         return adapters.load_adapter(model, source.path, source.tensors)
     held_now = model.state_dict(keep_vars=True)
-    targets = {name: value for name, value in held_now.items() if isinstance(value, Tensor) and wanted(name)}
+    targets = {name: own_rows(value) for name, value in held_now.items() if isinstance(value, Tensor) and wanted(name)}
+    divisions = {id(each): division for each in targets.values() if (division := division_of(each))}
+    shards = {**shards, **{key: (each.shape[0], each.rows) for key, each in divisions.items()}}
     made = {name: value for name, value in source.extra_state().items() if wanted(name)}
     strict = strict or isinstance(source, Grown)
     for name in targets.keys() & made.keys():
@@ -135,7 +138,7 @@ def load(
     if report:
         log.warning(f"checkpoint.weights: {source.path} fits in part ({report}). Those keep their initial values.")
 
-    held = {id(each) for each in (*model.parameters(), *model.buffers())}
+    held = {id(own_rows(each)) for each in (*model.parameters(), *model.buffers())}
     for name in {id(targets[name]): name for name in names if name not in reshaped}.values():
         target = targets[name]
         if target.layout != torch.strided:

@@ -1,6 +1,7 @@
 """`command=check`: a few steps under the configured layout, beside plain PyTorch on the CPU."""
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +15,9 @@ from trainkit.assemble.planning import plan_model
 from trainkit.assemble.training import prepare_training
 from trainkit.checking.comparison import Comparison
 from trainkit.checking.reference import Reference
+from trainkit.data.sources.source import Batch, Source
 from trainkit.errors import TrainkitError
+from trainkit.probes.process import apart
 from trainkit.report.summary import Summary
 
 log = logging.getLogger(__name__)
@@ -24,6 +27,11 @@ _TOLERANCES = {"fp32": 1e-3, "bf16": 1e-1, "fp16": 2e-2}  # relative to the larg
 
 def run(context: Context) -> Summary:
     config, world = context.config, context.world
+    if config.data.sharded and world.size > 1:
+        raise TrainkitError(
+            "command=check compares with one process that reads the whole batch, but with data.sharded=true each "
+            "process has a stream of its own. Check with data that all of them can read."
+        )
     reference = Reference(context)
     built, source = build_model(context, context.given.get("model")), context.splits.get("train")
     if built.optimizer_tasks or built.task.is_manual:
@@ -35,14 +43,24 @@ def run(context: Context) -> Summary:
     state = prepare_training(context, planned, place_model(context, planned), "min").state
     state.loss_scale = None
     comparison = Comparison(state, reference, _TOLERANCES[config.trainer.precision])
-    wholes = source.batches(0, 0, 0, 1)
+    wholes = _first_batches(source)
     shares = source.batches(0, 0, world.rank, world.size, config.trainer.micro_batches)
-    with contextlib.closing(wholes), contextlib.closing(shares), _without_tf32():
+    with contextlib.closing(shares), _without_tf32():
         batches = zip(range(1, _STEPS + 1), wholes, shares, strict=False)
         steps = [comparison.step(whole, own, number) for number, whole, own in batches if whole]
     log.info("The layout agrees with plain PyTorch.")
     worst = {kind: max(each.get(kind, 0.0) for each in steps) for kind in steps[0]}
     return {"steps": len(steps), "processes": world.size, "differences": worst}
+
+
+def _first_batches(source: Source) -> list[Batch]:
+    """The user's code is run in a child process, or its generators would give the second reading other samples."""
+
+    def read() -> list[Batch]:
+        with contextlib.closing(source.batches(0, 0, 0, 1)) as batches:
+            return list(itertools.islice(batches, _STEPS))
+
+    return apart(list, read) if source.runs_user_code else read()
 
 
 @contextlib.contextmanager

@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainkit.base import norms
+from trainkit.base.shards import division_of, own_rows
+from trainkit.engine import divided
 from trainkit.engine.dense_state import DenseState
 from trainkit.engine.schedules import Schedule
 from trainkit.errors import TrainkitError, listing
@@ -32,6 +34,7 @@ class DenseOptimizer:
         """`make` makes another optimizer of its kind. `name` is its key under `optimizers`."""
         self._names, self._built_with = list(group_names), set(parameters.values())
         self.optimizer, self._name, self.key = optimizer, name, (key := f"optimizers.{name}" if name else "optimizer")
+        self._make = make
         self._hold(parameters)
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
@@ -49,6 +52,10 @@ class DenseOptimizer:
     def _hold(self, parameters: Mapping[str, nn.Parameter]) -> None:
         self.parameters, self._listed = parameters, list(parameters.values())
         self._offloaded = OffloadedState(parameters)
+        is_sharded = any(map(division_of, self._listed))
+        if is_sharded:
+            divided.check_optimizer(self.optimizer, self._make, self.key)
+        self._takes_whole_matrices = is_sharded and type(self.optimizer) in divided.TAKE_WHOLE_MATRICES
         self._has_quick_check = all(each.is_cpu for each in self._listed)
         self._small = [each for each in self._listed if each.numel() < _SMALL]
         self._large = {name: each for name, each in parameters.items() if each.numel() >= _SMALL}
@@ -65,6 +72,7 @@ class DenseOptimizer:
         """Take in what has been added to the torch optimizer, and drop the parameters that have left the model."""
         groups, known = self.optimizer.param_groups, set(self._listed)
         for group in groups:
+            group["params"][:] = map(own_rows, group["params"])
             for parameter in (each for each in list(group["params"]) if each not in names):
                 if parameter not in known:
                     raise TrainkitError(
@@ -104,7 +112,10 @@ class DenseOptimizer:
     def step(self, scale: Tensor | None = None) -> None:
         if scale is not None:
             norms.multiply(self.gradients(), scale)
-        self._offloaded.step(self.optimizer)
+        if self._takes_whole_matrices:
+            divided.step_on_whole_matrices(self.optimizer, self._listed, lambda: self._offloaded.step(self.optimizer))
+        else:
+            self._offloaded.step(self.optimizer)
 
     def advance(self) -> None:
         self.schedule.advance()
@@ -165,7 +176,7 @@ class DenseOptimizer:
             "configured": {"groups": self._configured, **self.schedule.configured},
         }
 
-    def load_state_dict(self, saved: dict[str, Any], decode: Callable[[Any], Any]) -> None:
+    def load_state_dict(self, saved: dict[str, Any], decode: Callable[..., Any]) -> None:
         """Carry on from the saved values, except where the config has been changed since."""
         groups, then = decode(saved["groups"]), decode(saved["configured"])
         edited = {name: _differences(then["groups"].get(name, {}), now) for name, now in self._configured.items()}
@@ -190,7 +201,7 @@ class DenseOptimizer:
         if changes:
             log.warning(f"The config has changed since the checkpoint, and the new values apply: {listing(changes)}.")
 
-    def load_added(self, saved: dict[str, Any], decode: Callable[[Any], Any], names: Mapping[Tensor, str]) -> None:
+    def load_added(self, saved: dict[str, Any], decode: Callable[..., Any], names: Mapping[Tensor, str]) -> None:
         """After `load_state_dict` and the callbacks' start: add again what the saved run had added, with its state."""
         parameters, options = {name: each for each, name in names.items()}, decode(saved["groups"])
         for name, added in decode(saved["added"]).items():

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from trainkit.base import randomness
 from trainkit.base.devices import CPU
 from trainkit.base.nested import leaves, map_tensors
+from trainkit.base.shards import StateRows, division_of
+from trainkit.engine.divided import REPLICATED_STATE, is_divided
 from trainkit.errors import TrainkitError, one_line
 from trainkit.internals import pytorch
 from trainkit.offload.state import put_beside
 
-_Decode = Callable[[Any], Any]
+_Decode = Callable[..., Any]
 
 
 def sample_state(
@@ -69,7 +71,16 @@ class DenseState:
             "attributes": changed,
             "inner": {name: each.state_dict() for name, each in self._inner.items()},
         }
+        state = {name: self._marked(self._parameters[name], each) for name, each in state.items()}
         return {"state": state} | {name: each for name, each in extra.items() if each}
+
+    def _marked(self, parameter: Tensor, state: Any) -> Any:
+        if not (division := division_of(parameter)):
+            return state
+        return {
+            key: StateRows(division.name, f"{self._key}/{key}", each) if is_divided(parameter, key, each) else each
+            for key, each in state.items()
+        }
 
     def load_state_dict(self, saved: dict[str, Any], decode: _Decode) -> None:
         optimizer, fresh = self._optimizer, self._optimizer.state_dict()
@@ -140,7 +151,7 @@ class DenseState:
                 like, name = samples[parameter.device], self._names[parameter]
                 state[name] = {
                     key: value if _is_on_host(like.get(key)) else _beside(parameter, value)
-                    for key, value in decode(saved[name]).items()
+                    for key, value in _read(parameter, saved[name], decode).items()
                 }
         return state
 
@@ -180,6 +191,12 @@ class DenseState:
         if slots is not None and optimizer.state is not slots and any(each.state is slots for each in sharers):
             slots.update(optimizer.state)
             optimizer.state = slots
+
+
+def _read(parameter: Tensor, saved: dict[str, Any], decode: _Decode) -> dict[str, Any]:
+    if not (division := division_of(parameter)):
+        return decode(saved)
+    return {key: decode(each, None if key in REPLICATED_STATE else division) for key, each in saved.items()}
 
 
 def _same_parameters(one: dict[str, Any], other: dict[str, Any]) -> bool:

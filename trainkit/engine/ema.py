@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainkit.base.shards import StateRows, division_of, own_rows
+
 
 class EMA:
     def __init__(self, model: nn.Module, decay: float, device: torch.device) -> None:
@@ -17,7 +19,7 @@ class EMA:
     def set_parameters(self, parameters: Collection[nn.Parameter]) -> None:
         """An average starts at its weight. It has at least 32 bits, since 16 would lose its small steps."""
         wanted, saved = set(parameters), reversed(self._model.state_dict(keep_vars=True).items())
-        names = {each: name for name, each in saved if isinstance(each, nn.Parameter) and each in wanted}
+        names = {own_rows(each): name for name, each in saved if isinstance(each, Tensor) and own_rows(each) in wanted}
         known = {self._weights[name]: value for name, value in self._values.items()}
         self._weights = {name: each for each, name in reversed(names.items())}
         for each in names.keys() - known.keys():
@@ -44,10 +46,14 @@ class EMA:
         for name, value in values.items():
             self._weights[name].copy_(value)
 
-    def state_dict(self) -> dict[str, Tensor]:
-        return dict(self._values)
+    def state_dict(self) -> dict[str, Tensor | StateRows]:
+        return {
+            name: StateRows(name, "average", each) if division_of(self._weights[name]) else each
+            for name, each in self._values.items()
+        }
 
-    def load_state_dict(self, saved: Mapping[str, Any], decode: Callable[[Any], Any]) -> None:
+    def load_state_dict(self, saved: Mapping[str, Any], decode: Callable[..., Any]) -> None:
         for name in self._values.keys() & saved.keys():
-            if (value := decode(saved[name])).shape == self._values[name].shape:  # or its module is yet to be replaced
+            value = decode(saved[name], division_of(self._weights[name]))
+            if value.shape == self._values[name].shape:  # or its module is yet to be replaced
                 self._values[name].copy_(value)

@@ -1,8 +1,9 @@
 """The placed model: its devices, tables and precision, and its forward passes. A `Step` trains it."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
@@ -16,6 +17,9 @@ from trainkit.placement.router import Frame, router
 from trainkit.tables.optimizer import RowOptimizer
 from trainkit.tables.unseen import UnseenRows
 from trainkit.tasks.task import BatchInfo, Result, Task, concatenate_fields, watched
+
+if TYPE_CHECKING:
+    from trainkit.sharding.sharded import ShardedModules
 
 T = TypeVar("T")
 
@@ -41,11 +45,13 @@ class Engine:
         devices: list[torch.device],
         precision: torch.dtype | None,
         world: World,
+        lockstep: Lockstep,
+        sharded: "ShardedModules | None" = None,
     ) -> None:
         self.model, self.task, self.tables, self.devices, self.world = task.model, task, tables, devices, world
         self._unseen, self._precision, self.finite = unseen, precision, FiniteCheck()
-        self._is_plain = devices == [CPU] and precision is None and not tables.disguised
-        self.lockstep = Lockstep(world, tables.end_forward)
+        self._is_plain = devices == [CPU] and precision is None and not tables.disguised and not sharded
+        self.lockstep, self.sharded, lockstep.finish_lookups = lockstep, sharded, tables.end_forward
         self.shared_statistics: SharedStatistics | None = None  # of batch norms, among several processes
         self.splits_exactly = True  # or stops; `parallel.allow_coupled` lifts that
         self.was_in_eval = {module for module in self.model.modules() if not module.training}
@@ -90,9 +96,12 @@ class Engine:
             return function(micro_batch.fields)
         with contextlib.ExitStack() as stack:
             for kind in {device.type for device in self.devices} if self._precision else ():
-                stack.enter_context(torch.autocast(kind, self._precision))
+                # Autocast's cache would keep a copy of every sharded weight that has been gathered.
+                stack.enter_context(torch.autocast(kind, self._precision, cache_enabled=not self.sharded))
             stack.enter_context(self.tables.forward_pass(training))
             stack.enter_context(self.routed())
+            if self.sharded:
+                return self.sharded.forward(functools.partial(function, micro_batch.fields))
             return function(micro_batch.fields)
 
     @contextlib.contextmanager
@@ -153,8 +162,14 @@ class Engine:
         """Between batches, code inside may use the model as if it were on one device. Every process must enter."""
         with self.tables.for_callbacks(), self.tables.forward_pass(training=False), self.routed():
             yield
+        self.leave_callbacks()
         self.tables.end_forward()
         self.tables.forget_whole()
+
+    def leave_callbacks(self) -> None:
+        """Stop the run if callbacks have called a sharded module in only some processes, which would wait for ever."""
+        if self.sharded:
+            self.lockstep.meet("the end of a callback")
 
     def settle(self) -> None:
         """Finish what the steps so far have left open, so that the weights can be read or saved."""

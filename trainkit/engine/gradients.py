@@ -119,6 +119,7 @@ class Gradients:
 
         self._state.keep_in_eval()
         phase.optimizers.zero_grad()
+        phase.reducer.before_forward()
         phase.logged, phase.task.batch_info = Accumulator(), BatchInfo(number - 1, batch.whole)
         phase.pass_order(len(parts), forward, backward)
         if not parts:  # a process without rows still serves the others
@@ -128,6 +129,7 @@ class Gradients:
     def apply(self, phase: Phase, number: int, measure: bool = False) -> Tensor | None:
         """Clip, check and apply the gradients. Returns their norm, if it was needed or `measure` asks for it."""
         loss_scale, norm, scale = self._state.loss_scale, None, None
+        phase.reducer.before_update()
         if self.clip_norm or loss_scale or measure:
             norm, scale = self._norm_and_scale(phase.optimizers.norm())
             if loss_scale and loss_scale.skips(norm):

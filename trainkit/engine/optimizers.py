@@ -29,7 +29,7 @@ class Optimizer(Protocol):
 
     def state_dict(self) -> dict[str, Any]: ...
 
-    def load_state_dict(self, saved: dict[str, Any], decode: Callable[[Any], Any]) -> None:
+    def load_state_dict(self, saved: dict[str, Any], decode: Callable[..., Any]) -> None:
         """`saved` is still encoded, so that large tensors can pass through the host one at a time."""
 
 
@@ -64,7 +64,7 @@ class Optimizers:
     def state_dict(self) -> dict[str, Any]:
         return {name: each.state_dict() for name, each in self.named.items()}
 
-    def load_state_dict(self, saved: dict[str, Any], decode: Callable[[Any], Any]) -> None:
+    def load_state_dict(self, saved: dict[str, Any], decode: Callable[..., Any]) -> None:
         for name, each in self.named.items():
             if name in saved:
                 each.load_state_dict(saved[name], decode)

@@ -21,7 +21,7 @@ from trainkit.errors import TrainkitError
 from trainkit.parallel.reducer import GradReducer
 from trainkit.tasks.task import Task
 
-Decode = Callable[[Any], Any]  # reads the tensors of a saved value, so that they pass through the host one at a time
+Decode = Callable[..., Any]  # reads the tensors of a saved value, so that they pass through the host one at a time
 _LEARNT = "state", "own", "attributes", "inner"  # in a dense optimizer's state dict; the rest is settings and schedule
 
 
@@ -147,15 +147,17 @@ class TrainingState:
         buffers = {
             name: each for name, each in self._loss.named_buffers() if name not in first or not each.equal(first[name])
         }
-        state = self.optimizers.state_dict() | {
+        state = self.optimizer_state() | {
             "loss_scale": self.loss_scale and dataclasses.asdict(self.loss_scale),
             "loss": dict(self._loss.named_parameters()) | buffers,
             "parameters": self.tracker.state_dict(),
             "holds_frozen": self.holds_frozen,
         }
-        if self.ema:
-            state["average"] = self.ema.state_dict()
         return state | {name: each.state_dict() for name, each in self.engine.task.callbacks.items()}
+
+    def optimizer_state(self) -> dict[str, Any]:
+        """The part of `state_dict` that holds a tensor or more for each trained weight."""
+        return self.optimizers.state_dict() | ({"average": self.ema.state_dict()} if self.ema else {})
 
     def load_state_dict(self, saved: dict[str, Any], decode: Decode) -> None:
         self.optimizers.load_state_dict(saved, decode)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from trainkit.base.devices import CPU
+from trainkit.base.shards import own_rows
 from trainkit.config.paths import lineage, parent
 from trainkit.engine.dense import DenseOptimizer
 from trainkit.engine.groups import Parameters
@@ -20,7 +21,11 @@ _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 def named_parameters(task: Task) -> Parameters:
-    """The model's parameters and the loss's, each once."""
+    """The model's parameters and the loss's, each once. Of a sharded one, this process's rows."""
+    return {name: own_rows(each) for name, each in _as_held(task).items()}
+
+
+def _as_held(task: Task) -> Parameters:
     names = {each: name for name, each in task.model.named_parameters()}
     if isinstance(task.loss, nn.Module):
         names |= {each: name for name, each in task.loss.named_parameters("task.loss") if each not in names}
@@ -43,9 +48,12 @@ class ParameterTracker:
 
     def _remember(self) -> None:
         self.parameters, self._modules = named_parameters(self._task), set(self._task.model.modules())
-        self._listed = list(self.parameters.values())
+        self._held = _as_held(self._task)
+        self._listed = list(self._held.values())
+        for each in self._listed:
+            own_rows(each).requires_grad = each.requires_grad
         self._slots = [slots for module in self._modules for slots in pytorch.child_slots(module)]
-        self._trained = {each: each.requires_grad for each in self._listed}
+        self._trained = {each: each.requires_grad for each in self.parameters.values()}
         self._signature = self._sign()
 
     def _sign(self) -> list[Any]:
@@ -83,5 +91,5 @@ class ParameterTracker:
         if saved["added"]:
             self._load_weights(saved["added"])
         for name in self._toggled.keys() & self.parameters.keys():
-            self.parameters[name].requires_grad_(self._toggled[name])
+            self._held[name].requires_grad_(self._toggled[name])
         self._remember()

@@ -51,7 +51,7 @@ class ReplicatedReducer(GradReducer):
         self._buckets = Buckets(overlapped, 1 + 3 * len(parameters), self._group_for(backend))
 
     def make_equal(self, parameters: Sequence[nn.Parameter]) -> None:
-        _broadcast(parameters)
+        broadcast(parameters)
 
     def before_backward(self, is_last: bool) -> None:
         assert self._buckets
@@ -87,7 +87,7 @@ class ReplicatedReducer(GradReducer):
 
     def after_update(self) -> None:
         """As in torch's DDP, running statistics are the first rank's."""
-        _broadcast([buffer for module in self._model.modules() for buffer in pytorch.persistent_buffers(module)])
+        broadcast([buffer for module in self._model.modules() for buffer in pytorch.persistent_buffers(module)])
 
     def close(self) -> None:
         if self._buckets:
@@ -95,7 +95,7 @@ class ReplicatedReducer(GradReducer):
             self._buckets = None
 
 
-def _broadcast(tensors: Sequence[Tensor]) -> None:
+def broadcast(tensors: Sequence[Tensor]) -> None:
     """Copy the first rank's tensors to all. They travel as bytes, since gloo lacks some types."""
     dense = [each for each in tensors if each.layout == torch.strided and each.numel()]
     _through_host(dense, lambda flat: dist.broadcast(flat.view(torch.uint8), 0))

@@ -25,9 +25,9 @@ class Lockstep:
     Otherwise one that took another branch would hang, or add up tensors that have nothing to do with each other.
     """
 
-    def __init__(self, world: World, finish_lookups: Callable[[], None]) -> None:
-        """`finish_lookups` serves the tables' rows until no process wants any more."""
-        self._world, self._finish_lookups = world, finish_lookups
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self.finish_lookups: Callable[[], None] = lambda: None  # serves the tables' rows until nobody wants any more
         self.in_training = self.in_scoring = False  # whether every process must then take part in every pass
         self.is_running = False  # they do now
         self.is_padding = False  # this one runs on rows that count for nothing
@@ -35,7 +35,6 @@ class Lockstep:
 
     @contextlib.contextmanager
     def running(self, is_padding: bool = False) -> Iterator[None]:
-        self._group_for("gloo")
         self.is_running, self.is_padding = True, is_padding
         try:
             yield
@@ -45,9 +44,9 @@ class Lockstep:
     def meet(self, place: str, count: int = 0, is_backward: bool = False) -> int:
         """Wait until all processes are here. Returns the sum of their counts."""
         with pytorch.without_modes():
-            if not is_backward and pytorch.running_node() is None:
+            if not is_backward and pytorch.running_backward() is None:
                 with torch.enable_grad():  # or the tables forget the rows that a recomputation needs
-                    self._finish_lookups()
+                    self.finish_lookups()
             sent = torch.tensor([[zlib.crc32(place.encode()), count]] * self._world.size, device="cpu")
             dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self._group_for("gloo"))
             places, counts = received.T.tolist()

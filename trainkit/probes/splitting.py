@@ -31,7 +31,7 @@ class _Finding(NamedTuple):
     coupling: str | None = None
     is_random: bool = False
     noticing: Sequence[str] = ()  # state that matters, and that ends up otherwise when the batch is split
-    changes_state: bool = False  # that matters, and ends up alike
+    changing: Sequence[str] = ()  # all state that matters
 
 
 class _ForwardResult(NamedTuple):
@@ -43,8 +43,8 @@ class _ForwardResult(NamedTuple):
         return agree(self.loss, other.loss) and all(map(agree, self.outputs[0], other.outputs[0]))
 
 
-def check_splitting(built: BuiltModel, source: Source, processes: int) -> bool:
-    """Returns whether the forward pass changes the model's state, in a way that every process can repeat."""
+def check_splitting(built: BuiltModel, source: Source, processes: int) -> list[str]:
+    """Returns the names of the state that the forward pass changes, in a way that every process can repeat."""
     config = built.config
     micro_batches, batch_size = config.trainer.micro_batches, source.reading.batch_size
     if batch_size < processes:
@@ -53,11 +53,11 @@ def check_splitting(built: BuiltModel, source: Source, processes: int) -> bool:
             f"share one batch. Raise it to at least {processes}."
         )
     if processes == micro_batches == 1 or batch_size == 1 or config.parallel.allow_coupled:
-        return False
+        return []
     if built.trains and micro_batches > 1 and (norms := built.batch_norms()):
         log.info(f"As in any loop that accumulates, {norms[0]} and other batch norms see one micro-batch at a time.")
     if config.command == "check":
-        return False
+        return []
 
     def read() -> list[Batch]:
         return [each for parts in (1, 2) for each in source.peek(min(_PROBE_ROWS, batch_size), parts)]
@@ -67,11 +67,11 @@ def check_splitting(built: BuiltModel, source: Source, processes: int) -> bool:
         findings = [_probe(dataclasses.replace(built, task=task), read) for task in tasks]
     except ProbeFailed as failure:
         log.warning(f"The model was not checked for rows that affect each other: a test on the CPU failed ({failure}).")
-        return False
+        return []
     by_processes = f"parallel.mode=ddp with {processes} processes"
     for finding in findings:
         _report(finding, by_processes if micro_batches == 1 else f"trainer.micro_batches={micro_batches}")
-    return any(each.changes_state for each in findings)
+    return [name for each in findings for name in each.changing]
 
 
 def _probe(built: BuiltModel, read: Callable[[], list[Batch]]) -> _Finding:
@@ -194,7 +194,7 @@ def _compare(built: BuiltModel, batches: list[Batch], changing: Collection[str])
             mattering |= steadily(model, comparison.mattering)
         if finding.is_random:  # perhaps for training alone
             finding = steadily(model, comparison.coupling)
-    return finding._replace(noticing=[name for name in differing if name in mattering], changes_state=bool(mattering))
+    return finding._replace(noticing=[name for name in differing if name in mattering], changing=sorted(mattering))
 
 
 def _same_rows(whole: MicroBatch, split: Batch) -> Batch:

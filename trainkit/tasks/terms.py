@@ -41,7 +41,7 @@ class Term(NamedTuple):
     counting_divisors: tuple[Number, ...] = ()  # those that made it a mean. They are 0 where there is nothing to count.
     inner: "Terms" = ()  # a function's argument
     arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}  # its others
-    is_sealed: bool = False  # it was made without autograd, as in a custom Function, so only the loss has its gradient
+    is_sealed: bool = False  # a custom Function or a hook comes after it, so only the loss gives its true gradient
 
     def amount(self) -> Number:
         """What it adds to the loss."""

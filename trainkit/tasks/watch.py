@@ -78,6 +78,8 @@ class LossWatch(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if _is_in_place(name) and args and _is_single(args[0]) and self._recall(args[0]) is None:
             self._remember(args[0], self.terms(args[0]))
+        elif name == "register_hook" and type(found := self._recall(args[0])) is tuple:  # which must not be bypassed
+            self._remember(args[0], tuple(each._replace(is_sealed=True) for each in found))
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):
             if result.numel() == 1:

@@ -13,9 +13,10 @@ import psutil
 from torch import Tensor
 
 from trainkit.base import memory, randomness
+from trainkit.base.shards import Shard
 from trainkit.base.world import World
 from trainkit.callback import Callback
-from trainkit.checkpoint import codec, lineage
+from trainkit.checkpoint import codec, divided, lineage
 from trainkit.checkpoint.background import Background
 from trainkit.checkpoint.disk import DiskStore
 from trainkit.checkpoint.increments import not_finite
@@ -54,7 +55,10 @@ class Saving:
         self._state, self._world, self._splits = step.state, engine.world, splits
         self._source, self._callbacks, self._config = splits.get("train"), callbacks, config
         store = _store(run_folder, config.checkpoint, engine.world.for_a_thread())
-        self._store = Background(store, engine.world, functools.partial(_room, planned, engine.world))
+        # On the host, a copy to write from would cost as much memory as sharding has saved.
+        is_sharded_on_host = engine.sharded and all(each.is_cpu for each in engine.sharded.dtensors)
+        room = (lambda: 0.0) if is_sharded_on_host else functools.partial(_room, planned, engine.world)
+        self._store = Background(store, engine.world, room)
         self._cadence, self._has_begun = Cadence(config.checkpoint.every, engine.world), False
         self._stager = Stager(self._store, engine.world)
         self._last_step: int | None = None
@@ -63,7 +67,7 @@ class Saving:
         self._infinities = {name: _infinities(each) for name, each in step.state.parameters.items()}
         if self._source.runs_user_code:
             _ = self._conditions  # before the Dataset is in use
-        for name, state in self._components().items():  # rather now than at the first save
+        for name, state in divided.split_off({}, self._components())[2].items():  # rather now than at the first save
             codec.encode(state, name, {})
 
     def __enter__(self) -> None:
@@ -95,9 +99,7 @@ class Saving:
             self._engine.settle()
             if position.step == self._config.trainer.total_steps(self._source.steps):
                 self.finish()
-            for name, parameter in self._state.parameters.items():
-                if _infinities(parameter) > self._infinities.get(name, 0):
-                    raise not_finite(name)
+            self._world.together(self._require_finite_weights)
             state = self._components() | {
                 "position": dataclasses.asdict(position),
                 "best": dataclasses.asdict(best),
@@ -108,12 +110,23 @@ class Saving:
                 "config": dataclasses.asdict(self._config),
                 "fields": self._source.describe_fields(),
             }
-            weights = self._engine.model.state_dict(keep_vars=True)
-            contents = Contents(position.step, weights, self._engine.tables.shards(), state, self._splits.encoding)
+            weights, shards, state = self._with_shards(state)
+            contents = Contents(position.step, weights, shards, state, self._splits.encoding)
             self._store.write(self._stager.stage(contents))
             self._last_step = position.step
             self._cadence.restart()
         return self.path_of(position.step)
+
+    def _require_finite_weights(self) -> None:
+        for name, parameter in self._state.parameters.items():
+            if _infinities(parameter) > self._infinities.get(name, 0):
+                raise not_finite(name)
+
+    def _with_shards(self, state: dict[str, Any]) -> tuple[dict[str, Any], list[Shard], dict[str, Any]]:
+        weights, shards = self._engine.model.state_dict(keep_vars=True), list[Shard]()
+        if self._engine.sharded:
+            weights, shards, state = divided.split_off(weights, state)
+        return weights, [*self._engine.tables.shards(), *shards], state
 
     def path_of(self, step: int) -> Path:
         return self._store.path_of(step)
@@ -153,7 +166,7 @@ class Saving:
         self._has_begun, self._lineage = True, lineage.after(checkpoint)
         if is_own := self._store.begin(checkpoint):
             self._last_step = position.step
-            self._stager.carry_on(checkpoint, self._engine.tables.shards())
+            self._stager.carry_on(checkpoint, self._with_shards(self._state.optimizer_state())[1])
         if (old_best.metric, old_best.mode) == (best.metric, best.mode):
             best = old_best
             if best.step is not None and (checkpoint.path.parent / name_of(best.step)).is_dir():

@@ -1,0 +1,43 @@
+"""What `fully_shard` has no public interface for, or has under other names in some releases of torch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed._composable_state import _module_state_mapping
+
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks"
+
+
+def local_rows(tensor: Any) -> Tensor:
+    """A DTensor's own rows, without the call into autograd that `to_local` makes."""
+    return tensor._local_tensor.detach()
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def undoing(module: nn.Module) -> Callable[[], None]:
+    """Call this before `fully_shard`. The result makes the module an ordinary one again, but for its parameters."""
+    kind, before = type(module), set(vars(module))
+
+    def undo() -> None:
+        module.__class__ = kind
+        _module_state_mapping.pop(module, None)
+        for name in vars(module).keys() - before:
+            if "fsdp" in name or "composable" in name:
+                del vars(module)[name]
+        for hooks in (getattr(module, name) for name in (*_HOOKS, "_load_state_dict_post_hooks")):
+            for key in [key for key, hook in hooks.items() if _is_fsdps(hook)]:
+                del hooks[key]
+                module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+    return undo
+
+
+def _is_fsdps(hook: Any) -> bool:
+    return "distributed.fsdp" in (getattr(getattr(hook, "hook", hook), "__module__", None) or "")
