@@ -21,7 +21,7 @@ from trainkit.config.schema import Config
 
 # Each may import only from those before it, and packages in one group not from each other.
 LAYERS = """redaction errors addresses limits,callback,imports,internals config sim base plan
-placement,tables,data,checkpoint,report offload tasks,parallel engine pipeline lightning probes trainer
+placement,tables,data,checkpoint,report offload tasks,parallel sharding engine pipeline lightning probes trainer
 assemble checking,outputs commands run_folder,local_copies job sweeps cli api __init__,__main__"""
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -138,6 +138,10 @@ def test_modules_and_optimizers():
     assert len(pytorch.scheduler_settings(scheduler.state_dict())) == len(scheduler.state_dict()) - 1
 
 
+def test_openmp_is_found():
+    assert pytorch.openmp_parallel()
+
+
 def test_metrics_merge():
     ours, other, idle = (torchmetrics.MeanAbsoluteError() for _ in range(3))
     other.update(torch.ones(3), torch.zeros(3))

@@ -95,7 +95,7 @@ CASES = {
     "micro-batches": (Tower, ("trainer.micro_batches=3",)),
     "recomputed": (Tower, ("trainer.recompute=[blocks.*]",)),
     "a tie across blocks": (tied, ()),
-    "a tie within the model": (tied, ("parallel.shard=['',blocks]",)),
+    "a tie within the model": (tied, ("parallel.shard=['',blocks.1]",)),
     "shared and frozen": (shared_and_frozen, ()),
     "views, changed in place": (in_place, ()),
 }

@@ -23,15 +23,15 @@ def choose_units(inventory: Inventory, wanted: Literal["auto"] | list[str], tabl
     """Inner units come before those that hold them."""
     named = _blocks(inventory, "") if wanted == "auto" else inventory.tree.select_all(wanted, "parallel.shard")
     called = [path for each in named for path in _called(inventory, each)]
-    paths = list({inventory.modules[path]: path for path in reversed(called)}.values())
-    members: dict[str, list[nn.Parameter]] = {path: [] for path in reversed(paths)}
+    paths = {inventory.modules[path]: path for path in reversed(called)}
+    members: dict[str, list[nn.Parameter]] = {path: [] for path in reversed(paths.values())}
     for parameter, holders in _divisible(inventory, tables).items():
-        if (owner := _owner(inventory, holders, members)) is not None:
+        if (owner := _owner(inventory, holders, paths)) is not None:
             members[owner].append(parameter)
         elif wanted != "auto" and any(within(holder, path) for holder in holders for path in members):
             raise TrainkitError(
-                f"parallel.shard: {listing(holders)} share a weight, and no sharded module holds them all, so it "
-                "cannot be gathered for each. Also name a module that does ('' is the model), or name none of them."
+                f"parallel.shard: {listing(holders)} share a weight, but are not gathered together. Name one "
+                "module that holds them all ('' is the model), or none. parallel.shard=auto replicates such a weight."
             )
     units = [Unit(path, own) for path, parameters in members.items() if (own := _of_one_type(parameters))]
     if not units:
@@ -87,11 +87,11 @@ def _divisible(inventory: Inventory, tables: Collection[Tensor]) -> dict[nn.Para
     }
 
 
-def _owner(inventory: Inventory, holders: list[str], units: Collection[str]) -> str | None:
-    """The innermost unit that is above all holders, under any of its paths."""
-    above = [{inventory.modules[path] for path in lineage(holder)} for holder in holders]
-    candidates = (path for holder in holders for path in lineage(holder) if path in units)
-    return next((path for path in candidates if all(inventory.modules[path] in each for each in above)), None)
+def _owner(inventory: Inventory, holders: list[str], units: Mapping[nn.Module, str]) -> str | None:
+    """The innermost unit above the holders, if it is the same for all."""
+    lineages = ([inventory.modules[path] for path in lineage(holder)] for holder in holders)
+    owners = {next((units[module] for module in each if module in units), None) for each in lineages}
+    return owners.pop() if len(owners) == 1 else None
 
 
 def _of_one_type(parameters: list[nn.Parameter]) -> list[nn.Parameter]:

@@ -181,6 +181,7 @@ class Run:
             if hasattr(callback, hook):
                 with self._engine.tables.for_callbacks():
                     getattr(callback, hook)(self, *arguments)
+        self._engine.leave_callbacks()
 
     def _take_logged(self) -> dict[str, float]:
         logged, self._logged = self._logged, {}
