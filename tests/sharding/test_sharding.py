@@ -305,7 +305,7 @@ class Peeks:
         (lambda: Strays("reads"), (), r"test_sharding.py:\d+, is used outside a call of its module"),
         (lambda: Strays("differentiates"), (), "takes a derivative through blocks.0"),
         (lambda: Strays("writes"), (), "on blocks.0.row, since the forward pass changes it"),
-        (Tower, ("task.step=test_sharding.penalised",), "blocks.0.row is used outside a call"),
+        (Tower, ("task.step=test_sharding.penalised", "task.weight=rows"), "blocks.0.row is used outside a call"),
         (Tower, ("callbacks.peek=test_sharding.Peeks", "data.val=0.2"), "rank 1 is at the end of a callback"),
         (Tower, ("optimizer={_target_:test_sharding.Signs,lr:0.1,by_norm:true}",), "Signs needs more than"),
         (Tower, ("optimizer=torch.optim.LBFGS",), "LBFGS needs more than"),
