@@ -7,8 +7,8 @@ import logging
 from torch import nn
 
 from trainkit.assemble.context import Context
-from trainkit.assemble.vocabularies import match_tensors
 from trainkit.assemble.sharding import shard_size
+from trainkit.assemble.vocabularies import match_tensors
 from trainkit.base import randomness
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.changes import changes

@@ -72,7 +72,9 @@ def place_model(context: Context, planned: Planned) -> Engine:
         weights.load(built.model, context.weights, shards, is_strict, lambda name: later.isdisjoint(lineage(name)))
     unseen = UnseenRows(context.splits.encoding, built.model, tables.tables, world)
     context.cleanup.enter_context(unseen.watching())
-    engine = Engine(built.task, tables, unseen, plan.devices, PRECISIONS[config.trainer.precision], world, lockstep, modules)
+    engine = Engine(
+        built.task, tables, unseen, plan.devices, PRECISIONS[config.trainer.precision], world, lockstep, modules
+    )
     engine.splits_exactly = not config.parallel.allow_coupled
     if world.size > 1 and not is_pipelined(built):
         engine.lockstep.in_training |= planned.changes_state

@@ -63,7 +63,7 @@ def plan_model(context: Context, built: BuiltModel, source: Source | None) -> Pl
     offloads = offload.resolve(built.inventory, config.offload)
     kinds = {path: each.kind for path, each in offloads.items() if choices[path].device != CPU}
     costs = _costs(context, built, source, processes, kinds, traced=uses_cards or only_planning)
-    if units := plan_units(built, processes):
+    if units := plan_units(context, built, processes):
         costs = replace(costs, units=[each.parameters for each in units], shard_size=shard_size(config, processes))
     has_choice = any(each.device is None for each in choices.values())
     count, room = _least_of(context, context.machine.own if has_choice else ())

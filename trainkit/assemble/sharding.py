@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -36,10 +37,13 @@ def shard_size(config: Config, processes: int) -> int:
     return size
 
 
-def plan_units(built: BuiltModel, processes: int) -> list[Unit]:
+def plan_units(context: Context, built: BuiltModel, processes: int) -> list[Unit]:
     if not built.config.parallel.shard:
         return []
-    units = choose_units(built.inventory, built.config.parallel.shard, [each.weight for each in built.tables.values()])
+    stored = built.model.state_dict(keep_vars=True)
+    with_unseen_row = [stored[name] for name in context.splits.encoding.untrained if name in stored]
+    kept_whole = [*(each.weight for each in built.tables.values()), *with_unseen_row]
+    units = choose_units(built.inventory, built.config.parallel.shard, kept_whole)
     return units if shard_size(built.config, processes) > 1 else []
 
 
@@ -113,6 +117,8 @@ def sharded(
 
 def _return_freed_tensors() -> None:
     """glibc would keep each gathered unit's memory, scattered over its heaps, until the process held them all."""
+    if "MALLOC_MMAP_THRESHOLD_" in os.environ or "mmap_threshold" in os.environ.get("GLIBC_TUNABLES", ""):
+        return
     with contextlib.suppress(OSError, AttributeError):
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)

@@ -19,13 +19,13 @@ class Unit(NamedTuple):
     parameters: list[nn.Parameter]  # without those of the units inside it
 
 
-def choose_units(inventory: Inventory, wanted: Literal["auto"] | list[str], tables: Collection[Tensor]) -> list[Unit]:
-    """Inner units come before those that hold them."""
+def choose_units(inventory: Inventory, wanted: Literal["auto"] | list[str], others: Collection[Tensor]) -> list[Unit]:
+    """Inner units come before those that hold them. `others`, such as tables, are not divided this way."""
     named = _blocks(inventory, "") if wanted == "auto" else inventory.tree.select_all(wanted, "parallel.shard")
     called = [path for each in named for path in _called(inventory, each)]
     paths = {inventory.modules[path]: path for path in reversed(called)}
     members: dict[str, list[nn.Parameter]] = {path: [] for path in reversed(paths.values())}
-    for parameter, holders in _divisible(inventory, tables).items():
+    for parameter, holders in _divisible(inventory, others).items():
         if (owner := _owner(inventory, holders, paths)) is not None:
             members[owner].append(parameter)
         elif wanted != "auto" and any(within(holder, path) for holder in holders for path in members):
@@ -64,9 +64,9 @@ def _called(inventory: Inventory, path: str) -> list[str]:
     return [each for child in inventory.tree.children[path] for each in _called(inventory, child)]
 
 
-def _divisible(inventory: Inventory, tables: Collection[Tensor]) -> dict[nn.Parameter, list[str]]:
+def _divisible(inventory: Inventory, others: Collection[Tensor]) -> dict[nn.Parameter, list[str]]:
     """The parameters that `fully_shard` can take, each with the modules that hold it. The others are replicated."""
-    stored = {id(each) for each in inventory.model.state_dict(keep_vars=True).values()} - set(map(id, tables))
+    stored = {id(each) for each in inventory.model.state_dict(keep_vars=True).values()} - set(map(id, others))
     sharers = Counter(storage_key(each) for own in inventory.tensors.values() for each in own)
     holders: dict[nn.Parameter, list[str]] = {}
     unfit = set()
