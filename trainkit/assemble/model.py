@@ -7,7 +7,7 @@ import logging
 from torch import nn
 
 from trainkit.assemble.context import Context
-from trainkit.assemble.sharding import shard_size
+from trainkit.assemble.sharding import return_freed_tensors, shard_size
 from trainkit.assemble.vocabularies import match_tensors
 from trainkit.base import randomness
 from trainkit.checkpoint.reader import Checkpoint
@@ -44,7 +44,10 @@ def build_model(context: Context, given: nn.Module | None, whole: bool = False) 
         )
     is_real = config.command != "plan"
     construction = Construction(config.tables.init_scale is not None and is_real, context.hosts.neighbours * is_real)
-    is_unfilled = context.world.rank > 0 and shard_size(config, context.world.size) > 1 and given is None and not whole
+    is_sharded = shard_size(config, context.world.size) > 1
+    if is_sharded and not context.machine.own:
+        return_freed_tensors()
+    is_unfilled = is_sharded and context.world.rank > 0 and given is None and not whole
     deferred = Deferred()
     randomness.seed_all(config.seed)
     # A model that its caller owns keeps real values, even if it is only planned for.

@@ -22,7 +22,6 @@ from trainkit.sharding.units import Unit, choose_units, device_of, holders_of
 if TYPE_CHECKING:
     from trainkit.sharding.sharded import ShardedModules
 
-_WORTH_RETURNING = 64 << 20  # bytes of sharded weights on the host
 _M_MMAP_THRESHOLD = -3
 
 
@@ -105,8 +104,8 @@ def sharded(
             simulator().support_fully_shard()
         if device != CPU:
             stack.enter_context(torch.get_device_module(device).device(device))
-        elif sum(each.nbytes for each in divided) > _WORTH_RETURNING:
-            _return_freed_tensors()
+        else:
+            return_freed_tensors()
         modules = ShardedModules(built.model, device, shard_size(config, world.size), world, lockstep)
         modules.divide(units, fill)
         lockstep.in_training = lockstep.in_scoring = True
@@ -115,11 +114,9 @@ def sharded(
             modules.join()
 
 
-def _return_freed_tensors() -> None:
+def return_freed_tensors() -> None:
     """glibc would keep each gathered unit's memory, scattered over its heaps, until the process held them all."""
     if "MALLOC_MMAP_THRESHOLD_" in os.environ or "mmap_threshold" in os.environ.get("GLIBC_TUNABLES", ""):
         return
     with contextlib.suppress(OSError, AttributeError):
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
-        libc.malloc_trim(0)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
