@@ -1,0 +1,162 @@
+"""A shuffled epoch of chunked HDF5 in a bucket whose every reply takes 30 ms more; and memory as the data grows.
+
+The server is a small one of our own that sends ranges with `sendfile`, since the tests' would be the bottleneck.
+Arguments choose parts.
+"""
+
+import contextlib
+import functools
+import http.server
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+import urllib.parse
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import h5py
+import numpy as np
+import psutil
+import s3fs
+from common import HERE, interleaved, ratios, report, scratch, seconds
+from hdf5 import opened
+
+from trainkit.base.memory import PeakWatch
+
+sys.path.append(str(HERE.parent / "tests"))
+from s3 import environment
+
+DELAY = 0.03  # seconds
+ROWS, WIDTH, CHUNK_ROWS = 4_000_000, 64, 1024  # twice the default shuffle buffer
+REPEATS = int(os.environ.get("REPEATS", 5))
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    """HEAD and GET of the files in the working folder."""
+
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def do_HEAD(self) -> tuple[str, int, int]:
+        time.sleep(DELAY)
+        path = os.path.basename(urllib.parse.urlsplit(self.path).path)
+        found, wanted = os.stat(path), self.headers.get("Range")
+        first, last = map(int, wanted.removeprefix("bytes=").split("-")) if wanted else (0, found.st_size - 1)
+        self.send_response_only(206 if wanted else 200)
+        self.send_header("Content-Length", str(last + 1 - first))
+        self.send_header("Content-Range", f"bytes {first}-{last}/{found.st_size}")
+        self.send_header("ETag", f'"{found.st_mtime_ns}"')
+        self.end_headers()
+        return path, first, last + 1 - first
+
+    def do_GET(self) -> None:
+        path, first, count = self.do_HEAD()
+        with open(path, "rb") as file, contextlib.suppress(ConnectionError):
+            self.connection.sendfile(file, first, count)
+
+
+class Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 256
+
+
+@contextlib.contextmanager
+def serving() -> Iterator[None]:
+    with Server(("127.0.0.1", 0), Handler) as server:
+        process = multiprocessing.get_context("fork").Process(target=server.serve_forever, daemon=True)
+        process.start()
+        os.environ.update(environment(f"http://127.0.0.1:{server.server_port}"))
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def write_rows(path: str, rows: int) -> str:
+    block = np.random.default_rng(0).random((100_000, WIDTH), np.float32)
+    with h5py.File(path, "w") as file:
+        x = file.create_dataset("x", (rows, WIDTH), np.float32, chunks=(CHUNK_ROWS, WIDTH))
+        for start in range(0, rows, len(block)):
+            x[start : start + len(block)] = block + start
+    return f"s3://bucket/{path}"
+
+
+def ours(address: str) -> float:
+    """Rows a second, from the request for an epoch to its last batch. The file's new version has nothing cached."""
+    os.utime(os.path.basename(address))
+    source = opened(address)
+    return ROWS / seconds(lambda: sum(batch[0].rows for batch in source.batches(0, 0, 0, 1)))
+
+
+def download(client: s3fs.S3FileSystem, address: str, part: int, at_once: int) -> float:
+    """Parts of the file, fetched at once and written to a local file."""
+    size = client.size(address)
+    with open("copy", "wb") as copy, ThreadPoolExecutor(at_once) as pool:
+
+        def get(start: int) -> None:
+            os.pwrite(copy.fileno(), client.cat_file(address, start=start, end=min(start + part, size)), start)
+
+        took = seconds(lambda: list(pool.map(get, range(0, size, part))))
+    os.remove("copy")
+    return ROWS / took
+
+
+def through_h5py(client: s3fs.S3FileSystem, address: str, **options: object) -> float:
+    """Whole chunks in random order, for two seconds. Single rows in random order would be a thousand times slower."""
+    with client.open(address, **options) as remote, h5py.File(remote) as file:
+        x, start, count = file["x"], time.perf_counter(), 0
+        for chunk in np.random.default_rng(0).permutation(ROWS // CHUNK_ROWS):
+            count += len(x[chunk * CHUNK_ROWS : (chunk + 1) * CHUNK_ROWS])
+            if time.perf_counter() > start + 2:
+                break
+        return count / (time.perf_counter() - start)
+
+
+def speed() -> None:
+    address = write_rows("rows.h5", ROWS)
+    client = s3fs.S3FileSystem(config_kwargs={"max_pool_connections": 64})
+    choices = {
+        "a parallel download": [
+            functools.partial(download, client, address, megabytes << 20, at_once)
+            for megabytes, at_once in ((8, 10), (4, 32))  # the first are the AWS command line's
+        ],
+        "h5py on an s3fs file": [
+            functools.partial(through_h5py, client, address, **options) for options in ({}, {"cache_type": "none"})
+        ],
+    }
+    peers = {name: max(ways, key=lambda rate: rate()) for name, ways in choices.items()}
+    rates = interleaved({"ours": functools.partial(ours, address), **peers}, REPEATS, 0)
+    for peer, target in zip(peers, (">= 0.8", ">= 10"), strict=True):
+        megabytes = {side: statistics.median(rates[side]) * WIDTH * 4 / 1e6 for side in ("ours", peer)}
+        detail = ", ".join(f"{side} {each:,.0f} MB/s" for side, each in megabytes.items())
+        report(f"buckets/a shuffled epoch, beside {peer}", ratios(rates["ours"], rates[peer]), target, detail)
+
+
+def footprint(address: str) -> tuple[int, int]:
+    """The peak of private memory, and the bytes of the cache, which is the only open file without a name."""
+    with PeakWatch() as watch:
+        source = opened(address, shuffle_buffer="64MiB", cache_size="128MiB", cache="cache")
+        for _ in source.batches(0, 0, 0, 1):
+            pass
+        peak = watch.peak()
+    nameless = []
+    for descriptor in range(psutil.Process().num_fds() + 64):
+        with contextlib.suppress(OSError):
+            if not (found := os.fstat(descriptor)).st_nlink:
+                nameless.append(found.st_blocks * 512)
+    return peak, max(nameless)
+
+
+def growth() -> None:
+    addresses = [write_rows(f"{rows}.h5", rows) for rows in (600_000, 6_000_000)]
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        few, many = pool.map(footprint, addresses, 1)
+    for name, before, after in zip(("peak private memory", "the cache"), few, many, strict=True):
+        detail = f"{before / 1e6:.0f} to {after / 1e6:.0f} MB"
+        report(f"buckets/{name} with ten times the data", after / before, "< 1.1", detail)
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ["speed", "growth"]:
+        with scratch(), serving():
+            globals()[part]()
