@@ -128,7 +128,8 @@ class Period(NamedTuple):
 
     first: float
     last: float
-    step: float  # the longest between two rows
+    step: float  # the usual one between two rows, or 0 if there is none
+    breaks: Sequence[int] = ()  # rows that follow the one before by another step
 
 
 @dataclass(frozen=True, slots=True)

@@ -123,7 +123,8 @@ class PartStore(Store):
             assert part, "predict skips no file"
             with unchanged(part.stamps):
                 try:
-                    cells = [cells_of(part.columns[name][0], handles, rows, self._spans(rows)) for name in names]
+                    spans = self._spans(rows)
+                    cells = [cells_of(part.columns[name][0], handles, rows, spans, name) for name in names]
                 except OSError as error:
                     raise unreadable(part, "a column of predict.keep", error) from None
             yield {name.removeprefix(KEPT): array for name, array in zip(names, cells, strict=True)}
