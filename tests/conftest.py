@@ -13,6 +13,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and spi
 
 import interpreters
 import pytest
+import quick_config  # noqa: F401
 import torch
 from hypothesis import HealthCheck, settings
 

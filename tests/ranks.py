@@ -10,6 +10,7 @@ import tempfile
 import traceback
 
 import cloudpickle
+import quick_config  # noqa: F401
 
 
 def _serve(pipe, rank, size):

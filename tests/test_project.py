@@ -49,6 +49,12 @@ print(*sys.modules)
     assert not imported & {"numba", "h5py", "pyarrow", "torchmetrics", "transformers", "trainkit.sim"}
 
 
+def test_no_two_test_files_have_one_name():
+    """Configs name models by their test's module."""
+    names = [path.name for path in ROOT.glob("tests/**/test_*.py")]
+    assert len(names) == len(set(names))
+
+
 def test_the_public_surface():
     assert trainkit.__all__ == ["Callback", "TrainkitError", "place", "run"]
 

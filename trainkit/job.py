@@ -13,6 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
@@ -64,8 +65,11 @@ class Job:
                 "checkpoint.load=auto resumes the run folder's own checkpoint, but that folder is new each time. "
                 "Name one, as in hydra.run.dir=outputs/mine (hydra.sweep.dir for a sweep)."
             )
-        record = {"config.yaml": composed, "hydra.yaml": OmegaConf.create({"hydra": raw}), "overrides.yaml": overrides}
-        files = {name: OmegaConf.to_yaml(each) for name, each in record.items()}
+        files = {
+            "config.yaml": OmegaConf.to_yaml(composed),
+            "hydra.yaml": yaml.safe_dump({"hydra": raw}, sort_keys=False, allow_unicode=True),
+            "overrides.yaml": OmegaConf.to_yaml(overrides),
+        }
         return cls(
             config, Path(hydra.runtime.output_dir), files, [*flags, *overrides], dict(redaction.variables), given
         )

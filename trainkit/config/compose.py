@@ -180,7 +180,7 @@ class _Loader(Loader):
         with open_dict(composed):
             for name in set(composed) - {"hydra"}:
                 del composed[name]
-            composed.merge_with(settings)
+            composed.update(settings)
         locations.require_local_folders(composed)
         return composed
 
@@ -196,10 +196,9 @@ class _Loader(Loader):
         settings = dataclasses.asdict(Config()) | base
         data = copy.deepcopy(base.get("data", {}))
         sample = {name: each for name, each in data.items() if re.search(r"\$\{recipes:|trainkit\.recipes", str(each))}
-        for loaded in self.layers:
-            layer: Any = OmegaConf.to_container(loaded.config)
+        for provider, layer in copy.deepcopy(self.layers):
             layer.pop("hydra", None)
-            if loaded.provider == "main":
+            if provider == "main":
                 sample |= copy.deepcopy(layer.get("data", {}))
             if "placement" in layer:
                 layer["placement"] = edits.flat_placement(layer["placement"])

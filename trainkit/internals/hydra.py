@@ -1,6 +1,5 @@
 """Hydra's private classes. They are the reason for the pin below Hydra 1.4."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,7 @@ from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
-from hydra.plugins.config_source import ConfigResult
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 __all__ = ["Hydra", "SourcesRegistry", "create_config_search_path"]
 
@@ -25,9 +23,10 @@ class FileSource(FileConfigSource):
 
 
 class Loader(ConfigLoaderImpl):
-    layers: list[ConfigResult]  # the files of the last composition, in order, without Hydra's own
+    layers: list[tuple[str, Any]]  # the provider and plain values of each file of the last composition, but Hydra's
 
     def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
         ours = [default for default in defaults if not default.config_path.startswith("hydra/")]
-        self.layers = [copy.deepcopy(self._load_single_config(default, repo)) for default in ours]
+        loaded = (self._load_single_config(default, repo) for default in ours)
+        self.layers = [(each.provider, OmegaConf.to_container(each.config)) for each in loaded]
         return super()._compose_config_from_defaults_list(defaults, repo)

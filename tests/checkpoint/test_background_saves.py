@@ -31,7 +31,7 @@ class HoldsTheDiskUp:
 
 def test_a_save_holds_its_own_steps_weights_while_later_steps_run():
     """A pipe cannot be synced, so the save then fails, and that stops the run."""
-    words = "callbacks.slow=test_background.HoldsTheDiskUp", "checkpoint.every=2", "trainer.max_steps=1000000"
+    words = "callbacks.slow=test_background_saves.HoldsTheDiskUp", "checkpoint.every=2", "trainer.max_steps=1000000"
     assert "Cannot write" in refusal(*RUN, *words)
     close(load_file("written.safetensors"), torch.load("at_2.pt"), 0)
 
@@ -47,7 +47,9 @@ def test_a_failed_write_stops_the_run_before_the_next_save_is_due():
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     words = "model.width=400", "checkpoint.every=1000", "trainer.max_steps=5000", "trainer.log_every=500"
     try:
-        assert "Cannot write" in refusal(*RUN, *words, "optimizer.lr=0", "callbacks.full=test_background.FillsTheDisk")
+        assert "Cannot write" in refusal(
+            *RUN, *words, "optimizer.lr=0", "callbacks.full=test_background_saves.FillsTheDisk"
+        )
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -67,7 +69,12 @@ class Clock:
 
 
 def test_ranks_agree_on_saves_by_time(two_ranks):
-    words = "checkpoint.every=2.9min", "checkpoint.keep=9", "trainer.max_steps=10", "callbacks.t=test_background.Clock"
+    words = (
+        "checkpoint.every=2.9min",
+        "checkpoint.keep=9",
+        "trainer.max_steps=10",
+        "callbacks.t=test_background_saves.Clock",
+    )
     two_ranks(lambda: trainkit.run(*RUN, *words, "parallel.mode=ddp"))
     steps = [int(path.name[5:]) for path in sorted(Path("run/checkpoints").glob("step-*"))]
     assert steps[-3:] == [steps[0] + 3, steps[0] + 6, 10]
