@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import CLICKS, TABLES, Branching, Sections, click_loss, clicks, document_step, seeded, vectors
+from safetensors.torch import load_file
 from support import cli, close, logged, on_cpu, plain_loop, plan_of, refusal, start, wait_for, weights
 from torch import nn
 
@@ -198,6 +199,16 @@ def test_ddp_over_nccl_with_a_host_table():
     close(weights(run), weights(trainkit.run(*words, "placement=cpu")), 1e-4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("words", [(), ("trainer.micro_batches=2", "trainer.recompute=[tower.3]")])
+def test_sharding_over_nccl_with_a_host_table(words):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two cards")
+    words = *CLICKS, *TABLES, "tables.optimizer=sgd", "placement.users=cpu", "trainer.clip_norm=0.5", *words
+    run = trainkit.run(*words, *ddp(2), "parallel.shard=auto")
+    close(weights(run), weights(trainkit.run(*words, "placement=cpu")), 1e-4)
+
+
 class Twice(nn.Module):
     def __init__(self):
         super().__init__()
@@ -377,6 +388,27 @@ def test_two_torchrun_nodes(namespaces, recipe):
     (folder,) = Path("outputs", recipe).iterdir()
     assert logged(folder, "train/loss") == pytest.approx(logged(alone, "train/loss"), abs=1e-4)
     assert json.loads((folder / "summary.json").read_text())["metrics"] == pytest.approx(alone["metrics"], abs=1e-4)
+
+
+def test_shards_within_each_of_two_nodes_and_replicas_across(namespaces, new_interpreters):
+    words = *CLICKS, "optimizer=torch.optim.AdamW", "trainer.clip_norm=0.5", "hydra.run.dir=run"
+    sharding = "parallel.mode=ddp", "parallel.shard=auto", "parallel.shard_size=2"
+    place = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "10.99.0.1", "MASTER_PORT": "29512"}
+    ranks = [
+        subprocess.Popen(
+            ["ip", "netns", "exec", namespaces[rank // 2], sys.executable, "-m", "trainkit", *words, *sharding],
+            env=os.environ | place | {"RANK": str(rank), "LOCAL_RANK": str(rank % 2), "GLOO_SOCKET_IFNAME": "wire"},
+        )
+        for rank in range(4)
+    ]
+    try:
+        assert [each.wait(240) for each in ranks] == [0] * 4
+    finally:
+        for each in ranks:
+            each.kill()
+    close(weights("run"), weights(trainkit.run(*words, "hydra.run.dir=alone")), 1e-6)
+    files = sorted(Path("run/checkpoints/last").glob("tables-*"))
+    assert [any(map(len, load_file(each).values())) for each in files] == [True, True, False, False]
 
 
 def test_torchrun_restarts_a_failed_job_and_it_carries_on():

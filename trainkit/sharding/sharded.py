@@ -112,7 +112,7 @@ class ShardedModules:
             if parameter not in self._watched and (gathered := self._held(parameter)).requires_grad:
                 self._watched.add(parameter)
                 name = self._names[id(parameter)]
-                gathered.register_post_accumulate_grad_hook(lambda _, name=name: self.used.add(name))
+                gathered.register_post_accumulate_grad_hook(functools.partial(_note, self.used, name))
 
     def _before_gathering(self, unit: Unit) -> None:
         if self._is_in_forward and pytorch.running_backward() is not None:
@@ -180,6 +180,11 @@ def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
     return map_tensors(
         lambda each: each.clone() if each.requires_grad and pytorch.base(each) is not each else each, output
     )
+
+
+def _note(used: set[str], name: str, _: Tensor) -> None:
+    """Not a method, since Python cannot collect a cycle that goes through a tensor's hook."""
+    used.add(name)
 
 
 def _reader_of(error: BaseException) -> str:
