@@ -6,6 +6,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -61,6 +62,8 @@ def explained(
         pattern = next((pattern for pattern in _ADVICE if re.search(pattern, str(error))), None)
         if pattern is None:
             raise
+        if pattern == _MIXED_DEVICES and path is None and (refusal := _function_across_devices(frames)):
+            raise TrainkitError(refusal) from None
         placement = listing(f"placement.{key}={device}" for key, device in config.placement.items())
         where, advice = "The step", _ADVICE[pattern].format(placement=placement)
         if path is not None:
@@ -77,6 +80,23 @@ def _innermost_module(inventory: Inventory, frames: list[FrameType]) -> tuple[st
         if id(frame.f_locals.get("self")) in paths:
             return paths[id(frame.f_locals["self"])], frame.f_locals.get("input")
     return None, None
+
+
+def _function_across_devices(frames: list[FrameType]) -> str | None:
+    """The message for a custom backward pass that has failed because its inputs were on several devices."""
+    for frame in frames:
+        node: Any = frame.f_locals.get("self")
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            devices: set[str] = set()
+            with contextlib.suppress(RuntimeError):  # a checkpoint gives its saved tensors only once
+                devices = {str(saved.device) for saved in node.saved_tensors if saved is not None and saved.dim()}
+            if len(devices) > 1:
+                return (
+                    f"The autograd.Function {type(node).__name__.removesuffix('Backward')} was given tensors on "
+                    f"{' and '.join(sorted(devices))}, and tensors are not moved in its backward pass. Under "
+                    "placement, give the modules that feed it one device."
+                )
+    return None
 
 
 def _place_in_backward(error: BaseException) -> str | None:
