@@ -12,7 +12,9 @@ import pytest
 import scipy.sparse
 import torch
 from reading import concatenated, listed, parquet, read, splits, steps, text, write
+from support import close, weights
 
+import trainkit
 from trainkit import TrainkitError, addresses
 from trainkit.data.files import list_files
 from trainkit.data.storage import BUCKET
@@ -256,6 +258,40 @@ def test_a_zarr_store_is_named(bucket):
     upload(bucket, text("{}", "cube/.zgroup"), text("\0", "cube/x/0.0"))
     with pytest.raises(TrainkitError, match=f"{bucket}/cube is a Zarr store"):
         read(f"{bucket}/cube")
+
+
+def test_a_vocabulary(bucket):
+    bucket["ids.txt"] = b"c\nb\na\n"
+    assert listed(text("id\na\nc\n"), {"id": {"vocabulary": f"{bucket}/ids.txt"}}) == {"id": [2, 0]}
+
+
+def numbers_in(paths):
+    return torch.utils.data.TensorDataset(torch.tensor([float(Path(path).read_text()) for path in paths]))
+
+
+def test_a_reader_opens_its_files_as_it_would_on_a_disk(bucket):
+    for name, number in {"a/x.own": b"1", "b/x.own": b"2", "b/y.own": b"3"}.items():
+        bucket[f"files/{name}"] = number
+    source = splits(f"{bucket}/files", reader="test_buckets.numbers_in", cache="cache").get("train")
+    ((part,),) = source.batches(0, 0, 0, 1)
+    assert part.fields[0].tolist() == [1, 2, 3]
+
+
+def test_converting(bucket):
+    for day in (1, 2):
+        bucket[f"days/{day}.csv"] = f"x\n{day}\n".encode()
+    trainkit.run("command=convert", f"data.train={bucket}/days", f"output={bucket}/all.h5")
+    assert listed(f"{bucket}/all.h5") == {"x": [1, 2]}
+
+
+def test_a_run_from_a_bucket_resumes_from_a_disk_as_if_unbroken(bucket):
+    address = upload(bucket, write(x=X[:600], y=X[:600, :1], options={"chunks": True}))
+    words = "model={_target_:torch.nn.Linear,in_features:64,out_features:1}", "task.loss=torch.nn.MSELoss"
+    words += "task.target=y", "data.shuffle_buffer=50000", "data.batch_size=50", "trainer.epochs=2"
+    unbroken = trainkit.run(*words, "data.train=data.h5", "data.val=data.h5")
+    begun = trainkit.run(*words, f"data.train={address}", f"data.val={address}", "trainer.max_steps=17")
+    resumed = trainkit.run(*words, "data.train=data.h5", f"data.val={address}", f"checkpoint.load={begun['folder']}")
+    close(weights(resumed), weights(unbroken), 0)
 
 
 def test_storage_that_is_not_s3():

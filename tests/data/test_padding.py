@@ -7,6 +7,8 @@ import pytest
 import torch
 from reading import parquet, splits, text, write
 
+from trainkit import TrainkitError
+
 LENGTHS = np.random.default_rng(0).integers(1, 30, 61).tolist()
 
 
@@ -73,3 +75,12 @@ def test_what_the_users_functions_pad_does_not_depend_on_the_share(setting):
         }
 
     assert rows(3, 1) == rows(1, 2) == rows(2, 2) == rows(1, 1)
+
+
+def test_arrays_of_unequal_shape_are_padded_only_if_that_is_asked_for():
+    for index, length in enumerate((2, 3, 2, 4)):
+        write(f"scans/{index}.h5", x=np.ones(length))
+    with pytest.raises(
+        TrainkitError, match=r"scans/0.h5 has \(2,\), and scans/1.h5 has \(3,\).*data.fields.x.pad=true"
+    ):
+        splits("scans", layout="files").get("train")

@@ -60,6 +60,7 @@ class Streams:
     streams: int
     window: int  # samples of each stream in memory at once
     seed: int
+    version: int  # of the order
 
     def _owners(self, positions: np.ndarray, world: int) -> np.ndarray:
         return positions % self.streams % world if world <= self.streams else positions % world
@@ -82,22 +83,11 @@ class Streams:
         """The samples that a process reads for one window of each stream, in rising order, and their places in turn."""
         streams = (share(int(self.bounds[-1]), each, self.streams) for each in range(self.streams))
         windows = [stream[turn * self.window :][: self.window] for stream in streams]
-        starts, lengths = self._spans(windows, at.epoch)
-        by_start = starts.argsort()
-        held_at = np.empty_like(starts)
-        held_at[by_start] = np.cumsum(lengths[by_start]) - lengths[by_start]
-        samples, in_streams = spanned(starts[by_start], lengths[by_start]), spanned(held_at, lengths)
-
-        shuffled, done = np.empty((self.streams, len(windows[0])), np.int64), 0
-        seeds = _as_words(self.seed, at.epoch, turn, 0)
-        for stream, window in enumerate(windows):
-            own = shuffled[stream, : len(window)]
-            own[:], done = in_streams[done : done + len(window)], done + len(window)
-            seeds[-1] = stream
-            np.random.default_rng(seeds).shuffle(own)
+        shuffled = self._shuffled_apart if self.version == 1 else self._shuffled_together
+        samples, places = shuffled(windows, at.epoch, turn)
         first = turn * self.streams * self.window
         passed = max(0, at.start * at.batch_size - first)
-        places = shuffled.T.reshape(-1)[passed : len(samples)]
+        places = places[passed:]
         if at.world > 1:
             places = places[self._owners(np.arange(first + passed, first + len(samples)), at.world) == at.rank]
         if len(places) == len(samples):
@@ -109,6 +99,39 @@ class Streams:
     def loads(self, at: Cursor, batches: int = 1) -> Iterator[np.ndarray]:
         """The samples of each turn, however many batches that is."""
         return (samples[places] for samples, places in (self.load(at, turn) for turn in self.turns(at)))
+
+    def _shuffled_together(self, windows: list[range], epoch: int, turn: int) -> tuple[np.ndarray, np.ndarray]:
+        """All windows share one permutation, and each is first rotated by a random amount of its own.
+
+        Any two places then get their samples with the same odds as if each window were shuffled by itself.
+        """
+        generator, common = np.random.default_rng([self.seed, epoch, turn, 0, 5]), len(windows[-1])
+        cuts = generator.integers(max(common, 1), size=self.streams).tolist()
+        rotated = [
+            piece for window, cut in zip(windows, cuts, strict=True) for piece in (window[cut:common], window[:cut])
+        ]
+        samples, places = self._located([*rotated, *(window[common:] for window in windows)], epoch)
+        table = places[: self.streams * common].reshape(self.streams, common)
+        table.reshape(common, self.streams)[:] = table.take(generator.permutation(common), axis=1).T
+        return samples, places
+
+    def _shuffled_apart(self, windows: list[range], epoch: int, turn: int) -> tuple[np.ndarray, np.ndarray]:
+        """Version 1, with a permutation for each window."""
+        samples, places = self._located(windows, epoch)
+        shuffled, done = np.empty((self.streams, len(windows[0])), np.int64), 0
+        for stream, window in enumerate(windows):
+            own = shuffled[stream, : len(window)]
+            own[:], done = places[done : done + len(window)], done + len(window)
+            np.random.default_rng([self.seed, epoch, turn, stream]).shuffle(own)
+        return samples, shuffled.T.reshape(-1)[: len(samples)]
+
+    def _located(self, windows: list[range], epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The samples of some windows in rising order, and the places among them of one window after another."""
+        starts, lengths = self._spans(windows, epoch)
+        by_start = starts.argsort()
+        held_at = np.empty_like(starts)
+        held_at[by_start] = np.cumsum(lengths[by_start]) - lengths[by_start]
+        return spanned(starts[by_start], lengths[by_start]), spanned(held_at, lengths)
 
     def _spans(self, windows: list[range], epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """Windows of the shuffled sequence of blocks, as the starts and lengths of runs of samples."""
@@ -123,11 +146,6 @@ class Streams:
         return starts, np.minimum(ends[touched], stops[window]) + shifts - starts
 
 
-def _as_words(*seeds: int) -> np.ndarray:
-    """The 32-bit words that NumPy would cut these seeds into. A generator starts three times as fast from them."""
-    return np.array([each >> bit & 0xFFFFFFFF for each in seeds for bit in range(0, each.bit_length() or 1, 32)], "u4")
-
-
 def spanned(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """All numbers of some runs, one run after another."""
     numbers = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
@@ -135,13 +153,16 @@ def spanned(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return numbers
 
 
-def by_blocks(starts: np.ndarray, chunk_rows: int, buffer_rows: int, subset: np.ndarray | None, seed: int) -> Streams:
+def by_blocks(
+    starts: np.ndarray, chunk_rows: int, buffer_rows: int, subset: np.ndarray | None, seed: int, version: int
+) -> Streams:
     """The order for data beyond the buffer, half of which is read while the other is used. `starts` bounds files."""
     streams = next((each for each in _STREAMS if buffer_rows // 2 // each >= 4 * chunk_rows), _STREAMS[-1])
     window = max(1, buffer_rows // 2 // streams)
     block = max(1, window // 2 // chunk_rows) * chunk_rows if chunk_rows <= window else window
     bounds = np.concatenate([*(np.arange(a, b, block) for a, b in itertools.pairwise(starts)), starts[-1:]])
-    return Streams(bounds if subset is None else np.unique(np.searchsorted(subset, bounds)), streams, window, seed)
+    bounds = bounds if subset is None else np.unique(np.searchsorted(subset, bounds))
+    return Streams(bounds, streams, window, seed, version)
 
 
 def choose(samples: int, fraction: float, seed: int, purpose: int) -> np.ndarray:

@@ -30,6 +30,8 @@ _SLAB_ROWS = 1 << 16
 
 
 class ArraySource(Source):
+    order_version = 2
+
     def __init__(self, store: Store, reading: Reading, chosen: np.ndarray | None = None) -> None:
         self.store = store
         self.reading = reading
@@ -117,7 +119,7 @@ class ArraySource(Source):
         assert store.starts is not None
         subset = self.chosen if drawn is None else self.in_store(drawn)
         buffer_rows = self.reading.config.shuffle_buffer // (store.held_bytes + 32)
-        return order.by_blocks(store.starts, store.chunk_rows, buffer_rows, subset, seed)
+        return order.by_blocks(store.starts, store.chunk_rows, buffer_rows, subset, seed, self.order_version)
 
     def _slabs(self, plan: Exact | Streams, at: Cursor, drawn: np.ndarray | None) -> Generator[Rows, None, None]:
         """This process's samples in order, many batches at a time. `drawn` is the epoch's draw under data.balance."""

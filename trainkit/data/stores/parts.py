@@ -219,7 +219,7 @@ class PartStore(Store):
     def _describe(self, parts: Sequence[Part]) -> None:
         self.columns = list(parts[0].columns)
         names = itertools.filterfalse(is_internal, self.columns)
-        self.fields = {name: field_of(name, parts, self.config, name in self.encoding.floats) for name in names}
+        self.fields = {name: field_of(name, parts, self.config, self.encoding) for name in names}
 
     def _checked(self, load: Callable[[], Part]) -> Part | None:
         try:

@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 
-_LARGE = 4 << 20  # bytes
+_LARGE = 1 << 20  # bytes
 
 
 class Recycler:

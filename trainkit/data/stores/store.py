@@ -1,6 +1,7 @@
 """The interface for reading samples by their number."""
 
 import abc
+import collections
 import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ import numpy as np
 from trainkit.data.encoding import Encoding
 from trainkit.data.stores.columns import GOOD, Rows, Skipped
 from trainkit.data.stores.fields import Field
+from trainkit.data.stores.recycling import Recycler
 
 if TYPE_CHECKING:
     from trainkit.data.sampling.stitching import Stitcher
@@ -55,7 +57,16 @@ class Store(abc.ABC):
     def hold(self, samples: np.ndarray, threads: int = 1) -> Held:
         """Read samples, which are in rising order, to be taken in any other."""
         rows = self.read(samples, None, threads)
-        return lambda places: {name: values.take(places, axis=0) for name, values in rows.items()}
+
+        def take(name: str, places: np.ndarray) -> np.ndarray:
+            out = self._memory[name].empty((len(places), *rows[name].shape[1:]), rows[name].dtype)
+            return rows[name].take(places, 0, out, "clip")  # the default mode would copy them twice
+
+        return lambda places: {name: take(name, places) for name in rows}
+
+    @functools.cached_property
+    def _memory(self) -> dict[str, Recycler]:
+        return collections.defaultdict(Recycler)
 
     def fetch(self, samples: np.ndarray, names: Collection[str] | None = None) -> int:
         """Start to get the bytes of samples that will soon be read. Returns how many they are."""

@@ -42,6 +42,9 @@ def where_possible(
         if chunks is None:
             fill_from(file(handles), offset, out, spans)
             return
+        if not single and (places := chunks.bytes_of_rows(handles, spans)):
+            fill_from(file(handles), 0, out.reshape(-1).view(np.uint8), places)
+            return
         for start, stop in spans:
             target, out = out[: stop - start], out[stop - start :]
             corner = [start] * (not single) + [0] * len(column.shape)
@@ -62,6 +65,7 @@ def where_possible(
 class _Chunks:
     def __init__(self, dataset: h5py.Dataset, index: ChunkIndex, filters: tuple[int, ...], reopen: Reopen) -> None:
         self._shape, self._dtype, self._filters, self._reopen = dataset.chunks, dataset.dtype, filters, reopen
+        self._holds_plain_rows = not filters and dataset.chunks[1:] == dataset.shape[1:]
         self._index, self._bytes = index, math.prod(self._shape) * self._dtype.itemsize
 
     @classmethod
@@ -71,6 +75,19 @@ class _Chunks:
         properties = dataset.id.get_create_plist()
         filters = tuple(properties.get_filter(number)[0] for number in range(properties.get_nfilters()))
         return cls(dataset, index, filters, reopen) if filters in _PIPELINES else None
+
+    def bytes_of_rows(self, handles: Handles, spans: Spans) -> Spans | None:
+        """Where some rows are in the file, if each lies there in one piece and as it is."""
+        if not self._holds_plain_rows:
+            return None
+        offsets, rows, found = self._index.places(handles).reshape(-1, 3)[:, 0], self._shape[0], []
+        row_bytes = self._bytes // rows
+        for start, stop in spans:
+            for first in range(start - start % rows, stop, rows):
+                if not (offset := offsets.item(first // rows)):
+                    return None
+                found.append((offset + max(start - first, 0) * row_bytes, offset + min(stop - first, rows) * row_bytes))
+        return found
 
     def read(self, handles: Handles, file: OpenFile, corner: Sequence[int], out: np.ndarray) -> None:
         offsets = self._index.within(handles, corner, out.shape)[..., 0]
