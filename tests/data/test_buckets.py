@@ -327,8 +327,8 @@ def test_the_cache_gives_any_range_and_stays_within_its_size():
     class Remote:
         contents = np.random.default_rng(0).bytes(200_000)
 
-        def download(self, start, stop):
-            return self.contents[start:stop]
+        def download_into(self, memory, start):
+            memory[:] = self.contents[start : start + len(memory)]
 
     def check(seed):
         start, length, other = np.random.default_rng(seed).integers([190_000, 10_000, 190_000]).tolist()

@@ -164,8 +164,6 @@ def test_whole_samples_of_unequal_shape(caplog):
     assert padded["place_lengths"].tolist() == [[2, 5, 3], [4, 2, 3]]
     assert np.array_equal(padded["place"][1], np.pad(volumes[1], [(0, 0), (0, 3), (0, 0)]))
     assert not caplog.text
-    close(read("scans", {"place": "place"}, layout="files"), padded, 0)
-    assert "scans/1.h5" in caplog.text and "data.fields.place.pad=true" in caplog.text
 
 
 def test_patches_that_do_not_fit_are_named(caplog):

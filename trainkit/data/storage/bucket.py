@@ -43,8 +43,8 @@ class _Object:
     bucket: "Bucket" = field(compare=False)
     look_again: Callable[[], object] = field(compare=False)  # repeats the request that found it
 
-    def download(self, start: int, stop: int) -> bytes:
-        return self.bucket.download(self, start, stop)
+    def download_into(self, memory: memoryview, start: int) -> None:
+        self.bucket.download_into(self, memory, start)
 
 
 class Bucket(Storage):
@@ -153,7 +153,7 @@ class Bucket(Storage):
             return known
         raise FileNotFoundError(2, "there is no such file", path)
 
-    def download(self, file: _Object, start: int, stop: int) -> bytes:
+    def download_into(self, file: _Object, memory: memoryview, start: int) -> None:
         """Raises OSError if the file is no longer that version. `state` then tells what became of it."""
 
         def is_same(client: Any, path: str) -> bool:
@@ -161,9 +161,9 @@ class Bucket(Storage):
 
         def read(client: Any, path: str) -> bytes | None:
             try:
-                contents = client.cat_file(path, start=start, end=stop)
-                if len(contents) != stop - start:
-                    raise OSError(f"the server sent {len(contents):,} bytes for a range of {stop - start:,}")
+                contents = client.cat_file(path, start=start, end=start + len(memory))
+                if len(contents) != len(memory):
+                    raise OSError(f"the server sent {len(contents):,} bytes for a range of {len(memory):,}")
             except OSError:
                 if is_same(client, path):
                     raise
@@ -171,11 +171,12 @@ class Bucket(Storage):
             return contents if is_same(client, path) else None
 
         with contextlib.suppress(Missing):
-            contents = self._signed_requests().get(file.address, file.state.identity, start, stop)
-            if contents := contents or file.address.attempt("read", read):
-                return contents
-        now = self._look_at(file.address)
-        if now == file:
+            if self._signed_requests().read_into(file.address, file.state.identity, memory, start):
+                return
+            if contents := file.address.attempt("read", read):
+                memory[:] = contents
+                return
+        if self._look_at(file.address) == file:
             raise TrainkitError(f"{file.address.key}: {file.path} keeps changing. Use a copy that nothing writes to.")
         raise OSError(f"{file.path} has changed")
 

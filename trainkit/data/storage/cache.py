@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+
 from trainkit.base.files import explaining
 
 REQUESTS = 64  # at once
@@ -28,7 +30,7 @@ _START = operator.attrgetter("start")
 class Remote(Hashable, Protocol):
     """One version of a file."""
 
-    def download(self, start: int, stop: int) -> bytes: ...
+    def download_into(self, memory: memoryview, start: int) -> None: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -77,8 +79,8 @@ class Cache:
             low, high = max(start, piece.start), min(stop, piece.stop)
             target = memory[low - start : high - start]
             while not self._copy(piece, low - piece.start, target):
-                if (contents := self._download(piece)) is not None:
-                    target[:] = memoryview(contents)[low - piece.start : high - piece.start]
+                if self._download(piece, contents := memoryview(bytearray(piece.stop - piece.start))):
+                    target[:] = contents[low - piece.start : high - piece.start]
                     break
 
     def _covering(self, remote: Remote, start: int, stop: int, least: int = 0) -> tuple[list[_Piece], list[_Piece]]:
@@ -106,10 +108,11 @@ class Cache:
                 threading.Thread(target=self._work, name="trainkit-fetch", daemon=True).start()
 
     def _work(self) -> None:
+        memory = np.empty(self._longest, np.uint8).data  # used again, since fresh pages cost more than the copy
         while piece := self._wanted.get():
             try:
                 if piece.place is None:
-                    self._download(piece)
+                    self._download(piece, memory[: piece.stop - piece.start])
             except Exception:  # whoever needs the piece tries again, and reports it
                 self._drop_wanted()
 
@@ -120,24 +123,24 @@ class Cache:
                     self._forget(piece)
             self._wanted.put(None)
 
-    def _download(self, piece: _Piece) -> bytes | None:
-        """Returns None if another thread has done it meanwhile."""
+    def _download(self, piece: _Piece, contents: memoryview) -> bool:
+        """Store a piece, by way of `contents`. Returns False if another thread has done it meanwhile."""
         is_first = piece.downloading.acquire(timeout=_PATIENCE)
         try:
             if self._holds(piece.place):
-                return None
-            contents = piece.remote.download(piece.start, piece.stop)
+                return False
+            piece.remote.download_into(contents, piece.start)
             self._store(piece, contents)
-            return contents
+            return True
         finally:
             if is_first:
                 piece.downloading.release()
 
-    def _store(self, piece: _Piece, contents: bytes) -> None:
+    def _store(self, piece: _Piece, contents: memoryview) -> None:
         with self._lock, explaining(self._folder, _NO_ROOM):
             room = self._size - self._written % self._size
             place = self._written + (room if room < len(contents) else 0)
-            self._written, rest = place + len(contents), memoryview(contents)
+            self._written, rest = place + len(contents), contents
             while rest:
                 rest = rest[os.pwrite(self._file.fileno(), rest, place % self._size + len(contents) - len(rest)) :]
             piece.place = place

@@ -24,23 +24,24 @@ class SignedRequests:
         self._refused: set[tuple[str, int]] = set()  # hosts, each with the period in which it did
         self._url = functools.lru_cache(1024)(_signed_url)
 
-    def get(self, address: Address, tag: object, start: int, stop: int) -> bytes | None:
-        """The bytes, if the reply is whole and is from the version with that ETag."""
+    def read_into(self, address: Address, tag: object, memory: memoryview, start: int) -> bool:
+        """Returns whether the reply was whole, and was from the version with that ETag."""
         period = int(time.monotonic() // _RENEWAL)
         url = self._url(address, period)
         if not url or (url.netloc, period) in self._refused:
-            return None
+            return False
         try:
             connection = self._idle[url.netloc].pop()
         except IndexError:
             connection = _connection(url)
         try:
-            reply = _reply(connection, url, f"bytes={start}-{stop - 1}")
-            is_range = reply.status == 206 and reply.getheader("Content-Range", "").startswith(f"bytes {start}-")
-            if is_range and reply.getheader("ETag", "").strip('"') == tag:
-                contents = reply.read()
+            wanted = f"{start}-{start + len(memory) - 1}"
+            reply = _reply(connection, url, f"bytes={wanted}")
+            is_range = reply.status == 206 and reply.getheader("Content-Range", "").startswith(f"bytes {wanted}/")
+            is_same = reply.getheader("ETag", "").strip('"') == tag
+            if is_range and is_same and reply.readinto(memory) == len(memory) and not reply.read():
                 self._idle[url.netloc].append(connection)
-                return contents if len(contents) == stop - start else None
+                return True
             if reply.status in (301, 307, 400, 401, 403):
                 self._refused.add((url.netloc, period))
             reply.close()
@@ -49,7 +50,7 @@ class SignedRequests:
         except (OSError, http.client.HTTPException):
             pass
         connection.close()
-        return None
+        return False
 
     def close(self) -> None:
         for connections in self._idle.values():
