@@ -25,6 +25,7 @@ class Leg:
     data_parallel: bool = False
     micro_batches: int = 1
     pipeline: bool = False
+    shard: tuple = ()
     recompute: bool = False
     every: int = 1
     then: str = ""  # predict, evaluate or export
@@ -38,6 +39,10 @@ class Job:
     tie: bool = False
     frozen: str = ""
     branch: bool = False
+    norm: bool = False  # a batch norm
+    thaw: int = 0  # after this step, a callback unfreezes the frozen module
+    half: bool = False  # the tables are bf16
+    by_address: bool = False  # the files are named by one
     masked: bool = False  # the loss is a mean over some of the rows
     lightning: bool = False
     source: str = "dataset"
@@ -69,6 +74,9 @@ def draw(seed):
         tie=chance(0.4),
         frozen=pick.choice(["", "", "first", *["tables.t0"] * bool(tables)]),
         branch=chance(0.5),
+        masked=chance(0.3),
+        half=bool(tables) and chance(0.1),
+        by_address=source in FILES and chance(0.25),
         lightning=chance(0.2),
         source=source,
         samples=pick.choice([13, 41, 150]),
@@ -81,6 +89,9 @@ def draw(seed):
         mirror=chance(0.25),
         meddle=pick.choice([0, 0, 2, 3]),
     )
+    is_steady = job.batch_size >= 8 and job.samples % job.batch_size >= 5  # few rows' statistics magnify rounding
+    job = replace(job, meddle=0) if job.half else job  # rounding would change which weights it picks
+    job = replace(job, norm=is_steady and chance(0.6), thaw=pick.choice([0, 2]) * (job.frozen == "first"))
     return replace(job, legs=tuple(_leg(pick, job) for _ in range(pick.choice([1, 2, 2, 3]))))
 
 
@@ -97,13 +108,15 @@ def _leg(pick, job):
         cards=tuple(cards.items()),
         offload=tuple(offload.items()),
         data_parallel=processes == 1 and "body" in cards and "body" not in offload and pick.random() < 0.4,
-        micro_batches=pick.choice([1, 1, 2, 3]),
+        micro_batches=1 if job.norm else pick.choice([1, 1, 2, 3]),
         recompute=pick.random() < 0.2,
         every=pick.choice([1, 1, 2]),
         then=pick.choice(["", "predict", "evaluate", "export"]),
     )
     can_overlap = len(set(cards.values())) == 2 and leg.micro_batches > 1 and not leg.data_parallel
-    return replace(leg, pipeline=can_overlap and pick.random() < 0.7)
+    alike = [name for name in ("first", "body") if (name in cards) == ("body" in cards) and name not in offload]
+    shard = tuple(name for name in alike if processes > 1 and pick.random() < 0.35)
+    return replace(leg, shard=shard, pipeline=can_overlap and pick.random() < 0.7)
 
 
 def simpler(job):

@@ -12,6 +12,7 @@ TABLES_LR = 0.05
 class Plain:
     def __init__(self, job):
         self.job, self.model = job, None
+        self.set_by_hand = set()  # the tables whose row for unseen ids the callback has changed
         self.rows_of = {f"t{index}": {} for index in range(len(job.tables))}  # by table and raw id, for files
 
     def start(self, columns):
@@ -22,7 +23,7 @@ class Plain:
             for raw in sorted(set(columns[name].flatten().tolist()) - known.keys()):
                 known[raw] = len(known)
             rows[name] = len(known) + 1
-        self.model = user.Lopsided(job.tables, rows, job.tie, job.branch, job.masked)
+        self.model = user.Lopsided(job.tables, rows, job.tie, job.branch, job.masked, job.norm)
         for table in self.model.tables.values():
             table.sparse = True
         if job.frozen:
@@ -32,6 +33,7 @@ class Plain:
         self.optimizers = [getattr(torch.optim, job.optimizer)(dense, **OPTIMIZERS[job.optimizer])]
         self.optimizers += [REFERENCES[job.rule]([each.weight], TABLES_LR) for each in self.model.tables.values()]
         if old is not None:
+            self.model.norm.load_state_dict(old.norm.state_dict())
             self._inherit(dict(old.named_parameters()), states)
         halving = torch.optim.lr_scheduler.StepLR
         self.schedules = [halving(each, 2, 0.5) for each in self.optimizers] if job.schedule else []
@@ -80,14 +82,22 @@ class Plain:
                 self.average[name].lerp_(each.detach(), 0.25)
             self.step += 1
             if self.step == self.job.meddle:
+                unseen = {name: table.weight[-1].clone() for name, table in self.model.tables.items()}
                 user.meddle(self.model)
+                self.set_by_hand |= {
+                    name for name, row in unseen.items() if not row.equal(self.model.tables[name].weight[-1])
+                }
+            if self.step == self.job.thaw:
+                self.model.first.requires_grad_()
 
     def served(self):
         """The model that scores and is exported: with the averaged weights, if the job keeps those."""
         rows = {name: len(table.weight) for name, table in self.model.tables.items()}
-        model = user.Lopsided(self.job.tables, rows, self.job.tie, self.job.branch, self.job.masked)
+        model = user.Lopsided(self.job.tables, rows, self.job.tie, self.job.branch, self.job.masked, self.job.norm)
+        model.norm.load_state_dict(self.model.norm.state_dict())
         for name, each in model.named_parameters():
             each.data.copy_(self.average[name] if self.job.ema else self.model.get_parameter(name))
-        for table in model.tables.values() if self.job.source in FILES else ():
+        for name in model.tables.keys() - self.set_by_hand if self.job.source in FILES else ():
+            table = model.tables[name]
             table.weight.data[-1] = table.weight.data[:-1].mean(0)  # no batch has trained the row for unseen ids
-        return model.requires_grad_(False)
+        return model.requires_grad_(False).eval()

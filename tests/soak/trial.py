@@ -20,8 +20,6 @@ from soak import user
 from soak.jobs import FILES, OPTIMIZERS
 from soak.plain import TABLES_LR, Plain
 
-TOLERANCE = 2e-4
-
 
 def failure(job, ranks):
     """What went wrong, or None. `ranks[n](function)` runs a function in n processes."""
@@ -54,14 +52,17 @@ def _quietly(words, **given):
                 raise
 
 
-def _close(found, expected, what, tolerance=TOLERANCE):
-    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, msg=lambda text: f"{what}: {text}")
+def _close(found, expected, what, tolerance):
+    torch.testing.assert_close(
+        found, expected, rtol=0, atol=tolerance, check_dtype=not tolerance, msg=lambda text: f"{what}: {text}"
+    )
 
 
 class _Trial:
     def __init__(self, job, ranks):
         self.job, self.ranks, self.plain = job, ranks, Plain(job)
         self.day, self.folder = -1, None
+        self.tolerance = 0.15 if job.half else 2e-4  # the plain loop has no stochastic rounding
 
     def run(self):
         for number, leg in enumerate(self.job.legs):
@@ -88,7 +89,8 @@ class _Trial:
         if job.source in FILES:
             keys = user.write(self.columns, job.source, Path(f"day{self.day}"))
             fields = {name: {"key": key, "category": name[0] == "t"} for name, key in keys.items()}
-            self.data |= {"data.train": f"day{self.day}", "data.fields": fields}
+            folder = f"file://{Path.cwd()}/" * job.by_address + f"day{self.day}"
+            self.data |= {"data.train": folder, "data.fields": fields}
         else:
             target = f"soak.user.{'Stream' if job.source == 'stream' else job.source}"
             made = {"_target_": target, "tables": job.tables, "samples": job.samples, "day": self.day}
@@ -114,7 +116,7 @@ class _Trial:
         model = {
             "_target_": "soak.user.as_lightning" if job.lightning else "soak.user.Lopsided",
             "rows": '"${vocab:}"' if job.source in FILES else fixed,
-            **{name: getattr(job, name) for name in ("tables", "tie", "branch", "masked")},
+            **{name: getattr(job, name) for name in ("tables", "tie", "branch", "masked", "norm")},
         }
         loss = "soak.user.squared_where_known" if job.masked else "soak.user.squared"
         return self.data | {
@@ -125,6 +127,7 @@ class _Trial:
             if job.schedule
             else None,
             "tables": {"modules": ["tables"] * bool(job.tables), "optimizer": job.rule, "lr": TABLES_LR},
+            "tables.dtype": "bf16" if job.half else None,
             "trainer.freeze": [job.frozen] * bool(job.frozen),
             "trainer.clip_norm": job.clip,
             "trainer.ema": {"decay": 0.75} if job.ema else None,
@@ -138,6 +141,7 @@ class _Trial:
             "parallel": {
                 "mode": mode,
                 "timeout": 60,
+                "shard": leg.shard,
                 "pipeline": leg.pipeline and "command" not in settings,
                 "modules": ["body"] if leg.data_parallel else "auto",
             },
@@ -157,7 +161,12 @@ class _Trial:
 
     def _train(self, leg, start, ends_by_signal):
         first, last = self.plain.step + 1, self.plain.step + leg.steps
-        witness = {"_target_": "soak.user.Witness", "meddles_at": self.job.meddle, "signals_at": last * ends_by_signal}
+        witness = {
+            "_target_": "soak.user.Witness",
+            "meddles_at": self.job.meddle,
+            "thaws_at": self.job.thaw,
+            "signals_at": last * ends_by_signal,
+        }
         own = {"hydra.run.dir": self.folder, "callbacks.witness": witness, "checkpoint.every": leg.every}
         own["trainer.max_steps"] = last + 5 * ends_by_signal
         self._command(leg, ({} if "from_run" in start else self._settings()) | start | own)
@@ -166,7 +175,9 @@ class _Trial:
             self._compare_with_memory(step, leg.processes)
         stored = self._stored(last)
         expected = self.plain.model.state_dict()
-        _close({name: stored[name] for name in expected}, expected, f"step {last} beside the plain loop")
+        _close(
+            {name: stored[name] for name in expected}, expected, f"step {last} beside the plain loop", self.tolerance
+        )
 
     def _stored(self, step):
         path = Path(self.folder, f"checkpoints/step-{step:08}")
@@ -188,14 +199,24 @@ class _Trial:
         test = {"data.test": self.data["data.train"], "output": "out.parquet"}
         self._command(leg, self._finished("predict", **test))
         expected = self.plain.served()(**{name: each for name, each in self.plain.columns.items() if name != "y"})
-        _close(torch.tensor(pyarrow.parquet.read_table("out.parquet")["output"].to_pylist()), expected, "predictions")
+        _close(
+            torch.tensor(pyarrow.parquet.read_table("out.parquet")["output"].to_pylist()),
+            expected,
+            "predictions",
+            self.tolerance,
+        )
 
     def _evaluate(self, leg):
         if self.job.lightning and self.job.masked:
             return  # Lightning's own mean of what a module logs depends on the batches
         found = self._command(leg, self._finished("evaluate", **{"data.val": self.data["data.train"]}))["metrics"]
-        _close(torch.tensor(found["val/loss"]), user.loss_of(self.plain.served(), self.plain.columns), "val/loss")
+        _close(
+            torch.tensor(found["val/loss"]),
+            user.loss_of(self.plain.served(), self.plain.columns),
+            "val/loss",
+            self.tolerance,
+        )
 
     def _export(self, leg):
         _quietly([f"from_run={self.folder}", "command=export", "output=out.safetensors"])
-        _close(load_file("out.safetensors"), self.plain.served().state_dict(), "the export")
+        _close(load_file("out.safetensors"), self.plain.served().state_dict(), "the export", self.tolerance)

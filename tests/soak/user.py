@@ -14,7 +14,7 @@ from torch import nn
 class Lopsided(nn.Module):
     """Its first weights depend only on their place, so a table that has grown starts like the smaller one."""
 
-    def __init__(self, tables, rows, tie, branch, masked):
+    def __init__(self, tables, rows, tie, branch, masked, norm):
         super().__init__()
         self.tables = nn.ModuleDict(
             {
@@ -29,6 +29,7 @@ class Lopsided(nn.Module):
         self.rare, self.never, self.head = nn.Linear(3, 7), nn.Linear(2, 2), nn.Linear(7, 1)
         if tie:
             self.body[2].weight = self.body[0].weight
+        self.norm = nn.BatchNorm1d(7) if norm else nn.Identity()
         self.branch, self.masked = branch, masked
         for name, each in self.named_parameters():
             places = torch.arange(each.numel()).view(each.shape) + zlib.crc32(name.encode()) % 1000
@@ -38,7 +39,7 @@ class Lopsided(nn.Module):
         hidden = self.first(torch.cat([x, *(table(ids[name]) for name, table in self.tables.items())], 1)).tanh()
         if self.branch and (chosen := x[:, :1] > 1).any():
             hidden = hidden + chosen * self.rare(x)
-        return self.head(hidden + self.body(hidden))[:, 0]
+        return self.head(self.norm(hidden + self.body(hidden)))[:, 0]
 
 
 def squared(output, target):
@@ -127,19 +128,25 @@ def meddle(model):
 class Witness:
     """Writes down what each process holds in memory at each step, which is what a checkpoint must then hold."""
 
-    def __init__(self, meddles_at, signals_at):
-        self.meddles_at, self.signals_at = meddles_at, signals_at
+    def __init__(self, meddles_at, thaws_at, signals_at):
+        self.meddles_at, self.thaws_at, self.signals_at = meddles_at, thaws_at, signals_at
 
     def on_step(self, run):
         if run.step == self.meddles_at:
             meddle(run.model)
-        held = {name: each.cpu().clone() for name, each in run.model.state_dict().items()}
+        if run.step == self.thaws_at:
+            run.model.first.requires_grad_()
+        held = {name: _whole(each).cpu().clone() for name, each in run.model.state_dict().items()}
         for name, parameter in run.model.named_parameters():
             for key, values in run.optimizer.state.get(parameter, {}).items():
                 held[f"optimizer/state/{name}/{key}"] = values.cpu().clone()
         torch.save(held, run.folder / f"held-{run.step}-{run.rank}.pt")
         if run.step == self.signals_at and run.rank == 0:
             os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 class Recorder(nn.Module):
