@@ -185,3 +185,32 @@ def test_tables_are_weighted_alike(layout, two_ranks):
     plain = seeded(Tagger)
     plain_loop(plain, sequences(), [torch.optim.SGD(plain.parameters(), 0.1)], lambda model, batch: model(*batch), 8)
     close(weights(run), on_cpu(plain))
+
+
+@pytest.mark.slow
+def test_compiled_modules_below_the_loss():
+    def score(*words):
+        run = trainkit.run(*SGD, "placement=sim:0", *words, model=seeded(Tagger), train=sequences(), val=sequences())
+        return run["metrics"]["val/loss"]
+
+    assert score("trainer.compile=[head]", "trainer.micro_batches=2") == pytest.approx(score(), rel=1e-5)
+
+
+class InNumPy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, scores):
+        ctx.shape = scores.shape
+        return torch.tensor(scores.detach().numpy().mean())
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.expand(ctx.shape) / ctx.shape.numel()
+
+
+def unseen_step(model, batch):
+    return InNumPy.apply(model(batch[0]))
+
+
+def test_a_loss_that_is_computed_out_of_sight_stops_a_split_run():
+    words = *SGD, "task.step=test_shares.unseen_step", "trainer.micro_batches=2"
+    assert "the result of InNumPyBackward" in refusal(*words, model=nn.Linear(4, 3), train=sequences())

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from models import ids, seeded, vectors
-from support import DDP, SGD, like_plain
+from support import DDP, SGD, like_plain, refusal
 from torch import nn
 
 import trainkit
@@ -76,3 +76,25 @@ def test_check_agrees(two_ranks):
         two_ranks(lambda: trainkit.run(*SGD, MSE, *DDP, "command=check", model=normed(), train=vectors(17)))["steps"]
         == 3
     )
+
+
+def flat():
+    return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 1))
+
+
+@pytest.mark.parametrize("count", [19, 22])
+def test_micro_batches_are_those_of_an_accumulating_loop(count):
+    model, plain = seeded(flat), seeded(flat)
+    trainkit.run(*SGD, MSE, "trainer.micro_batches=2", model=model, train=vectors(count))
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+    for x, y in torch.utils.data.DataLoader(vectors(count), 8):
+        optimizer.zero_grad()
+        for inputs, targets in zip(x.split(4), y.split(4), strict=True):
+            ((plain(inputs) - targets).square().sum() / len(x)).backward()
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_a_pass_with_one_row_is_explained():
+    words = *SGD, MSE, "data.batch_size=4", "trainer.micro_batches=2"
+    assert "got a single row in step 2" in refusal(*words, model=flat(), train=vectors(7))

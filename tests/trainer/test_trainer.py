@@ -75,7 +75,7 @@ def test_micro_batches_know_what_the_loss_is_a_mean_over(options):
     close(on_cpu(model), on_cpu(plain))
 
 
-def test_splitting_coupled_rows_is_refused_and_batch_norm_warned_of(capsys):
+def test_splitting_coupled_rows_is_refused_and_batch_norm_pointed_out(capsys):
     words = *MSE, "trainer.micro_batches=2"
     assert "parallel.allow_coupled" in refusal(*words, model=coupled(), train=vectors())
     assert trainkit.run(*words, "parallel.allow_coupled=true", model=coupled(), train=vectors())["steps"] == 3

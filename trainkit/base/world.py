@@ -43,8 +43,8 @@ class World:
         packed = pickle.dumps(value)
         sent = bytearray(packed if len(packed) <= _SMALL else b"").ljust(_SMALL, b"\0") * self.size
         received = bytearray(len(sent))
-        buffers = (torch.frombuffer(each, dtype=torch.uint8) for each in (received, sent))
-        dist.all_to_all_single(*buffers, group=self.group)
+        target, source = (torch.frombuffer(each, dtype=torch.uint8) for each in (received, sent))
+        dist.all_to_all_single(target, source, group=self.group)
         parts = [received[start : start + _SMALL] for start in range(0, len(received), _SMALL)]
         return list(map(pickle.loads, parts)) if all(each[0] for each in parts) else self.gather(value)
 

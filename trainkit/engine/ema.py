@@ -13,7 +13,7 @@ from trainkit.base.shards import StateRows, division_of, own_rows
 class EMA:
     def __init__(self, model: nn.Module, decay: float, device: torch.device) -> None:
         self._model, self._decay, self._device = model, decay, device
-        self._weights: dict[str, nn.Parameter] = {}
+        self._weights: dict[str, Tensor] = {}
         self._values: dict[str, Tensor] = {}
 
     def set_parameters(self, parameters: Collection[nn.Parameter]) -> None:

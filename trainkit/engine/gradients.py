@@ -13,6 +13,7 @@ from trainkit.engine.accumulator import Accumulator
 from trainkit.engine.engine import WeighedBatch
 from trainkit.engine.shares import Shares
 from trainkit.engine.state import Phase, TrainingState
+from trainkit.errors import TrainkitError
 from trainkit.internals import pytorch
 from trainkit.tasks.task import BatchInfo, Result, Task, watched
 from trainkit.tasks.terms import count_of
@@ -121,7 +122,16 @@ class Gradients:
         phase.optimizers.zero_grad()
         phase.reducer.before_forward()
         phase.logged, phase.task.batch_info = Accumulator(), BatchInfo(number - 1, batch.whole)
-        phase.pass_order(len(parts), forward, backward)
+        try:
+            phase.pass_order(len(parts), forward, backward)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise TrainkitError(
+                f"A batch norm got a single row in step {number}, and cannot train on that. The batch has {batch.rows} "
+                f"rows in {len(parts)} passes. Choose a data.batch_size and trainer.micro_batches that leave each pass "
+                "two or more, also in the epoch's last batch."
+            ) from error
         if not parts:  # a process without rows still serves the others
             tables.end_forward()
         tables.end_backward()

@@ -1,7 +1,7 @@
 """A value over a whole split, from its terms in each micro-batch: what one batch of all the samples would give."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,7 +15,7 @@ _UNREAD = 200  # micro-batches whose values may wait on their devices
 
 @dataclass
 class _Pool:
-    sums: Counter[object] = field(default_factory=Counter)
+    sums: dict[object, float] = field(default_factory=lambda: defaultdict(float))
     functions: dict[Key, tuple[Reading, "_Pool"]] = field(default_factory=dict)
     forms: dict[tuple[Key, ...], list[Reading]] = field(default_factory=dict)  # an example of each set of means
 
@@ -23,14 +23,15 @@ class _Pool:
         """Everything but a mean or a sum counts by `weight`."""
         sums, means = self.sums, [each for each in readings if each.kind == "mean"]
         self.forms.setdefault(tuple(each.key for each in means), means)
-        sums.update({"rows": rows, "weight": weight})
+        sums["rows"] += rows
+        sums["weight"] += weight
         if weight:
             sums["batches"] += sum(each.amount for each in readings) * weight
-        sums["unmatched"] += len({(each.key[0], each.count) for each in means}) > len({each.key[0] for each in means})
+        sums["unmatched"] += len({(each.key[0], each.over) for each in means}) > len({each.key[0] for each in means})
         for each in readings:
             if each.kind == "mean":
-                sums["above", each.key] += each.count and each.amount * each.count
-                sums["below", each.key] += each.count
+                sums["above", each.key] += each.over and each.amount * each.over
+                sums["below", each.key] += each.over
             elif each.kind in ("sum", "bare sum"):
                 sums[each.kind] += each.amount
                 sums["sums of batches"] += each.amount * batch_rows
@@ -41,7 +42,8 @@ class _Pool:
                 sums["others"] += weight and each.amount * weight
 
     def merge(self, other: "_Pool") -> None:
-        self.sums.update(other.sums)
+        for name, value in other.sums.items():
+            self.sums[name] += value
         self.forms |= other.forms
         for key, (reading, inner) in other.functions.items():
             self.functions.setdefault(key, (reading, _Pool()))[1].merge(inner)
@@ -78,7 +80,7 @@ class Pools:
     def _fold(self) -> None:
         for pending, rows, batch_rows in self._unread:
             values = {name: read() for name, read in pending.items()}
-            counts = [each.count for each in values.get("loss", ()) if each.kind == "mean"]
+            counts = [each.over for each in values.get("loss", ()) if each.kind == "mean"]
             for name, readings in values.items():
                 weight = counts[0] if len(counts) == 1 and name != "loss" else rows
                 self._pools[name].add(readings, rows, batch_rows, weight)

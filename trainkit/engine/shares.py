@@ -120,7 +120,7 @@ class Shares:
     def _check_sealed(self, own: list[Part]) -> None:
         for index, sealed in self._as_one:
             rows, readings = own[index]
-            counts: dict[Key, Number] = {each.key: each.count for each in readings if each.kind == "mean"}
+            counts: dict[Key, Number] = {each.key: each.over for each in readings if each.kind == "mean"}
             weights = [
                 float(self._weight(each.key, each.kind, counts, rows)) for each in readings if each.key in sealed
             ]
@@ -149,7 +149,7 @@ def totals(parts: Sequence[Part]) -> dict[Key, float]:
     """What each mean is over in the whole batch."""
     found: dict[Key, float] = {}
     for each in (each for part in parts for each in part.readings if each.kind == "mean"):
-        found[each.key] = found.get(each.key, 0) + each.count
+        found[each.key] = found.get(each.key, 0) + each.over
     return found
 
 
@@ -159,24 +159,24 @@ def share_of_loss(part: Part, counts: dict[Key, float], rows: int) -> float:
     for each in part.readings if part.rows else ():
         if each.kind != "mean":
             loss += each.amount if each.kind in SUMS else each.amount * part.rows / rows
-        elif each.count:
-            loss += each.amount * each.count / counts[each.key]
+        elif each.over:
+            loss += each.amount * each.over / counts[each.key]
     return loss
 
 
 def _counts(terms: Terms) -> dict[Key, Number]:
-    means = {key: each.count for key, each in zip(keys(terms), terms, strict=True) if each.kind == "mean"}
+    means = {key: each.over for key, each in zip(keys(terms), terms, strict=True) if each.kind == "mean"}
     return {key: count.double() if isinstance(count, Tensor) else count for key, count in means.items()}
 
 
 def _finite_amount(term: Term) -> Number:
     """A mean over nothing is NaN, which would reach the gradient of a learnt factor."""
-    if isinstance(term.value, Tensor) and term.factors:
-        is_empty = term.count == 0
+    if isinstance(value := term.value, Tensor) and term.factors:
+        is_empty = term.over == 0
         if isinstance(is_empty, Tensor):
-            term = term._replace(value=term.value.masked_fill(is_empty.to(term.value.device), 0))
+            term = term._replace(value=value.masked_fill(is_empty.to(value.device), 0))
         elif is_empty:
-            term = term._replace(value=term.value.nan_to_num())
+            term = term._replace(value=value.nan_to_num())
     return term.amount()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from trainkit.engine.accumulator import Accumulator
 from trainkit.engine.dense import DenseOptimizer
@@ -62,7 +62,7 @@ class TrainingState:
         self._use_parameters()
 
     @property
-    def _names(self) -> dict[Tensor, str]:
+    def _names(self) -> dict[Any, str]:
         rows = {table.weight for table in self.engine.tables.tables}
         return {each: name for name, each in self.tracker.parameters.items() if each not in rows}
 

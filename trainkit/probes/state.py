@@ -54,7 +54,7 @@ def changed_by_forward(built: BuiltModel, batches: list[Batch]) -> list[str]:
 def _checksum(value: Any) -> object:
     if not isinstance(value, Tensor):
         return repr(value)
-    return value.shape, zlib.crc32(value.detach().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy())
+    return value.shape, zlib.crc32(value.detach().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 class Rewinder:

@@ -103,7 +103,7 @@ class ShardedModules:
         slots, name = self._slots[parameter][0]
         return slots[name]
 
-    def _put(self, parameter: nn.Parameter, value: nn.Parameter) -> None:
+    def _put(self, parameter: nn.Parameter, value: Tensor) -> None:
         for slots, name in self._slots[parameter]:
             slots[name] = value
 

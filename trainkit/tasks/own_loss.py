@@ -28,8 +28,9 @@ class OwnLoss(Task):
         step_key: str = "task.step",
     ) -> None:
         self.config, self.model, self._step, key = config, model, step, config.sample_weight
-        is_by_samples = weighting.is_watched and key is not None
-        self.weighting = Weighting(functools.partial(sample_weights.total, key=key)) if is_by_samples else weighting
+        if weighting.is_watched and key is not None:
+            weighting = Weighting(functools.partial(sample_weights.total, key=key))
+        self.weighting = weighting
         self._inputs = Inputs(config, model, passes_target=True)
         self._key, self._differentiates = step_key, False
         self._asked = _asked_for(step) if step else []

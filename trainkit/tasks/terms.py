@@ -35,7 +35,7 @@ class Term(NamedTuple):
     kind: Kind
     value: Number
     site: Site = Site()
-    count: Number = 1  # what a mean is over
+    over: Number = 1  # the count of a mean
     factors: tuple[Number, ...] = ()
     divisors: tuple[Number, ...] = ()
     counting_divisors: tuple[Number, ...] = ()  # those that made it a mean. They are 0 where there is nothing to count.
@@ -66,7 +66,7 @@ def _beside(first: Number, other: Number) -> Number:
 
 def count_of(terms: Terms, otherwise: Number) -> Number:
     """What a number is a mean over, if it has just one mean."""
-    counts = [each.count for each in terms if each.kind == "mean"]
+    counts = [each.over for each in terms if each.kind == "mean"]
     return counts[0] if len(counts) == 1 else otherwise
 
 
@@ -85,7 +85,7 @@ class Reading(NamedTuple):
     key: Key
     kind: Kind
     amount: float
-    count: float
+    over: float
     coefficient: float
     inner: "list[Reading]"
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
@@ -99,7 +99,7 @@ def read_later(terms: Terms) -> Callable[[], list[Reading]]:
                 key,
                 term.kind,
                 _later(term.amount()),
-                _later(term.count),
+                _later(term.over),
                 _later(term._replace(value=1.0, counting_divisors=()).amount()),
                 read_later(term.inner),
                 term.arguments,

@@ -210,11 +210,11 @@ class LossWatch(TorchFunctionMode):
         for term in above:
             is_over_count = term.kind in SUMS and kinds <= set(SUMS)
             if is_over_count or (term.kind == "mean" and kinds == {"mean"}) or (term.counting_divisors and is_number):
-                count = abs(_total(counted) if is_floored else divisor)
+                count: Any = _total(counted) if is_floored else divisor
                 if is_over_count and not isinstance(count, Tensor) and count == 1:
                     count = self._count_behind_one(term.value)
                 divisors = *term.counting_divisors, divisor
-                terms.append(term._replace(kind="mean", count=term.count * count, counting_divisors=divisors))
+                terms.append(term._replace(kind="mean", over=term.over * abs(count), counting_divisors=divisors))
             elif is_number:
                 terms += _divided((term,), divisor)
             else:
