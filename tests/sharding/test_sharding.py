@@ -205,6 +205,15 @@ def test_a_tower_on_a_table(words, two_ranks):
     close(weights(two_ranks(train)), plainly(on_a_table, ids(17), clip=0.5))
 
 
+def test_scoring_above_a_cached_table(two_ranks):
+    def score(*words):
+        words = *SGD, MSE, "command=evaluate", "tables.modules=['0']", *words
+        return trainkit.run(*words, model=seeded(on_a_table), val=ids(17))["metrics"]
+
+    on_cards = "simulate.devices=2", "simulate.strict=true", "placement=cuda:0", "offload.0=weights"
+    assert two_ranks(lambda: score(*SHARD, *on_cards)) == pytest.approx(score())
+
+
 class Thaws:
     def on_step(self, run):
         if run.step == 2:

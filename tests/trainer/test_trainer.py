@@ -81,9 +81,8 @@ def test_splitting_coupled_rows_is_refused_and_batch_norm_pointed_out(capsys):
     assert trainkit.run(*words, "parallel.allow_coupled=true", model=coupled(), train=vectors())["steps"] == 3
     model = nn.Sequential(nn.Linear(4, 1), nn.BatchNorm1d(1), nn.Dropout())
     trainkit.run(*words, model=model, train=vectors())
-    assert (
-        "1 is a batch norm" in capsys.readouterr().err and model[1].num_batches_tracked == 6
-    )  # the probe left no mark
+    assert "1 and other batch norms see one micro-batch at a time" in capsys.readouterr().out
+    assert model[1].num_batches_tracked == 2 + 2 + 1  # the probe left no mark
 
 
 def test_sparse_gradients_are_clipped():

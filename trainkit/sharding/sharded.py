@@ -46,7 +46,9 @@ class _Root(nn.Module):
 class ShardedModules:
     def __init__(self, model: nn.Module, device: torch.device, size: int, world: World, lockstep: Lockstep) -> None:
         """`size` processes hold one copy. All processes make each call together."""
-        self._model, self._device, self._world, self._lockstep = model, device, world, lockstep
+        self._model, self._world, self._lockstep = model, world, lockstep
+        self._runtime = torch.get_device_module(device)
+        self._main_stream = self._runtime.current_stream(device)
         self._mesh = _mesh(device, size, world)
         self._names = {id(each): name for name, each in reversed(model.state_dict(keep_vars=True).items())}
         self._slots: dict[nn.Parameter, list[tuple[dict[str, Any], str]]] = {}  # where modules hold each parameter
@@ -120,7 +122,8 @@ class ShardedModules:
                 f"parallel.shard: the forward pass takes a derivative through {label(unit.path)}, whose weights are "
                 "gathered for one backward pass only. Leave it out of parallel.shard."
             )
-        self._lockstep.meet(label(unit.path))
+        with self._runtime.stream(self._main_stream):  # FSDP2 has chosen another, but meeting also serves the tables
+            self._lockstep.meet(label(unit.path))
 
     def _before_reducing(self, unit: Unit) -> None:
         names = [] if _FILLS_UNUSED else [self._names[id(each)] for each in unit.parameters]
