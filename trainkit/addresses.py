@@ -24,6 +24,10 @@ class Missing(TrainkitError):
     """There is no such file or bucket."""
 
 
+class Denied(TrainkitError):
+    """There are no credentials, or they lack a right."""
+
+
 class Address:
     def __init__(self, text: str, key: str) -> None:
         """`key` is the setting that gave it, for messages. A local path is an address too."""
@@ -92,7 +96,8 @@ class Address:
                 is_denied = isinstance(error, PermissionError) or "Credential" in type(error).__name__
                 if is_denied or pause is None:
                     fix = "the credentials and their rights" if is_denied else "the network, and the storage's endpoint"
-                    raise TrainkitError(f"{self.key}: cannot {verb} {self}: {_reason(error)}. Check {fix}.") from None
+                    kind = Denied if is_denied else TrainkitError
+                    raise kind(f"{self.key}: cannot {verb} {self}: {_reason(error)}. Check {fix}.") from None
                 time.sleep(pause)
         raise AssertionError
 

@@ -216,6 +216,24 @@ def test_an_address_without_files(bucket, name):
         read(f"{bucket}/{name}")
 
 
+def test_a_folder_is_read_though_the_server_denies_that_it_is_a_file(bucket):
+    upload(bucket, text("x\n1\n", "only/a.csv"))
+    bucket.server.misbehave(denied="only")  # a listing has no key in its path
+    assert [file.path for file in list_files(f"{bucket}/only", "data.train")] == [f"{bucket}/only/a.csv"]
+
+
+def test_a_fault_while_hdf5_opens_a_file_is_not_taken_for_damage(bucket):
+    upload(bucket, write("only/a.h5", x=X[:4]))
+    bucket.server.misbehave(denied="a.h5")
+    with pytest.raises(TrainkitError, match=f"^data.train: cannot read {bucket}/only/a.h5: .* credentials"):
+        read(f"{bucket}/only", on_error="skip")
+
+
+def test_a_cache_without_room_is_refused(bucket):
+    with pytest.raises(TrainkitError, match=r"data\.cache_size is too small"):
+        read(upload(bucket, write(x=X[:4])), cache_size=100)
+
+
 def test_a_truncated_object(bucket):
     bucket["data.h5"] = Path(write(x=X)).read_bytes()[:100_000]
     with pytest.raises(TrainkitError, match=f"{bucket}/data.h5: the file is truncated"):

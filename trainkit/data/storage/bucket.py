@@ -17,7 +17,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeVar
 import xxhash
 
 from trainkit import redaction
-from trainkit.addresses import Address, Missing
+from trainkit.addresses import Address, Denied, Missing
 from trainkit.config.data_schema import DataConfig
 from trainkit.data.storage import listing
 from trainkit.data.storage.cache import REQUESTS, Cache
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _LEAST = 64 << 10  # bytes that a request gets when nothing says what will be read next
 _GAP = 8 << 10  # bytes that are cheaper to fetch than to make two requests for
+_SMALLEST_CACHE = 10**6  # bytes
 _COPIED = 4 << 20  # bytes at once
 
 
@@ -72,6 +73,8 @@ class Bucket(Storage):
 
     @property
     def cache(self) -> Cache:
+        if self._settings[1] < _SMALLEST_CACHE:
+            raise TrainkitError("data.cache_size is too small to read an address through. Set it to 1MB or more.")
         with self._lock:
             self._cache = self._cache or Cache(self._folder(), self._settings[1])
             return self._cache
@@ -102,19 +105,27 @@ class Bucket(Storage):
         return [self._find(first), *_at_once([functools.partial(self._find, other) for other in others])]
 
     def _find(self, address: Address) -> Found:
+        """Try the address as a file, a folder and a glob. S3 may answer "denied" for a name that does not exist."""
         path, (root, pattern, prefix) = _without_credentials(address.text), listing.split_glob(address.text)
-        file = self._look_at(address)
-        names = [] if file and file.state.size else listing.matching(self._list(address), "")
-        if file and not names:
+        denial = None
+        try:
+            if (file := self._look_at(address)) and file.state.size:  # an empty one may only mark a folder
+                return Found([path], os.path.dirname(path), True)
+        except Denied as error:
+            file, denial = None, error
+        is_glob = prefix != pattern and not root.endswith(":/")
+        for folder, wanted, start in [(address, "", ""), *[(address.at(root), pattern, prefix)] * is_glob]:
+            try:
+                if names := listing.matching(self._list(folder, start), wanted):
+                    path = _without_credentials(folder.text)
+                    return Found([f"{path}/{name}" for name in names], path, False)
+            except Denied as error:
+                denial = error
+        if file:
             return Found([path], os.path.dirname(path), True)
-        if not names and prefix != pattern and not root.endswith(":/"):
-            path, names = _without_credentials(root), listing.matching(self._list(address.at(root), prefix), pattern)
-        if not names:
-            raise TrainkitError(
-                f"{address.key}={_without_credentials(address.text)}: there is no such file or folder. "
-                "Check the address, and the storage's endpoint."
-            )
-        return Found([f"{path}/{name}" for name in names], path, False)
+        raise denial or TrainkitError(
+            f"{address.key}={path}: there is no such file or folder. Check the address, and the storage's endpoint."
+        )
 
     def _look_at(self, address: Address) -> _Object | None:
         path, details = _without_credentials(address.text), address.details()

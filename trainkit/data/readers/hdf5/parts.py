@@ -45,7 +45,10 @@ VOCABULARIES = "trainkit_vocabularies"  # a group
 
 
 def _source(path: str) -> str | remote.Watched:
-    source = storage_of(path).for_library(path)
+    try:
+        source = storage_of(path).for_library(path)
+    except FileNotFoundError:
+        raise BadData(path, "the file was removed during the run", "Restore it") from None
     return source if isinstance(source, str) else remote.Watched(source, path)
 
 
