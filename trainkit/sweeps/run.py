@@ -72,15 +72,23 @@ def _direction(config: DictConfig, overrides: list[str]) -> list[str]:
     if "direction" not in config.hydra.sweeper or any("hydra.sweeper.direction=" in each for each in overrides):
         return []
     from trainkit.config.compose import resolve
+    from trainkit.trainer.best import stated_mode
     from trainkit.trainer.metrics import Metrics
-    from trainkit.trainer.scoring import monitor_mode
 
     sys.path.insert(0, os.getcwd())
     job = parse(resolve(OmegaConf.masked_copy(config, ["task", "trainer"])))
     name = job.trainer.monitor.removeprefix("val/").partition("/")[0]
     specs = {name: job.task.metrics[name]} if name in job.task.metrics and job.trainer.monitor_mode == "auto" else {}
     any_size = Targets({"vocab": lambda _: 2, "width": lambda _: 2})
-    direction = f"{monitor_mode(job, Metrics(TaskConfig(metrics=specs), any_size).named, None)}imize"
+    mode: str | None = job.trainer.monitor_mode
+    if mode == "auto" and not (
+        mode := stated_mode(job.trainer.monitor, Metrics(TaskConfig(metrics=specs), any_size).named)
+    ):
+        raise TrainkitError(
+            f"The sweeper must know whether a lower or a higher {job.trainer.monitor} is better. "
+            "Set trainer.monitor_mode to min or max."
+        )
+    direction = f"{mode}imize"
     log.info(f"The sweeper will {direction} {job.trainer.monitor}.")
     return [f"hydra.sweeper.direction={direction}"]
 

@@ -78,10 +78,8 @@ def choose_best(
     if is_default and checkpointed and checkpointed in logged():
         monitor = checkpointed
         lightning.monitor(task, monitor)
-    metric = _metric_of(monitor, metrics.named)
     mode = (
-        _MODES[getattr(metric, "higher_is_better", None)]
-        or ("min" if _is_a_loss(monitor) else None)
+        stated_mode(monitor, metrics.named)
         or _MODES[logged().get(monitor)]
         or followed.get(monitor)
         or (
@@ -92,12 +90,18 @@ def choose_best(
         or (resumed.mode if resumed and resumed.metric == monitor else None)
     )
     if mode is None:
-        is_unknown = metric is None and logged() and monitor not in logged()
+        is_unknown = _metric_of(monitor, metrics.named) is None and logged() and monitor not in logged()
         raise TrainkitError(
             f"trainer.monitor: {monitor} does not say which way is better. Set trainer.monitor_mode to min or max."
             + (f" It was not logged in a test of validation. {suggest(monitor, logged())}" if is_unknown else "")
         )
     return Best(monitor, mode)
+
+
+def stated_mode(monitor: str, metrics: Mapping[str, Any]) -> str | None:
+    """The direction that the value's metric gives, or its being a loss. It needs no model."""
+    mode = _MODES[getattr(_metric_of(monitor, metrics), "higher_is_better", None)]
+    return mode or ("min" if _is_a_loss(monitor) else None)
 
 
 def _is_a_loss(name: str) -> bool:
