@@ -64,8 +64,8 @@ class Engine:
             parts = [(only, 1.0)] if task.weighting.of(only) else []
             return WeighedBatch(batch, parts, only.rows, stop, False, self._whole(batch, task))
         weights = [task.weighting.of(each) for each in batch]
-        own = sum(weights), sum([each.rows for each in batch]), stop, len(batch)
-        totals, rows, stops, lengths = self.world.columns(*own)
+        own_weight, own_rows = sum(weights), sum([each.rows for each in batch])
+        totals, rows, stops, lengths = self.world.columns(own_weight, own_rows, stop, len(batch))
         parts = list(zip(batch, task.weighting.shares(weights, sum(totals)), strict=True))
         whole, has_empty_share = self._whole(batch, task), 0 in lengths
         if self.lockstep.in_training and sum(totals):

@@ -35,7 +35,7 @@ def _resize(torchs_own: Callable[[Tensor], None], is_held: bool, tensor: Tensor)
     if is_held:
         vars(storage)["allocation"] = Allocation(tensor.device.index, storage.nbytes())
     else:
-        on_host(tensor.detach()).untyped_storage().fill_(GARBAGE)
+        on_host(tensor.detach()).untyped_storage().fill_(GARBAGE)  # type: ignore[attr-defined]
 
 
 def _current_stream(torchs_own: Callable[..., Any], *args: Any) -> Any:
