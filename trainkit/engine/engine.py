@@ -66,9 +66,10 @@ class Engine:
         weights = [task.weighting.of(each) for each in batch]
         own_weight, own_rows = sum(weights), sum([each.rows for each in batch])
         totals, rows, stops, lengths = self.world.columns(own_weight, own_rows, stop, len(batch))
-        parts = list(zip(batch, task.weighting.shares(weights, sum(totals)), strict=True))
+        total = sum(totals)
+        parts = list(zip(batch, task.weighting.shares(weights, total), strict=True))
         whole, has_empty_share = self._whole(batch, task), 0 in lengths
-        if self.lockstep.in_training and sum(totals):
+        if self.lockstep.in_training and total:
             padding = self._padding(batch, lengths)
             return WeighedBatch(batch, parts, int(sum(rows)), any(stops), has_empty_share, whole, padding)
         parts = [each for each in parts if each[1]]
