@@ -7,6 +7,9 @@ COLUMNS = 100_000
 FIELDS_IN_A_RANGE = 100_000
 HASH_ROWS = 1 << 40
 WINDOW_ROWS = 10_000_000
+SAMPLE_NUMBERS = 1 << 30  # in a patch, or in a field's `shape`
+PATCHES_PER_SAMPLE = 1_000_000
+FOLDS = 1_000_000
 YAML_DEPTH = 32
 YAML_VALUES = 100_000  # of one file, with its aliases written out
 

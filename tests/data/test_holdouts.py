@@ -117,6 +117,8 @@ def test_extending_a_run_of_the_earlier_release_keeps_its_groups():
         "from_run=run", "checkpoint.extend=run", "data.train=grown.csv", "optimizer.lr=0", "hydra.run.dir=more"
     )
     assert held_out("more") == held_out("run")
+    trainkit.run("from_run=run", "checkpoint.weights=run", "optimizer.lr=0", "seed=3", "hydra.run.dir=new")
+    assert held_out("new") == held_out("run")
     Path("grown.csv").replace("data.csv")
     assert "did not note the groups" in refusal("from_run=run", "checkpoint.extend=run")
 
@@ -167,6 +169,38 @@ def test_files_out_of_the_order_of_time_are_refused(options):
     days("after.nc", 3)
     with pytest.raises(TrainkitError, match=r"order of time.*early\.nc"):
         read("*.nc", {"day": "day"}, **options)
+
+
+def series(path, time):
+    xr.Dataset({"n": ("time", np.arange(len(time)))}, {"time": pd.DatetimeIndex(time)}).to_netcdf(path)
+    return path
+
+
+@pytest.mark.parametrize("unit", ["6h", "D", "MS"])
+def test_no_window_reaches_over_a_gap_inside_a_file(unit):
+    path = series("a.nc", pd.date_range("2020", periods=8, freq=unit).delete(3))
+    assert listed(path, {"n": "n"}, window={"length": 3})["n"] == [[0, 1, 2], [3, 4, 5], [4, 5, 6]]
+
+
+def test_an_irregular_series_has_no_gaps():
+    path = series("a.nc", pd.bdate_range("2020", periods=9))
+    assert listed(path, {"n": "n"}, window={"length": 9, "irregular": True})["n"] == [list(range(9))]
+
+
+@pytest.mark.parametrize("across_files", [False, True])
+def test_files_with_different_time_steps_are_refused(across_files):
+    series("a.nc", pd.date_range("2020-01-01", periods=3))
+    series("b.nc", pd.date_range("2020-01-04", periods=3, freq="6h"))
+    with pytest.raises(TrainkitError, match=r"6:00:00 in .*b\.nc, but 1 day in .*a\.nc"):
+        read("*.nc", {"n": "n"}, window={"length": 2, "across_files": across_files})
+
+
+def test_a_model_refuses_another_time_step_than_it_was_trained_on():
+    words = "data.window.length=2", "data.fields={x:{key:n,dtype:float32},y:{key:n,dtype:float32}}", "task.target=y"
+    model, daily = torch.nn.Linear(2, 2), series("a.nc", pd.date_range("2020", periods=4))
+    trainkit.run(*words, "task.loss=torch.nn.MSELoss", f"data.train={daily}", "hydra.run.dir=run", model=model)
+    hourly = series("b.nc", pd.date_range("2020", periods=4, freq="h"))
+    assert "1 day in the data that" in refusal("from_run=run", "command=evaluate", f"data.val={hourly}", model=model)
 
 
 def test_a_fold_of_a_series_is_one_stretch():

@@ -73,3 +73,17 @@ def test_a_window():
 
 def test_a_stride_past_the_end_gives_one_window():
     assert listed(text("x\n1\n2\n3\n"), window={"length": 2, "stride": 10**30}) == {"x": [[1, 2]]}
+
+
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [
+        ({"patch": {"size": [10**6, 10**6]}}, limits.SAMPLE_NUMBERS),
+        ({"patch": {"size": [8], "per_sample": 10**20}}, limits.PATCHES_PER_SAMPLE),
+        ({"fields": {"x": {"shape": [-1, 10**6, 10**6]}}}, limits.SAMPLE_NUMBERS),
+        ({"val": {"folds": 10**20}}, limits.FOLDS),
+    ],
+)
+def test_patches_shapes_and_folds(options, limit):
+    with over(limit):
+        splits("table.csv", **options)

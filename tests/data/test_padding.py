@@ -84,3 +84,8 @@ def test_arrays_of_unequal_shape_are_padded_only_if_that_is_asked_for():
         TrainkitError, match=r"scans/0.h5 has \(2,\), and scans/1.h5 has \(3,\).*data.fields.x.pad=true"
     ):
         splits("scans", layout="files").get("train")
+
+
+def test_a_column_with_the_name_of_the_lengths_is_refused():
+    with pytest.raises(TrainkitError, match="x_lengths, but that is also a field"):
+        splits(parquet(x=[[1], [2, 3]], x_lengths=[7, 8])).get("train")

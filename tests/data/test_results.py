@@ -1,12 +1,14 @@
 """What `predict` writes: labels, the target's units, times, the newest forecast, and results of any length."""
 
+import anndata
 import h5py
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 import pytest
 import torch
 import xarray as xr
-from reading import text, write
+from reading import listed, text, write
 from support import refusal
 from torch import nn
 
@@ -173,3 +175,35 @@ def test_kept_columns_stay_beside_their_rows_under_a_transform_in_micro_batches(
     trainkit.run(*words, "data.batch_size=4", "hydra.run.dir=fit", model=nn.PReLU(), train=path)
     found = predicted(nn.PReLU(), path, "predict.keep=[id]", "trainer.micro_batches=3")
     assert dict(zip(found["id"], found["output"], strict=True)) == {f"r{row}": 2 * row + 1 for row in range(7)}
+
+
+@pytest.mark.parametrize("labels", ["-1 1", "-2 -1", "-1 0 1", "0.5 1", "2.5 10.5", "no Yes", "false TRUE", "No yes"])
+def test_labels_are_in_the_order_of_their_meaning(labels):
+    path = text("y\n" + "\n".join(labels.split()) + "\n")
+    assert listed(path, {"y": {"category": True}})["y"] == list(range(len(labels.split())))
+
+
+def test_kept_anndata_columns_are_unchanged():
+    columns = {
+        "dose": ([0.5, 10.0, None], "category"),
+        "kind": (["u", None, ""], "category"),
+        "flag": ([True, None, False], "boolean"),
+        "count": ([1, None, 3], "Int32"),
+        "note": (["", None, "a"], "string"),
+    }
+    obs = pd.DataFrame({name: pd.array(*each) for name, each in columns.items()}, index=list("abc"))
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        anndata.AnnData(np.ones((3, 1), np.float32), obs).write_h5ad("a.h5ad", convert_strings_to_categoricals=False)
+    words = "data.fields={x:X,y:X}", "task.target=y", "task.loss=torch.nn.MSELoss", "hydra.run.dir=fit"
+    trainkit.run(*words, model=nn.Linear(1, 1), train="a.h5ad")
+    predicted(nn.Linear(1, 1), "a.h5ad", f"predict.keep=[{','.join(f'obs/{name}' for name in columns)}]")
+    found = pyarrow.parquet.read_table("out.parquet")
+    for name, (values, _) in columns.items():
+        assert repr(found[f"obs/{name}"].to_pylist()) == repr(values)
+
+
+def test_a_kept_key_with_several_values_is_named():
+    words = "data.fields={x:x,y:x}", "task.target=y", "task.loss=torch.nn.MSELoss", "hydra.run.dir=fit"
+    trainkit.run(*words, model=nn.Linear(2, 2), train=(path := write(x=np.ones((3, 2)), box=np.ones((3, 4)))))
+    words = "from_run=fit", "command=predict", f"data.test={path}", "predict.keep=[box]", "output=out.csv"
+    assert "box has several values" in refusal(*words, model=nn.Linear(2, 2))

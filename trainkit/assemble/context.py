@@ -109,36 +109,60 @@ def _splits(config: Config, start: weights.Weights | None, given: Mapping[str, A
     how: Start = "weights" if config.checkpoint.weights and config.checkpoint.load is None else "load"
     if isinstance(start, Grown) and encoding:
         how = "extend"
-        _recall_groups(config, start, encoding, given)
+        _recall_division(config, start, encoding, given)
+        _require_known_split(config, start, encoding)
     if encoding and how == "weights" and config.command in _TRAINING:
-        has_seen_files = encoding.coders or encoding.widths
-        encoding = encoding.for_a_new_run() if has_seen_files else None
+        if isinstance(start, Checkpoint) and start.config()["data"]["train"] == config.data.train:
+            _recall_division(config, start, encoding, given)
+        encoding = encoding.for_a_new_run()
+        if not (encoding.coders or encoding.widths):  # the weights have seen no files
+            encoding, how = Encoding(division=encoding.division), "fresh"
     if encoding and encoding.widths and not encoding.rules.decodes:
         log.info("These weights are from an earlier release, so files are read as they were then.")
-    splits = Splits(config.data, config.seed, encoding, given, _draw(config, start), how, _binary_targets(config))
-    return splits
+    draw = _draw(config, start, knows_rows=bool(encoding and encoding.division.rows))
+    return Splits(config.data, config.seed, encoding, given, draw, how, _binary_targets(config))
 
 
-def _recall_groups(config: Config, start: Checkpoint, encoding: Encoding, given: Mapping[str, Any]) -> None:
-    """A release that noted nothing of its groups left one way to learn their sides: dividing its data again."""
+def _require_known_split(config: Config, start: Checkpoint, encoding: Encoding) -> None:
+    """A Dataset's samples are not known again by their contents, nor is an earlier release's data once it is gone."""
+    if encoding.division.rows:
+        return
+    then = start.config()
+    runs, asked = Draw.of(then["data"], then["seed"]), Draw.of(vars(config.data), config.seed)
+    if any(each != runs.holdouts.get(name) and not each.last for name, each in asked.holdouts.items()):
+        raise _other_split(runs, asked, "may have")
+
+
+def _other_split(runs: Draw, asked: Draw, verb: str) -> TrainkitError:
+    return TrainkitError(
+        f"The run had {runs.describe()}, and this command has {asked.describe()}, so the model {verb} been trained on "
+        "some of these samples. Use the run's values, or give a file of their own."
+    )
+
+
+def _recall_division(config: Config, start: Checkpoint, encoding: Encoding, given: Mapping[str, Any]) -> None:
+    """A release that noted nothing of what it trained on left one way to learn that: dividing its data again."""
     if not encoding.division.draws_by_size:
         return
     then = start.config()
     runs, asked = Draw.of(then["data"], then["seed"]), Draw.of(vars(config.data), config.seed)
-    if not all(any(each.by is not None for each in draw.holdouts.values()) for draw in (runs, asked)):
-        encoding.division.draws_by_size = False
-        return
     keys = "train", "val", "test", "fraction", "file_order"
     data = replace(config.data, **{key: then["data"][key] for key in keys})
-    count = start.decode(start.state["resumes_only_with"])["the number of samples in data.train"]
-    with contextlib.suppress(TrainkitError):
-        if Splits(data, then["seed"], encoding, given if data.train is None else {}).get("train").samples == count:
-            return
-    raise TrainkitError(
-        f"checkpoint.extend: {start.path} is from an earlier release, which did not note the groups that it trained "
-        f"on, and its data.train={data.train} is gone or has changed. Put that data back as it was, with the new data "
-        "under another name, or give the held-out splits files of their own."
-    )
+    have_groups = all(any(each.by is not None for each in draw.holdouts.values()) for draw in (runs, asked))
+    if asked.holdouts and (have_groups or isinstance(data.train, str | list)):
+        count = start.decode(start.state["resumes_only_with"])["the number of samples in data.train"]
+        trial = Encoding.from_json(weights.saved_encoding(start) or {}, start.arrays)
+        with contextlib.suppress(TrainkitError):
+            if Splits(data, then["seed"], trial, given if data.train is None else {}).get("train").samples == count:
+                encoding.division = trial.division
+                return
+    if have_groups and isinstance(start, Grown):
+        raise TrainkitError(
+            f"checkpoint.extend: {start.path} is from an earlier release, which did not note the groups that it "
+            f"trained on, and its data.train={data.train} is gone or has changed. Put that data back as it was, with "
+            "the new data under another name, or give the held-out splits files of their own."
+        )
+    encoding.division.draws_by_size = False
 
 
 def _binary_targets(config: Config) -> dict[str, str] | None:
@@ -154,8 +178,11 @@ def _binary_targets(config: Config) -> dict[str, str] | None:
     return targets if targets or task.loss or task.step else None
 
 
-def _draw(config: Config, start: weights.Weights | None) -> Draw:
-    """How to divide data.train. A trained model is scored on what its own run held out, whatever the seed is now."""
+def _draw(config: Config, start: weights.Weights | None, knows_rows: bool) -> Draw:
+    """How to divide data.train. A trained model is scored on what its own run held out, whatever the seed is now.
+
+    `knows_rows` says that the rows it was trained on will be noticed in other files too.
+    """
     asked = Draw.of(vars(config.data), config.seed)
     if config.command not in ("evaluate", "predict") or not isinstance(start, Checkpoint):
         return asked
@@ -171,11 +198,10 @@ def _draw(config: Config, start: weights.Weights | None) -> Draw:
     asked = asked.with_seed(runs.seed)
     if asked == runs or _is_later_part(asked, runs):
         return asked
-    cause = f"The run had {runs.describe()}, and this command has {asked.describe()}"
-    fix = "Use the run's values, or give a file of their own."
     if then["data"]["train"] == config.data.train:
-        raise TrainkitError(f"{cause}, so the model has been trained on some of these samples. {fix}")
-    log.warning(f"{cause}. If data.train holds the run's data, the model has been trained on some of these. {fix}")
+        raise _other_split(runs, asked, "has")
+    if not knows_rows:
+        raise _other_split(runs, asked, "may have")
     return asked
 
 

@@ -1,5 +1,6 @@
 """The data section, made whole: ranges of fields are written out, and settings that clash are refused."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -55,6 +56,7 @@ class Holdout:
                 f"{key} is {given}. Give two or more folds, and a fold that counts from 0, "
                 f"as in {key}={{folds:5,fold:4,by:patient}}."
             )
+        limits.require(folds, limits.FOLDS, f"{key}.folds", "Use fewer.")
         for name in given.keys() - {"folds", "fold", "by"}:
             if (name, given[name]) != ("fraction", 1 / folds):  # a recipe's share may say the same
                 raise TrainkitError(f"{key} has folds, which say what is held out. Set {key}.{name}=null.")
@@ -148,6 +150,7 @@ def _with_shared_hash(name: str, fields: Fields) -> FieldConfig:
 
 def _check_field(key: str, config: FieldConfig, window: WindowConfig) -> None:
     limits.require(config.hash or 0, limits.HASH_ROWS, f"{key}.hash, the number of rows,", "Lower it.")
+    _limit_numbers(config.shape, f"{key}.shape")
     if config.evict_after and (config.hash or config.vocabulary):
         kind = "hash, which keeps no ids" if config.hash else "a vocabulary file, which says what ids have a row"
         raise TrainkitError(f"{key}.evict_after cannot drop ids, since the field has {kind}. Remove one of the two.")
@@ -177,7 +180,14 @@ def _check_field(key: str, config: FieldConfig, window: WindowConfig) -> None:
         )
 
 
+def _limit_numbers(shape: list[int] | None, key: str) -> None:
+    count = math.prod(max(1, abs(side)) for side in shape or ())
+    limits.require(count, limits.SAMPLE_NUMBERS, f"The count of numbers in {key}={shape}", "Make it smaller.")
+
+
 def _check_sampling(data: DataConfig) -> None:
+    _limit_numbers(data.patch.size, "data.patch.size")
+    limits.require(data.patch.per_sample, limits.PATCHES_PER_SAMPLE, "data.patch.per_sample", "Lower it.")
     limits.require(data.window.length or 0, limits.WINDOW_ROWS, "data.window.length", "Shorten the window.")
     if data.window != WindowConfig() and not data.window.length:
         raise TrainkitError("data.window has no length. Set data.window.length to the rows in a sample.")

@@ -75,6 +75,7 @@ class WindowConfig:
     stride: Count = 1
     by: Key | None = None
     across_files: bool = False
+    irregular: bool = False
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,14 @@ class Division:
     holdouts: dict[str, dict[str, Any]] = field(default_factory=dict)  # by split: what its `Divider` noted
     series: dict[str, str | int] = field(default_factory=dict)  # by setting: the column that its groups came from
     draws_by_size: bool = False  # an earlier release drew the groups, and noted nothing
+    rows: list[dict[str, Any]] = field(default_factory=list)  # by run: the `landmarks` of its data
+    groups: dict[str, str] = field(default_factory=dict)  # by column: hashes of some groups that were trained on
+    inherited: dict[str, Any] = field(default_factory=dict)  # the seed and holdouts of `checkpoint.weights`
+
+    def for_a_new_run(self) -> Division:
+        """It divides its data anew, by its own seed, unless that is data that the weights were trained on."""
+        inherited = {} if self.seed is None else {"seed": self.seed, "holdouts": self.holdouts}
+        return Division(rows=self.rows, groups=self.groups, inherited=inherited)
 
 
 @dataclass
@@ -53,8 +61,8 @@ class Encoding:
         return versions.rules_of(self.reader_version, self.run_version)
 
     def for_a_new_run(self) -> Encoding:
-        """What a run takes over if it only starts from these weights. It divides its data anew, by its own seed."""
-        return replace(self, run_version=versions.VERSION, division=Division())
+        """What a run takes over if it only starts from these weights."""
+        return replace(self, run_version=versions.VERSION, division=self.division.for_a_new_run())
 
     @property
     def vocabularies(self) -> dict[str, Vocabulary]:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ import numpy as np
 from trainkit.config.data import Fields
 from trainkit.config.data_schema import FieldConfig
 from trainkit.data.encoding import Encoding
+from trainkit.data.sampling import landmarks
 from trainkit.data.sources.arrays import ArraySource
 from trainkit.data.stores.fields import Field
 from trainkit.data.stores.parts import PartStore
@@ -18,9 +20,13 @@ from trainkit.data.stores.scaling import Moments
 from trainkit.errors import TrainkitError
 
 if TYPE_CHECKING:
-    from trainkit.data.ids.vocabularies import Tally
+    from trainkit.data.ids.vocabularies import Tally, Vocabulary
 
 log = logging.getLogger(__name__)
+
+_MOST_LABELS = 1000  # more are ids, whose order means nothing
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_ANSWERS = {"false", "no", "off", "f", "n", "neg", "negative", "true", "yes", "on", "t", "y", "pos", "positive"}
 
 
 def take_from_config(fields: Fields, encoding: Encoding, extending: bool) -> None:
@@ -92,6 +98,8 @@ def _share(fields: Fields, encoding: Encoding) -> None:
 def fit(source: ArraySource, store: PartStore, extending: bool) -> None:
     """Add to the encoding of the source's `store` what it lacks."""
     encoding, fields, numeric = store.encoding, store.fields, _numeric(store.fields)
+    if encoding.rules.refuses:
+        _require_room_for_lengths(store)
     encoding.floats = [name for name, field in numeric.items() if field.dtype.kind == "f"]
     by_owner, trained = defaultdict(list), set(encoding.coders)
     for name, field in fields.items():
@@ -120,6 +128,19 @@ def fit(source: ArraySource, store: PartStore, extending: bool) -> None:
     scaled = [name for name, field in numeric.items() if field.config.standardize is True]
     if scaled := [name for name in scaled if name not in encoding.statistics]:
         encoding.statistics |= _measure(ArraySource(store.unscaled(scaled), source.reading, source.chosen), scaled)
+    landmarks.note(store, source.chosen, encoding.division)
+
+
+def _require_room_for_lengths(store: PartStore) -> None:
+    data, fields = store.config, store.fields
+    for name, field in fields.items():
+        is_cut = data.patch.size and (name in data.patch.fields or not data.patch.fields)
+        is_padded = field.kind == "ragged" or (field.kind == "varying" and not is_cut)
+        if is_padded and not data.collate and f"{name}_lengths" in fields:
+            raise TrainkitError(
+                f"{name} is padded, so a batch has its lengths as {name}_lengths, but that is also a field of "
+                f"data.train. Leave that out of data.fields, or give it another name, as in own: {name}_lengths."
+            )
 
 
 def note_widths(fields: Mapping[str, Field], encoding: Encoding) -> None:
@@ -144,6 +165,8 @@ def _tally(source: ArraySource, store: PartStore, names: list[str]) -> "Tally":
 def _make_vocabulary(tally: "Tally", encoding: Encoding, owner: str, config: FieldConfig) -> None:
     old = encoding.vocabularies.get(owner)
     encoding.coders[owner], turnover = tally.vocabulary(config, old, encoding.histories.get(owner))
+    if not old and encoding.rules.refuses and (owner in encoding.binary or not config.is_limited):
+        encoding.coders[owner] = _in_order_of_meaning(encoding.vocabularies[owner])
     if old or config.is_limited:
         encoding.histories[owner] = turnover.history
     if old:
@@ -151,6 +174,19 @@ def _make_vocabulary(tally: "Tally", encoding: Encoding, owner: str, config: Fie
         added = len(turnover.admitted)
         kept = len(turnover.origins) - added
         log.info(f"data.fields.{owner}: {added:,} ids added, {kept:,} kept and {old.unseen - kept:,} dropped.")
+
+
+def _in_order_of_meaning(vocabulary: "Vocabulary") -> "Vocabulary":
+    """Labels that are all numbers go by their value, and no comes before Yes. The last of two is the positive one."""
+    from trainkit.data.ids.vocabularies import Vocabulary
+
+    labels = vocabulary.words.to_pylist() if vocabulary.unseen <= _MOST_LABELS else []
+    ordered = labels
+    if all(map(_NUMBER.fullmatch, labels)):
+        ordered = sorted(labels, key=float)
+    elif _ANSWERS.issuperset(map(str.lower, labels)):
+        ordered = sorted(labels, key=str.lower)
+    return vocabulary if ordered == labels else Vocabulary(ordered)
 
 
 def _measure(source: ArraySource, names: list[str]) -> dict[str, dict[str, list[float]]]:

@@ -1,5 +1,6 @@
 """Dividing data.train into training, validation and test samples. What has been trained on is never held out later."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +10,18 @@ import numpy as np
 from trainkit.config.data import Holdout
 from trainkit.data import versions
 from trainkit.data.encoding import Division
+from trainkit.data.sampling import landmarks
 from trainkit.data.sampling.order import choose
+from trainkit.data.sources.files import FileSource
 from trainkit.data.sources.source import Source
 from trainkit.errors import TrainkitError, listing
+
+log = logging.getLogger(__name__)
 
 _PURPOSES = {"test": 2, "val": 3}  # of the random streams
 _STEPS = {"test": 0x6A09E667F3BCC909, "val": 0x9E3779B97F4A7C15}  # √2 - 1 and the golden ratio, as parts of 2⁶⁴
 _ROUNDS = 8  # after so many, the turns shift by one, or ids in steps of five would share one of five folds
+_NOTED_GROUPS = 512
 _LAST_NUMBER = r"(?s)^(?P<before>.*?)(?P<number>[0-9]{0,18})(?P<after>[^0-9]*)$"
 
 
@@ -53,9 +59,14 @@ class Divider:
     def __init__(self, name: str, draw: Draw, division: Division, extending: bool) -> None:
         self._name, self._key, self._holdout = name, f"data.{name}", draw.holdouts[name]
         self._draw, self._division, self._extending = draw, division, extending
-        earlier = division.holdouts.get(name, {})
+        self._recall()
+
+    def _recall(self) -> None:
+        if self._division.seed is not None:
+            self._draw = self._draw.with_seed(self._division.seed)
+        earlier = self._division.holdouts.get(self._name, {})
         self._is_known = earlier.get("holdout") == str(self._holdout)
-        if extending and not self._is_known and "moved" in earlier and self._holdout.by is not None:
+        if self._extending and not self._is_known and "moved" in earlier and self._holdout.by is not None:
             raise TrainkitError(
                 f"checkpoint.extend: {self._key} was {earlier['holdout']} and is {self._holdout}, which would hold out "
                 "groups that have been trained on. Restore it, or give the split a file of its own."
@@ -66,6 +77,7 @@ class Divider:
         """A mask of the samples to hold out. Its share is of `whole`, the count before any other split was taken."""
         holdout, samples = self._holdout, source.require_picking(self._key)
         share = holdout.share * whole / samples
+        self._follow_the_weights(source)
         if holdout.by is not None:
             mask = self._named_groups(source, share)
         elif holdout.last:
@@ -80,8 +92,43 @@ class Divider:
             raise TrainkitError(f"{self._key}={holdout} leaves none of {whole} samples to train on. Lower it.")
         if not mask.any():
             raise TrainkitError(f"{self._key}={holdout} has more folds than the {samples} samples. Use fewer.")
+        if mask[self._trained(source)].any():
+            raise self._leak(f"samples of {_origin(source)}")
         self._division.seed, self._division.holdouts[self._name] = self._draw.seed, self._record
         return mask
+
+    def _follow_the_weights(self, source: Source) -> None:
+        """A new run on data that its first weights were trained on divides it as their run did."""
+        division = self._division
+        if not division.inherited or self._draw.fraction < 1:
+            return
+        inherited, division.inherited = division.inherited, {}
+        has_groups = str(self._holdout.by) in division.groups
+        if len(self._trained(source)) or (has_groups and self._are_trained(*source.named_groups(f"{self._key}.by"))):
+            log.info("checkpoint.weights were trained on this data, so it is split as it was then, whatever the seed.")
+            division.seed, division.holdouts = inherited["seed"], inherited["holdouts"]
+            self._recall()
+
+    def _trained(self, source: Source) -> np.ndarray:
+        """Some of its samples that the weights have been trained on, if there are any."""
+        if not isinstance(source, FileSource) or not self._division.rows:
+            return np.empty(0, np.int64)
+        rows = landmarks.trained_rows(source.store, self._division, self._is_known and not self._extending)
+        return np.flatnonzero(np.isin(source.in_store(), rows))
+
+    def _are_trained(self, names: Any, numbers: np.ndarray) -> bool:
+        """Whether the weights have been trained on any of these groups."""
+        noted = landmarks.unpacked(self._division.groups.get(str(self._holdout.by), ""))
+        return bool(len(noted)) and bool(np.isin(_hashes_of(names, numbers), noted).any())
+
+    def _leak(self, what: str) -> TrainkitError:
+        fix = "Use the split that their run had"
+        if self._is_known and self._holdout.by is None:
+            fix = "This split goes by the rows' places, so keep the old rows as they were and add new ones last"
+        return TrainkitError(
+            f"{self._key}={self._holdout} would hold out {what} that the weights have been trained on. {fix}, or give "
+            f"{self._key} a file of its own."
+        )
 
     def _consecutive_fold(self, samples: int) -> np.ndarray:
         holdout = self._holdout
@@ -129,7 +176,14 @@ class Divider:
         if self._division.draws_by_size and not holdout.folds and not self._is_known:
             held = versions.groups_drawn_by_size(source.groups(setting), share, self._draw.seed, _PURPOSES[self._name])
             sides = np.where(held, 0, 1)
-        return self._whole_groups(names, numbers, sides)
+        mask, by, val = self._whole_groups(names, numbers, sides), str(holdout.by), self._draw.val
+        if self._extending and by != "file" and self._are_trained(names, numbers[mask]):  # each day has a part-0.csv
+            raise self._leak(f"groups of {_origin(source)}")
+        if self._name == "val" or not val or val.by != holdout.by:  # no more of these groups will be held out
+            noted = landmarks.unpacked(self._division.groups.get(by, ""))
+            trained = np.union1d(noted, _hashes_of(names, numbers[~mask]))
+            self._division.groups[by] = landmarks.packed(trained[:_NOTED_GROUPS])
+        return mask
 
     def _related_samples(self, source: Source, related: np.ndarray) -> np.ndarray:
         from trainkit.data.ids import words
@@ -188,6 +242,12 @@ class Divider:
 
 def _origin(source: Source) -> str:
     return listing(source.reading.paths or ["data.train"], 3)
+
+
+def _hashes_of(names: Any, numbers: np.ndarray) -> np.ndarray:
+    from trainkit.data.ids import words
+
+    return words.hashes(names.take(np.flatnonzero(np.bincount(numbers))))
 
 
 def _stems_and_numbers(names: Any, salt: str) -> tuple[np.ndarray, np.ndarray]:

@@ -1,8 +1,9 @@
 """Finding the unbroken runs of rows that windows slide over."""
 
+import datetime
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from trainkit.data.stores.columns import Part
 from trainkit.data.stores.parts import PartStore
 from trainkit.errors import TrainkitError
 
-_LONGEST_STEP = 1.5  # times the usual one, between consecutive files; months differ by less
+_SAME_STEP = 1.3  # the most by which one time step is longer than another; months differ by less
+_WINDOW, _STEP = "data.window", "time step"  # where the encoding's facts have it
 
 
 class Series(NamedTuple):
@@ -28,6 +30,9 @@ class Series(NamedTuple):
 def find_series(store: PartStore, chosen: np.ndarray | None, bounds: Sequence[str], config: WindowConfig) -> Series:
     """The runs among the `chosen` rows. `bounds` are the settings whose column must not change within a window."""
     breaks = store.gaps() if config.across_files else np.union1d(store.gaps(), store.file_starts())
+    is_regular = store.encoding.rules.keeps_series and not config.irregular
+    if is_regular:
+        breaks = np.union1d(breaks, _breaks_within_files(store))
     order, changes = None, [np.empty(0, np.int64)]
     for setting in sorted(bounds, key=lambda setting: setting != "data.window.by"):
         groups = store.groups(np.arange(store.samples), setting)
@@ -36,13 +41,44 @@ def find_series(store: PartStore, chosen: np.ndarray | None, bounds: Sequence[st
         changes.append(np.flatnonzero(np.diff(groups if order is None else groups[order])) + 1)
     breaks = np.union1d(breaks, np.concatenate(changes))
     if config.across_files:
-        breaks = np.union1d(breaks, _gaps_in_time(store, order, breaks))
+        breaks = np.union1d(breaks, _gaps_in_time(store, order, breaks, is_regular))
     if chosen is None:
         edges = np.union1d(breaks, [0, store.samples])
         return Series(edges[:-1], np.diff(edges), order)
     chosen = chosen if order is None else np.sort(order.argsort()[chosen])
     edges = np.union1d(chosen.searchsorted(breaks), [0, *(np.flatnonzero(np.diff(chosen) > 1) + 1), len(chosen)])
     return Series(chosen[edges[:-1]], np.diff(edges), order)
+
+
+def is_same_step(steps: Any, usual: float) -> Any:
+    return (steps / usual > 1 / _SAME_STEP) & (steps / usual < _SAME_STEP)
+
+
+def _breaks_within_files(store: PartStore) -> np.ndarray:
+    """The rows that, by their file's own times, do not follow the one before by the usual step."""
+    breaks: list[int] = []
+    for start, part in zip(store.file_starts(), _first_parts(store), strict=True):
+        if part.period and part.period.step:
+            _require_step(store, part.period.step, part.file)
+            breaks += [start + row for row in part.period.breaks]
+    return np.array(breaks, np.int64)
+
+
+def _require_step(store: PartStore, step: float, file: str) -> None:
+    """The first training file settles the time step, which is then saved with the weights."""
+    known, witnesses = store.encoding.facts.setdefault(_WINDOW, {}), store.encoding.witnesses
+    if _STEP not in known:
+        known[_STEP], witnesses[_WINDOW, _STEP] = str(step), file
+    if not is_same_step(step, usual := float(known[_STEP])):
+        other = witnesses.get((_WINDOW, _STEP), "the data that the weights were trained on")
+        raise TrainkitError(
+            f"data.window: the time step is {_duration(step)} in {file}, but {_duration(usual)} in {other}, so their "
+            "windows would mean different things. Resample it, or if that is harmless, set data.window.irregular=true."
+        )
+
+
+def _duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=seconds)).removesuffix(", 0:00:00") if seconds < 1e12 else f"{seconds:g} s"
 
 
 def _gathered(groups: np.ndarray, breaks: np.ndarray) -> np.ndarray | None:
@@ -53,7 +89,7 @@ def _gathered(groups: np.ndarray, breaks: np.ndarray) -> np.ndarray | None:
     return None if (np.diff(keys) >= 0).all() else keys.argsort(kind="stable")
 
 
-def _gaps_in_time(store: PartStore, order: np.ndarray | None, breaks: np.ndarray) -> np.ndarray:
+def _gaps_in_time(store: PartStore, order: np.ndarray | None, breaks: np.ndarray, is_regular: bool) -> np.ndarray:
     """The positions at which a series goes on in a file that, by its own times, does not follow at once."""
     starts = store.file_starts()
     if order is None:
@@ -64,15 +100,19 @@ def _gaps_in_time(store: PartStore, order: np.ndarray | None, breaks: np.ndarray
         pairs = np.stack([order[joints - 1], order[joints]], 1)
     files, places = np.unique(starts.searchsorted(pairs, "right") - 1, axis=0, return_inverse=True)
     parts = _first_parts(store)
-    pauses, steps = np.zeros(len(files)), np.zeros(len(files))
+    pauses = np.zeros(len(files))
     for index, (before, after) in enumerate((parts[one], parts[other]) for one, other in files):
         if before.period and after.period:
             pauses[index] = after.period.first - before.period.last
-            steps[index] = max(before.period.step, after.period.step)
             if pauses[index] <= 0:
                 raise _out_of_order("data.window.across_files", before, after)
-    shortest = pauses[pauses > 0].min(initial=np.inf)  # the step of files with one row each
-    return joints[(pauses > _LONGEST_STEP * np.where(steps > 0, steps, shortest))[places.reshape(-1)]]
+    if not is_regular or not pauses.any():
+        return joints[:0]
+    if not any(part.period and part.period.step for part in parts):  # each file has one time
+        shortest = np.where(pauses > 0, pauses, np.inf).argmin()
+        _require_step(store, float(pauses[shortest]), parts[files[shortest, 1]].file)
+    is_gap = (pauses > 0) & ~is_same_step(pauses, float(store.encoding.facts[_WINDOW][_STEP]))
+    return joints[is_gap[places.reshape(-1)]]
 
 
 def require_time_order(store: PartStore, setting: str) -> None:

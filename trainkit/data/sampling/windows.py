@@ -49,9 +49,14 @@ class WindowStore(Store):
             ((part, _),) = base.runs(series.rows(series.firsts[short[:1]]))
             cause = f"{key}: data.window.length={config.length} is longer than"
             example = f"{series.lengths[short[0]]} rows" + (f" in {part.file}" if part else "")
+            fix = "Shorten the window"
+            if part and part.period and part.period.breaks and not config.irregular:
+                fix += ", or set data.window.irregular=true if windows may reach over the gaps in its times"
             if not self.samples:
-                raise TrainkitError(f"{cause} any unbroken run of its rows, such as {example}. Shorten the window.")
-            log.warning(f"{cause} {len(short)} of its files or runs of rows, such as {example}. They give no sample.")
+                raise TrainkitError(f"{cause} any unbroken run of its rows, such as {example}. {fix}.")
+            log.warning(
+                f"{cause} {len(short)} of its files or runs of rows, such as {example}. They give no sample. {fix}."
+            )
 
     def _firsts(self, samples: np.ndarray) -> np.ndarray:
         """The position in the series at which each window starts."""

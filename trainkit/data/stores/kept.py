@@ -6,23 +6,38 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from trainkit.data.ids.words import Labels, Words
 from trainkit.data.stores.columns import KEPT, Column, Handles, Spans
 from trainkit.errors import TrainkitError
 
 
-def cells_of(column: Column, handles: Handles, rows: np.ndarray, spans: Spans, name: str = "a key") -> Any:
+class Categories(Labels):
+    """The labels of a categorical whose values have a type of their own, and may be missing."""
+
+    def __init__(self, words: Words, values: Any) -> None:
+        super().__init__(len(words), lambda: words)
+        self._values = values
+
+    def cells(self, codes: np.ndarray) -> Any:
+        places = self.places(codes)
+        return self._values.take(pa.array(places.astype(np.int64), mask=places == self.count))
+
+
+def cells_of(column: Column, handles: Handles, rows: np.ndarray, spans: Spans, name: str) -> Any:
     if column.read_arrow:
         return column.read_arrow().take(rows)
     values = column.take(handles, rows, spans).reshape(-1)
     if column.kind == "ragged" or len(values) != len(rows):
         key = name.removeprefix(KEPT)
         raise TrainkitError(f"predict.keep: {key} has several values for each sample. Name keys with a single one.")
+    if isinstance(column.labels, Categories):
+        return column.labels.cells(values)
     if column.labels:
         return column.labels.with_empty().take(column.labels.places(values))
     values = values.astype(values.dtype.newbyteorder("="))
     absent = column.absent(values) if column.absent else np.zeros(len(values), bool)
     if column.as_dates:
-        return column.as_dates(values, absent | np.isnan(values))
+        return column.as_dates(values, absent | (values != values))
     if values.dtype.kind == "f":
         return pa.array(np.where(absent, np.nan, values))
     return pa.array(values, mask=absent)

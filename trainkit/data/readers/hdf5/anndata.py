@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     from trainkit.data.ids.words import Labels
 
 
+class _NoText(str):
+    """Empty, as a field takes a missing text, but known apart from a text that is really empty."""
+
+
+_NO_TEXT = _NoText()
+
+
 def categories(node: h5py.HLObject, attributes: Any) -> h5py.Dataset | None:
     if isinstance(node, h5py.Group):
         return _values(node.get("categories")) if "codes" in node else None
@@ -54,15 +61,24 @@ def with_mask(values: Column, mask: Column) -> Column:
     def read(handles: Handles, start: int, stop: int) -> np.ndarray:
         return _with_gaps(values.read(handles, start, stop), mask.read(handles, start, stop))
 
+    def as_arrow(cells: np.ndarray, absent: np.ndarray) -> Any:
+        import pyarrow as pa
+
+        if cells.dtype == object:
+            return pa.array([None if each is _NO_TEXT else each for each in cells], pa.large_string())
+        return pa.array(np.where(absent, 0, cells).astype(values.dtype.newbyteorder("=")), mask=absent)
+
     dtype = _with_gaps(np.zeros(1, values.dtype), np.zeros(1, bool)).dtype
     fetch = functools.partial(fetch_rows, (values, mask))
-    return Column(read, dtype, values.shape, values.kind, absent=_absent(dtype), fetch=fetch)
+    return Column(read, dtype, values.shape, values.kind, absent=_absent(dtype), as_dates=as_arrow, fetch=fetch)
 
 
 def _with_gaps(values: np.ndarray, is_gap: np.ndarray) -> np.ndarray:
     if values.dtype.kind in "biu":
         return np.where(is_gap, NO_INTEGER, values.astype(np.int64))
-    return np.where(is_gap, np.nan, values) if values.dtype.kind == "f" else np.where(is_gap, "", decoded(values))
+    if values.dtype.kind == "f":
+        return np.where(is_gap, np.nan, values)
+    return np.where(is_gap, objects([_NO_TEXT]), decoded(values))
 
 
 def _absent(dtype: np.dtype) -> Callable[[np.ndarray], np.ndarray] | None:
@@ -74,6 +90,7 @@ def labels(node: Any, attributes: Any, names: Any) -> "Labels | None":
     import pyarrow as pa
 
     from trainkit.data.ids.words import TEXT, Labels
+    from trainkit.data.stores.kept import Categories
 
     codes = None
     if (own := categories(node, attributes)) is not None:
@@ -84,6 +101,9 @@ def labels(node: Any, attributes: Any, names: Any) -> "Labels | None":
         return None
     slices = [pa.array(decoded(names[start : start + 2**16]), TEXT) for start in range(0, len(names), 2**16)]
     words = pa.concat_arrays([pa.array([], TEXT), *slices])
+    if own is not None:
+        is_text = own.dtype.kind not in "biuf"
+        return Categories(words, words if is_text else pa.array(own[()].astype(own.dtype.newbyteorder("="))))
     return Labels(len(words), lambda: words, codes=codes)
 
 

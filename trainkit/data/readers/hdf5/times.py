@@ -13,6 +13,7 @@ import numpy as np
 
 from trainkit.data.readers.hdf5 import netcdf
 from trainkit.data.readers.hdf5.attributes import Attributes, text_of
+from trainkit.data.sampling.series import is_same_step
 from trainkit.data.stores.columns import NO_INTEGER, Column, Period
 
 _DAY = 86400
@@ -30,7 +31,6 @@ _SAME_CALENDARS = {"365_day": "noleap", "366_day": "all_leap"} | dict.fromkeys(
     ("gregorian", "proleptic_gregorian", "julian"), _REAL
 )
 _UNIX_EPOCH = 2440588 * _DAY  # its Julian day
-_STEPS_SEEN = 4096
 
 
 def units_of(attributes: Attributes) -> str:
@@ -116,6 +116,9 @@ def period_of(node: h5py.Dataset) -> Period | None:
     clock = clock_of(units_of(times.attrs)) if times is not None else None
     if times is None or not clock or not clock.calendar or times.ndim != 1 or not len(times):
         return None
-    first, last = (float(clock.origin) + float(times[index]) * float(clock.unit) for index in (0, len(times) - 1))
-    steps = np.diff(times[:_STEPS_SEEN].astype(np.float64)) * float(clock.unit)
-    return Period(first, last, float(steps.max(initial=0)))
+    seconds = times[()].astype(np.float64) * float(clock.unit)
+    steps = np.diff(seconds)
+    moves = np.sort(steps[np.abs(steps) > 0])  # several series may share each time
+    usual = float(moves[(len(moves) - 1) // 2]) if len(moves) else 0
+    breaks = np.flatnonzero((steps != 0) & ~is_same_step(steps, usual)) + 1 if usual else []
+    return Period(*(float(clock.origin) + float(seconds[end]) for end in (0, -1)), abs(usual), list(breaks))
