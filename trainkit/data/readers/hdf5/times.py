@@ -120,5 +120,6 @@ def period_of(node: h5py.Dataset) -> Period | None:
     steps = np.diff(seconds)
     moves = np.sort(steps[np.abs(steps) > 0])  # several series may share each time
     usual = float(moves[(len(moves) - 1) // 2]) if len(moves) else 0
-    breaks = np.flatnonzero((steps != 0) & ~is_same_step(steps, usual)) + 1 if usual else []
-    return Period(*(float(clock.origin) + float(seconds[end]) for end in (0, -1)), abs(usual), list(breaks))
+    breaks = np.flatnonzero((steps != 0) & ~is_same_step(steps, usual or 1)) + 1
+    first, last = (float(clock.origin) + float(seconds[end]) for end in (0, -1))
+    return Period(first, last, abs(usual), breaks.tolist())
