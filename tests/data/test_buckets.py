@@ -160,7 +160,8 @@ def test_a_process_fetches_only_its_share(bucket, storage):
     options = {"shuffle": True, "shuffle_buffer": x.nbytes // 3}
     source = splits(upload(bucket, write(x=x, options=storage)), **options).get("train")
     assert sum(part.rows for batch in source.batches(0, 0, 1, 4) for part in batch) == len(x) // 4
-    assert sum(last + 1 - first for first, last in fetched(bucket)) < 0.3 * x.nbytes
+    noted = 32 * x[0].nbytes if storage else 0  # the chunks of the rows by which a later run knows this data
+    assert sum(last + 1 - first for first, last in fetched(bucket)) < 0.3 * x.nbytes + noted
 
 
 def test_an_epoch_from_the_cache_costs_one_request(bucket):
