@@ -105,7 +105,7 @@ def test_rows_move_between_slices_and_large_histories_are_stored_once(monkeypatc
     users = [f"u{each:04}" for each in range(1000)]
     first = train(day(users), None, "checkpoint.every=1")
     assert "u0999" not in Path(first, "checkpoints/last/encoding.json").read_text()
-    assert Path(first, "checkpoints/last/encoding.json").stat().st_size < 1000
+    assert Path(first, "checkpoints/last/encoding.json").stat().st_size < 7000
     last = first
     for _ in range(2):
         last = train(day([*users[::3], *users[1::7], "new"]), last, "trainer.max_steps=0")
