@@ -8,15 +8,11 @@ The exit status is 1 if any run is wrong or crashes.
 """
 
 import argparse
-import contextlib
 import gc
-import io
 import sys
-import warnings
 from collections import Counter
 
 import torch
-import transformers
 from ranks import Ranks
 
 from trainkit.report.text import columns
@@ -36,12 +32,6 @@ def _arguments():
     return arguments
 
 
-@contextlib.contextmanager
-def _quiet():
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        yield
-
-
 def _show(name, layout, result, detail):
     print(f"{name} {layout}: {result}  {' '.join(detail.split())[:500]}", flush=True)
 
@@ -50,8 +40,6 @@ def main():
     arguments = _arguments()
     first, stride = map(int, arguments.share.split("/"))
     names = (arguments.names or toys.names())[first - 1 :: stride]
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     torch.set_num_threads(1)
 
     counts, without_toy = {layout: Counter() for layout in arguments.layouts}, 0
@@ -60,7 +48,7 @@ def main():
             gc.collect()
             gc.freeze()  # or each start of the simulator would search all that has been imported for garbage
             try:
-                with _quiet():
+                with trial.quiet():
                     toy = toys.make(name)
             except toys.NoToy as reason:
                 without_toy += 1
@@ -68,8 +56,7 @@ def main():
                     _show(name, "", "no toy", str(reason))
                 continue
             for layout in arguments.layouts:
-                with _quiet():
-                    verdict = trial.judge(toy, layout, ranks.run)
+                verdict = trial.judge(toy, layout, ranks.run)
                 counts[layout][verdict.result] += 1
                 if arguments.verbose or verdict.result != "equal":
                     _show(name, layout, *verdict)

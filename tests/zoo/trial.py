@@ -1,11 +1,15 @@
 """Training one toy under one layout, and judging the result."""
 
+import contextlib
 import copy
 import functools
+import io
 import tempfile
 import traceback
+import warnings
 from typing import NamedTuple
 
+import transformers
 from torch import nn
 
 import trainkit
@@ -23,6 +27,18 @@ _TRAINING = (
 class Verdict(NamedTuple):
     result: str  # one of RESULTS; "batch norm" is a difference that any loop with micro-batches has
     detail: str = ""
+
+
+@contextlib.contextmanager
+def quiet():
+    """Without the run's log, and without the warnings that toy sizes bring."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+        transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        yield
 
 
 def judge(toy, layout, in_two_processes=None):
@@ -46,7 +62,7 @@ def judge(toy, layout, in_two_processes=None):
 def _train(model, samples, overrides):
     """Returns the trained parameters, or the refusal."""
     model = copy.deepcopy(model)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with quiet(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         try:
             trainkit.run(f"hydra.run.dir={folder}", *_TRAINING, *overrides, model=model, train=samples)
         except trainkit.TrainkitError as error:
