@@ -8,7 +8,7 @@ from torch import nn
 import trainkit
 from trainkit import sim
 from trainkit.config.schema import RatesConfig
-from trainkit.offload.weights import lent
+from trainkit.offload.weights import streaming_weights
 from trainkit.placement.move import move_model
 from trainkit.plan.inventory import take_inventory
 
@@ -26,7 +26,7 @@ def test_all_but_the_ends_of_a_backward_passs_traffic_is_hidden(counters):
     inventory = take_inventory(model)
     move_model(inventory, dict.fromkeys(inventory.modules, torch.device(CARD)), list(inventory.modules))
     x, times = torch.ones(1, WIDTH, device=CARD, requires_grad=True), []
-    with lent(inventory, inventory.modules, [], {torch.device(CARD): model[0].weight.nbytes}):
+    with streaming_weights(inventory, inventory.modules, [], {torch.device(CARD): model[0].weight.nbytes}):
         for _ in range(3):  # the first learns the order of the weights; the others add to the gradients
             loss = model(x).sum()
             sim.clock.reset(RatesConfig(flops=WIDTH * WIDTH, memory=1e30, link=4 * WIDTH * WIDTH, launch=0))

@@ -24,7 +24,7 @@ from trainkit.engine.precision import PRECISIONS
 from trainkit.errors import TrainkitError, one_line, size
 from trainkit.lightning import setup as lightning
 from trainkit.offload import state
-from trainkit.offload.weights import lent
+from trainkit.offload.weights import streaming_weights
 from trainkit.parallel.batch_norm import SharedStatistics
 from trainkit.parallel.dp import DataParallel
 from trainkit.parallel.lockstep import Lockstep
@@ -114,10 +114,10 @@ def _offload(context: Context, planned: Planned) -> None:
     built, inventory = planned.built, planned.built.inventory
     dense = {path: each for path, each in planned.plan.modules.items() if each.offload and path not in built.tables}
     parameters = (each for path in dense for each in inventory.modules[path].parameters(recurse=False))
-    context.cleanup.enter_context(state.marked(parameters))
+    context.cleanup.enter_context(state.offloading_state(parameters))
     if paths := [path for path, each in dense.items() if each.offload == "weights"]:
         in_transit = {card: use.in_transit for card, use in planned.plan.estimate.memory.items()}
-        context.cleanup.enter_context(lent(inventory, paths, built.selected("recompute"), in_transit))
+        context.cleanup.enter_context(streaming_weights(inventory, paths, built.selected("recompute"), in_transit))
 
 
 def _require_room_to_offload(needed: int) -> None:

@@ -31,7 +31,7 @@ from trainkit.engine.step import Step
 from trainkit.engine.tracker import ParameterTracker, named_parameters
 from trainkit.errors import TrainkitError, listing, suggest
 from trainkit.lightning import setup as lightning
-from trainkit.offload.state import being_made
+from trainkit.offload.state import making_optimizer
 from trainkit.parallel.ddp import ReplicatedReducer
 from trainkit.parallel.reducer import GradReducer
 from trainkit.tasks.task import Task
@@ -126,7 +126,7 @@ def _dense(context: Context, name: str, parameters: Parameters, groups: Groups, 
     config, targets, own = context.config, context.targets, context.config.optimizers.get(name)
     spec, key = (own.optimizer, f"optimizers.{name}.optimizer") if own else (config.optimizer, "optimizer")
     make = targets.partial(spec or {}, key)
-    with being_made(parameters.values()):
+    with making_optimizer(parameters.values()):
         optimizer = call(make, key, [copy.copy(group) for group in groups.values()])
     for pattern, group in groups.items():
         for argument in group.keys() - {"params", *optimizer.defaults}:

@@ -17,7 +17,7 @@ from trainkit.config.schema import Config
 from trainkit.config.targets import Targets
 from trainkit.data.encoding import Encoding
 from trainkit.errors import TrainkitError
-from trainkit.probes.process import ProbeFailed, apart
+from trainkit.probes.process import ProbeFailed, in_child_process
 from trainkit.tables.construct import Construction
 from trainkit.tables.forward import Stock
 
@@ -122,7 +122,7 @@ def _probe(build: Build, targets: Targets, encoding: Encoding, extras: Mapping[s
             return _shapes(build(Targets({**targets.late, "vocab": padded.vocab, "ids": padded.ids})))
 
     with contextlib.suppress(ProbeFailed, TrainkitError):
-        return apart(work, lambda: None)
+        return in_child_process(work, lambda: None)
     return {}
 
 

@@ -17,7 +17,7 @@ from trainkit.checking.comparison import Comparison
 from trainkit.checking.reference import Reference
 from trainkit.data.sources.source import Batch, Source
 from trainkit.errors import TrainkitError
-from trainkit.probes.process import apart
+from trainkit.probes.process import in_child_process
 from trainkit.report.summary import Summary
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def _first_batches(source: Source) -> list[Batch]:
         with contextlib.closing(source.batches(0, 0, 0, 1)) as batches:
             return list(itertools.islice(batches, _STEPS))
 
-    return apart(list, read) if source.runs_user_code else read()
+    return in_child_process(list, read) if source.runs_user_code else read()
 
 
 @contextlib.contextmanager

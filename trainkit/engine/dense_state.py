@@ -15,7 +15,7 @@ from trainkit.base.shards import StateRows, division_of
 from trainkit.engine.divided import REPLICATED_STATE, is_divided
 from trainkit.errors import TrainkitError, one_line
 from trainkit.internals import pytorch
-from trainkit.offload.state import put_beside
+from trainkit.offload.state import place_loaded_state
 
 _Decode = Callable[..., Any]
 
@@ -159,7 +159,7 @@ class DenseState:
         """Other tensors go where the new optimizer has their counterparts, or beside the parameter that they mirror."""
         parameters = [each for group in self._optimizer.param_groups for each in group["params"]]
         if isinstance(value, Tensor) and isinstance(like, Tensor):
-            return put_beside(like, value)
+            return place_loaded_state(like, value)
         if isinstance(value, Tensor):
             places = {each.device for each in parameters if each.shape == value.shape and each.dim()}
             return value.to(places.pop() if len(places) == 1 else CPU)
@@ -212,4 +212,4 @@ def _is_on_host(value: Any) -> bool:
 
 
 def _beside(parameter: Tensor, value: Any) -> Any:
-    return map_tensors(lambda each: put_beside(parameter, each), value)
+    return map_tensors(lambda each: place_loaded_state(parameter, each), value)

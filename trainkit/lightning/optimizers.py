@@ -15,7 +15,7 @@ from trainkit.engine.dense import DenseOptimizer
 from trainkit.engine.schedules import Schedule
 from trainkit.errors import TrainkitError
 from trainkit.lightning.trainer import SchedulerConfig, TrainerProxy
-from trainkit.offload.state import being_made
+from trainkit.offload.state import making_optimizer
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def own_optimizers(trainer: TrainerProxy, tables: Collection[Tensor]) -> dict[st
     """The module's optimizers, without `tables`. The first is named "", and the others by their numbers."""
     names: dict[Any, str] = {each: name for name, each in trainer.model.named_parameters()}
     trainer.lengths_read = {}
-    with being_made(names), _one_row_each(tables):
+    with making_optimizer(names), _one_row_each(tables):
         configure(trainer)
     for table in tables:
         log.info(f"{names[table]} is a table, so tables.optimizer trains it, in place of the module's own optimizer.")

@@ -21,7 +21,7 @@ _MAKERS = {"zeros_like", "ones_like", "full_like", "empty_like", "clone"}
 
 
 @contextlib.contextmanager
-def marked(parameters: Iterable[Tensor]) -> Iterator[None]:
+def offloading_state(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Inside, a new optimizer keeps the state of these parameters in host memory."""
     with contextlib.ExitStack() as stack:
         for parameter in parameters:
@@ -30,13 +30,13 @@ def marked(parameters: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
-def being_made(parameters: Iterable[Tensor]) -> contextlib.AbstractContextManager[Any]:
+def making_optimizer(parameters: Iterable[Tensor]) -> contextlib.AbstractContextManager[Any]:
     """Run an optimizer's constructor inside this, since it may already allocate state."""
     offloaded = [weight for weight in parameters if _MARK in vars(weight)]
     return _MakeInHostMemory(offloaded) if offloaded else contextlib.nullcontext()
 
 
-def put_beside(owner: Tensor, values: Tensor) -> Tensor:
+def place_loaded_state(owner: Tensor, values: Tensor) -> Tensor:
     """Put loaded state where `owner` keeps its own. That is a parameter, or the state that is being replaced."""
     is_offloaded = _MARK in vars(owner) or mapped.is_mapped(owner)
     return mapped.of(values, owner.device) if is_offloaded and _can_move(values) else values.to(owner.device)

@@ -27,7 +27,7 @@ _IN_PLACE = {"clone", "embedding", "_embedding_bag", "_embedding_bag_forward_onl
 
 
 @contextlib.contextmanager
-def lent(
+def streaming_weights(
     inventory: Inventory,
     paths: Iterable[str],
     recomputed: Iterable[str],

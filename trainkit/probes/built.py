@@ -14,7 +14,7 @@ from trainkit.engine.modes import EvalModes
 from trainkit.internals import pytorch
 from trainkit.placement.inputs import unroute
 from trainkit.plan.inventory import Inventory
-from trainkit.probes.process import apart
+from trainkit.probes.process import in_child_process
 from trainkit.tables import setup
 from trainkit.tables.forward import Stock
 from trainkit.tasks.task import Result, Task
@@ -89,4 +89,4 @@ class BuiltModel:
             self.set_mode(self.trains)
             return work(self, batches)
 
-        return apart(run, prepare)
+        return in_child_process(run, prepare)

@@ -20,7 +20,7 @@ from trainkit.plan import trace
 from trainkit.plan.costs import OptimizerCost
 from trainkit.plan.shape_only import forget_large_values
 from trainkit.probes.built import BuiltModel
-from trainkit.probes.process import ProbeFailed, apart
+from trainkit.probes.process import ProbeFailed, in_child_process
 
 log = logging.getLogger(__name__)
 _LOOKED_AT = 32 << 20  # bytes of batches searched for the largest
@@ -36,7 +36,7 @@ def optimizer_cost(make: Callable[..., Any]) -> OptimizerCost:
         return OptimizerCost(state, takes_roots, getattr(make, "func", None) in slices.ELEMENTWISE)
 
     try:
-        return apart(measure, lambda: make)
+        return in_child_process(measure, lambda: make)
     except ProbeFailed as failure:
         log.warning(f"The plan takes the optimizer to need what Adam does, because a test of it failed: {failure}.")
         return OptimizerCost()
@@ -87,6 +87,6 @@ def _record(offloaded: Collection[str], built: BuiltModel, batches: list[Batch])
     for parameter in {weight for path in dense for weight in built.inventory.modules[path].parameters(recurse=False)}:
         if parameter.requires_grad:  # its gradient leaves the card at once
             parameter.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
-    with weights.lent(built.inventory, dense, built.selected("recompute")):
+    with weights.streaming_weights(built.inventory, dense, built.selected("recompute")):
         rates = (built.config.simulate.rates or RatesConfig()) if built.config.parallel.pipeline else None
         return trace.record(built.inventory, losses, micro_batches, rates)

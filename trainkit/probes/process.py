@@ -34,7 +34,7 @@ class ProbeFailed(Exception):
     """The model's own code raised, or its process died. The cause holds the traceback."""
 
 
-def apart(work: Callable[[T], U], prepare: Callable[[], T]) -> U:
+def in_child_process(work: Callable[[T], U], prepare: Callable[[], T]) -> U:
     """Run `work(prepare())` in a child process, and return its result. Raises TrainkitError or ProbeFailed."""
     try:
         return _forked(lambda: work(prepare()))

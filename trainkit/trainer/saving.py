@@ -33,7 +33,7 @@ from trainkit.data.splits import Splits
 from trainkit.engine.step import Step
 from trainkit.errors import TrainkitError, listing
 from trainkit.internals.pytorch import stored_values
-from trainkit.probes.process import ProbeFailed, apart
+from trainkit.probes.process import ProbeFailed, in_child_process
 from trainkit.trainer.best import Best
 from trainkit.trainer.cadence import Cadence
 from trainkit.trainer.run import Position
@@ -232,5 +232,5 @@ def _conditions_of(source: Source) -> dict[str, Any]:
     """A Dataset is read in a probe, since it may count its calls or have its own generator."""
     with contextlib.suppress(ProbeFailed):  # such as one whose tensors are on a card
         if source.runs_user_code:
-            return apart(lambda found: found, source.resume_conditions)
+            return in_child_process(lambda found: found, source.resume_conditions)
     return source.resume_conditions()

@@ -82,7 +82,7 @@ class Column:
     read_box: Callable[[Handles, int, Box], np.ndarray] | None = None
     fetch: Fetch | None = None  # only where reading would wait for a network
     read_arrow: Callable[[], Any] | None = None  # all rows of a table's kept column, with the file's own type
-    as_dates: Callable[[np.ndarray, np.ndarray], Any] | None = None  # of kept times, from their values and `absent`
+    as_arrow: Callable[[np.ndarray, np.ndarray], Any] | None = None  # typed cells for predict.keep
 
     def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> Column:
         """The column with a function applied to all values that are read."""

@@ -36,8 +36,8 @@ def cells_of(column: Column, handles: Handles, rows: np.ndarray, spans: Spans, n
         return column.labels.with_empty().take(column.labels.places(values))
     values = values.astype(values.dtype.newbyteorder("="))
     absent = column.absent(values) if column.absent else np.zeros(len(values), bool)
-    if column.as_dates:
-        return column.as_dates(values, absent | (values != values))
+    if column.as_arrow:
+        return column.as_arrow(values, absent | (values != values))
     if values.dtype.kind == "f":
         return pa.array(np.where(absent, np.nan, values))
     return pa.array(values, mask=absent)

@@ -70,7 +70,7 @@ def with_mask(values: Column, mask: Column) -> Column:
 
     dtype = _with_gaps(np.zeros(1, values.dtype), np.zeros(1, bool)).dtype
     fetch = functools.partial(fetch_rows, (values, mask))
-    return Column(read, dtype, values.shape, values.kind, absent=_absent(dtype), as_dates=as_arrow, fetch=fetch)
+    return Column(read, dtype, values.shape, values.kind, absent=_absent(dtype), as_arrow=as_arrow, fetch=fetch)
 
 
 def _with_gaps(values: np.ndarray, is_gap: np.ndarray) -> np.ndarray:

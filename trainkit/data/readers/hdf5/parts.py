@@ -191,7 +191,7 @@ class _Opened:
         """Times as the first training file counts them, and those units. Kept ones become dates instead."""
         column = times.with_missing_times(column)
         if slot.startswith(KEPT) and clock.calendar:
-            return replace(column, as_dates=clock.dates), units
+            return replace(column, as_arrow=clock.dates), units
         wanted = self._encoding.facts.setdefault(slot, {}).get(agreement.UNITS)
         if wanted is None:
             self._encoding.facts[slot][agreement.UNITS] = wanted = units
