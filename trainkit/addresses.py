@@ -33,18 +33,18 @@ class Address:
         """`key` is the setting that gave it, for messages. A local path is an address too."""
         self.text, self.key = text.rstrip("/"), key
         self.protocol = text.partition("://")[0] if is_address(text) else "file"
-        self._clients: dict[int, Any] = {}  # by process, since a client does not survive a fork
+        self.clients: dict[int, Any] = {}  # by process, since a client does not survive a fork
 
     def __str__(self) -> str:
         return self.text
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_clients": {}}
+        return vars(self) | {"clients": {}}
 
     def at(self, text: str) -> "Address":
         """Another address on the same storage, which shares this one's connections."""
         other = copy.copy(self)
-        other.text, other._clients = text, self._clients
+        other.text, other.clients = text, self.clients
         return other
 
     def __truediv__(self, name: str) -> "Address":
@@ -67,7 +67,7 @@ class Address:
         return _EXTRAS.get(self.protocol) == "s3"
 
     def _client(self) -> Any:
-        if os.getpid() not in self._clients:
+        if os.getpid() not in self.clients:
             import fsspec
 
             options: dict[str, Any] = {"auto_mkdir": True} if self.protocol == "file" else {"use_listings_cache": False}
@@ -75,12 +75,12 @@ class Address:
                 own = fsspec.config.conf.get(self.protocol, {}).get("config_kwargs", {})
                 options["config_kwargs"] = {"signature_version": "s3v4", "max_pool_connections": 64} | own
             try:
-                self._clients[os.getpid()] = fsspec.url_to_fs(self.text, skip_instance_cache=True, **options)[0]
+                self.clients[os.getpid()] = fsspec.url_to_fs(self.text, skip_instance_cache=True, **options)[0]
             except (ImportError, ValueError) as error:
                 extra = _EXTRAS.get(self.protocol)
                 fix = f'Install the extra: pip install ".[{extra}]".' if extra else "Give one that fsspec can open."
                 raise TrainkitError(f"{self.key}: cannot open {self} ({one_line(error)}). {fix}") from None
-        return self._clients[os.getpid()]
+        return self.clients[os.getpid()]
 
     def attempt(self, verb: str, action: Callable[[Any, str], T]) -> T:
         """Call `action(file system, path)` until it works, or fails for good."""

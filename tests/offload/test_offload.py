@@ -162,6 +162,7 @@ class Mixed(nn.Module):
 )
 def test_offloading_changes_no_bit(cards, offload, options):
     words = *ADAM, f"placement={cards[0]}", *(each.format(*cards) for each in sorted(options))
+    words += ("parallel.allow_coupled=true",)  # each pass changes the frozen weight, alike on both sides
     entries = [f"offload.{each.replace(':', '=')}" for each in offload.split(",")]
     (model, _), (resident, _) = trained(Mixed, *words, *entries), trained(Mixed, *words)
     rounds_ties = cards[0].startswith("cuda") and "trainer.precision=bf16" in options  # CUDA's autocast shares casts
@@ -269,7 +270,10 @@ def test_auto_counts_what_is_offloaded():
         (["offload.f*=weights", "offload.*t=optimizer"], "both match first"),
         (["offload.first=weights", "trainer.compile=[first]"], "take first out of trainer.compile"),
         (["offload.first=optimizer", "optimizer={_target_:torch.optim.LBFGS}"], "cannot be used with offload"),
-        (["offload.first=weights", "tables.cache=1MB"], "tables.cache is set, but no float32 table is offloaded"),
+        (
+            ["offload.first=weights", "tables.cache=1MB"],
+            "tables.cache is set, but no float32 or 16-bit table is offloaded",
+        ),
     ],
 )
 def test_refusals(words, message):

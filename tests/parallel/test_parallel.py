@@ -295,7 +295,7 @@ def test_one_ranks_fault_ends_all_and_is_shown_once(how, expected):
     assert not any(psutil.pid_exists(int(Path(f"run/pid{rank}").read_text())) for rank in range(2))
 
 
-def test_ranks_end_when_their_launcher_is_killed():
+def test_ranks_end_when_their_launcher_is_killed(new_interpreters):
     launcher = start(*CLICKS, *ddp(), "callbacks.fault={_target_:models.Fault,how:hang}", "hydra.run.dir=run")
     wait_for(Path("run/pid1").exists)
     ranks = psutil.Process(launcher.pid).children()

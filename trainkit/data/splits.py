@@ -54,7 +54,7 @@ class Splits:
             division.series |= self._grouping()
         self.skipped = Skipped(config.on_error == "skip")
         self.offered: set[str] = set()  # among `given`, those that a Lightning object has, and nobody asked for
-        self._of_test = Purpose()
+        self.of_test = Purpose()
         self._inherited = list(self.encoding.coders)
         self._rows: dict[str, Source] = {}  # before windows or patches are cut from them
         self._sources: dict[str, Source] = {}
@@ -74,7 +74,7 @@ class Splits:
         else:
             splits = Splits(data, self.seed, self.encoding, self.given, self.draw, self._start)
         optional = [name for name in optional if name in data.fields]
-        splits._of_test = Purpose(every_row=True, optional=tuple(optional), unread=tuple(unread), kept=kept)
+        splits.of_test = Purpose(every_row=True, optional=tuple(optional), unread=tuple(unread), kept=kept)
         return splits
 
     def _kept_key(self, name: Key) -> Key:
@@ -131,7 +131,7 @@ class Splits:
 
     def _purpose(self, name: str) -> Purpose:
         """data.train is opened with the columns that the splits held out of it need."""
-        purpose, window = self._of_test if name == "test" else Purpose(), self.config.window
+        purpose, window = self.of_test if name == "test" else Purpose(), self.config.window
         grouping = {} if window.by is None else {"data.window.by": window.by}
         if name != "train" and not self._holdout(name):
             series = self.encoding.division.series if window.length else {}
@@ -141,7 +141,7 @@ class Splits:
             purpose,
             ends_in=next((f"data.{split}" for split, holdout in self.draw.holdouts.items() if holdout.last), None),
             grouping=grouping,
-            kept=self._of_test.kept if self._holdout("test") else {},
+            kept=self.of_test.kept if self._holdout("test") else {},
         )
 
     def _grouping(self) -> dict[str, Key]:

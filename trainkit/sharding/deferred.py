@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +27,7 @@ class Deferred(pytorch.TorchDispatchMode):
     def building(self) -> Iterator[None]:
         """Call `finish` afterwards. Transformers would otherwise convert weights on threads, which no mode reaches."""
         hook = nn.modules.module.register_module_parameter_registration_hook(self._registered)
-        with hook, mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), self:
+        with hook, _variable_set("HF_DEACTIVATE_ASYNC_LOAD"), self:
             yield
 
     def _registered(self, module: nn.Module, name: str, weight: nn.Parameter | None) -> None:
@@ -68,6 +67,16 @@ class Deferred(pytorch.TorchDispatchMode):
             if key not in unfilled and calls and not is_replaced:
                 self._fill(tensor)
         self._waiting = {}
+
+
+@contextlib.contextmanager
+def _variable_set(name: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), "1"
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update({} if before is None else {name: before})
 
 
 def _is_large(tensor: Tensor) -> bool:

@@ -4,8 +4,8 @@ The autograd graph shows the same operators, but it keeps none of their values, 
 """
 
 import functools
+import inspect
 import os
-import sys
 import weakref
 import zlib
 from collections import deque
@@ -279,8 +279,8 @@ def _axes(args: Sequence[Any], kwargs: dict[str, Any]) -> list[int] | None:
 
 
 def _site(operator: str) -> Site:
-    lines, frame = [], sys._getframe(1)
-    while frame.f_back and frame.f_code is not LossWatch.run.__code__:
+    lines, frame = [], inspect.currentframe()
+    while frame and frame.f_back and frame.f_code is not LossWatch.run.__code__:
         if is_users(frame.f_code.co_filename):
             lines.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
         frame = frame.f_back

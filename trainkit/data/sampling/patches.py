@@ -123,7 +123,7 @@ class RandomPatches(PatchStore):
 
     def __init__(self, base: PartStore, wholes: np.ndarray, config: PatchConfig, seed: int) -> None:
         super().__init__(base, wholes, config)
-        self._config, self._seed, self._epoch = config, seed, 0
+        self._config, self._seed, self.epoch = config, seed, 0
         self.samples = len(wholes) * config.per_sample
         if config.foreground and (mask := config.foreground.field) not in self._cut:
             raise TrainkitError(
@@ -133,7 +133,7 @@ class RandomPatches(PatchStore):
 
     def in_epoch(self, epoch: int) -> "RandomPatches":
         store = copy.copy(self)
-        store._epoch = epoch
+        store.epoch = epoch
         return store
 
     def whole_of(self, samples: np.ndarray) -> np.ndarray:
@@ -141,7 +141,7 @@ class RandomPatches(PatchStore):
 
     def _corner(self, sample: int, shape: Shape) -> Shape:
         room = np.maximum(0, np.subtract(shape, self.size))
-        generator, foreground = np.random.default_rng([self._seed, self._epoch, sample, 2]), self._config.foreground
+        generator, foreground = np.random.default_rng([self._seed, self.epoch, sample, 2]), self._config.foreground
         corner = generator.integers(room + 1)
         if foreground and generator.random() < foreground.share:
             places = self._about.foreground(int(self.wholes[sample // self._config.per_sample]), foreground.field)

@@ -32,12 +32,12 @@ class Layout:
         """Learn it from batches of two and three copies of one sample. Packed sequences and graphs have none."""
         layout = cls()
         try:
-            layout._compare(two, three, (2 * rows_of_a_sample, 3 * rows_of_a_sample), ())
+            layout.compare(two, three, (2 * rows_of_a_sample, 3 * rows_of_a_sample), ())
         except _NoRows:
             return None
         return layout if layout.axes else None
 
-    def _compare(self, two: Any, three: Any, rows: tuple[int, int], path: Path) -> None:
+    def compare(self, two: Any, three: Any, rows: tuple[int, int], path: Path) -> None:
         if isinstance(two, _ARRAYS) and isinstance(three, _ARRAYS) and _is_dense(two) and two.ndim == three.ndim:
             grown = {
                 axis: sizes
@@ -54,7 +54,7 @@ class Layout:
             self.axes[path] = 0
         elif slots(two) and dict(slots(two)).keys() == dict(slots(three)).keys():
             for key, part in slots(two):
-                self._compare(part, dict(slots(three))[key], rows, (*path, key))
+                self.compare(part, dict(slots(three))[key], rows, (*path, key))
         elif isinstance(two, (*_SCALARS, list, tuple, dict)) and not slots(two) and two == three:
             self.common.add(path)
         else:
