@@ -155,12 +155,12 @@ def test_the_callers_card_stays_current_and_is_what_a_bare_name_means(cards):
 
 @pytest.mark.slow
 def test_work_on_the_cpu_never_looks_for_cards():
-    """Torch's own optimizers and its profiler ask, so only the calls that come from trainkit count."""
+    """Torch's own optimizers and its profiler ask, so only trainkit's calls count. is_initialized just reads a flag."""
     script = """
 import sys, torch, trainkit, models
 
 def watch(frame, event, _):
-    if event == "call" and "torch/cuda/" in frame.f_code.co_filename:
+    if event == "call" and "torch/cuda/" in frame.f_code.co_filename and frame.f_code.co_name != "is_initialized":
         if "/trainkit/" in frame.f_back.f_code.co_filename:
             print("ASKED", frame.f_code.co_name)
 

@@ -18,5 +18,5 @@ FAULTS = {
         "** 2)[0] ** 0.5",
         "** 2)[0] ** 0.5 / self._world.size",
     ),
-    "extend loses the unseen row": ("checkpoint/grown.py", "(unseen, old - 1)", "(unseen, 0)"),
+    "extend misplaces rows that move": ("checkpoint/grown.py", "dtype=out.dtype), low)", "dtype=out.dtype), 0)"),
 }

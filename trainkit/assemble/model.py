@@ -44,7 +44,7 @@ def build_model(context: Context, given: nn.Module | None, whole: bool = False) 
         )
     is_real = config.command != "plan"
     construction = Construction(config.tables.init_scale is not None and is_real, context.hosts.neighbours * is_real)
-    is_sharded = shard_size(config, context.world.size) > 1
+    is_sharded = config.command != "plan" and shard_size(config, context.world.size) > 1
     if is_sharded and not context.machine.own:
         return_freed_tensors()
     is_unfilled = is_sharded and context.world.rank > 0 and given is None and not whole
