@@ -189,6 +189,7 @@ def on_script_call(around: Callable[..., Any], kind: Any = torch.jit.ScriptFunct
 
 # Modules
 
+TO_COPY = torch.ops.aten._to_copy.default  # the operator behind `Tensor.to`
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))  # the attributes that torch gives to every module
 BatchNorm = nn.modules.batchnorm._BatchNorm
 

@@ -39,7 +39,7 @@ class Deferred(pytorch.TorchDispatchMode):
         if func.is_view:
             return func(*args, **kwargs)
         inputs = tensors((args, kwargs))
-        if func is aten._to_copy.default and _is_conversion(args[0], kwargs):
+        if func is pytorch.TO_COPY and _is_conversion(args[0], kwargs):
             converted = lazy_zeros(args[0].shape, kwargs["dtype"], huge_pages=False)
             self._waiting[pytorch.storage_key(converted)] = converted, [(aten.copy_.default, (converted, args[0]), {})]
             return converted
