@@ -150,6 +150,21 @@ def test_a_batch_without_labels_changes_nothing():
     close(on_cpu(model), on_cpu(seeded(nn.Linear, 4, 3)), 0)
 
 
+def with_a_floor(output, target):
+    return ((output - target).square() * (target > 0)).sum() / (target > 0).sum().clamp(min=1)
+
+
+def test_a_batch_that_counts_nothing_under_a_floor_still_takes_its_step():
+    """Its loss is 0 in a plain loop, where momentum then goes on moving the weights."""
+    data = torch.utils.data.TensorDataset(torch.ones(8, 4), torch.tensor([1.0] * 4 + [-1.0] * 4)[:, None])
+    model, plain = seeded(nn.Linear, 4, 1), seeded(nn.Linear, 4, 1)
+    words = "optimizer={_target_:torch.optim.SGD,lr:0.1,momentum:0.9}", "data.batch_size=4", "data.shuffle=false"
+    trainkit.run(*words, "task.loss=test_shares.with_a_floor", "trainer.micro_batches=2", model=model, train=data)
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1, 0.9)
+    plain_loop(plain, data, [optimizer], lambda model, batch: with_a_floor(model(batch[0]), batch[1]), 4)
+    close(on_cpu(model), on_cpu(plain))
+
+
 @pytest.mark.parametrize("name", [*list(ONE_COUNT)[:-2], "two counts", "a root", "a loop over rows"])
 def test_a_score_is_that_of_one_batch_of_all_samples(name):
     model = seeded(nn.Linear, 4, 3)

@@ -94,10 +94,11 @@ class Shares:
         if self._is_strict:
             self._check_sealed(own)
             self._check_factors(parts, factors)
-        counts_nothing = (
-            bool(found) and not factors and all(each.kind == "mean" for part in parts for each in part.readings)
-        )
-        return loss, 0.0 if counts_nothing else next(iter(factors.values()), 1.0)
+        # A mean over nothing is no loss, and makes no update. One whose count has a floor is 0, with zero gradients.
+        readings = [each for part in parts for each in part.readings]
+        counts_nothing = not factors and all(each.kind == "mean" for each in readings)
+        is_undefined = counts_nothing and any(math.isnan(each.amount) for each in readings)
+        return loss, 0.0 if is_undefined else next(iter(factors.values()), 1.0)
 
     def _usable(self, terms: Terms) -> Terms:
         """Without the test of splitting that `parallel.allow_coupled` turns off, a bare sum may as well be a mean."""
