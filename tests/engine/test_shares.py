@@ -150,6 +150,32 @@ def test_a_batch_without_labels_changes_nothing():
     close(on_cpu(model), on_cpu(seeded(nn.Linear, 4, 3)), 0)
 
 
+def warming_up(model, batch, step):
+    output = model(batch[0])
+    return (output - batch[1]).square().mean() + min(1, step / 5) * (output.square().sum() * (1 / len(output)))
+
+
+def test_a_sum_that_was_silent_in_the_first_test_stops_a_split_run():
+    data = torch.utils.data.TensorDataset(torch.randn(24, 4), torch.randn(24, 1))
+    with pytest.raises(trainkit.TrainkitError, match="may be a sum or a mean"):
+        words = "task.step=test_shares.warming_up", "data.batch_size=8", "trainer.micro_batches=2"
+        trainkit.run(*words, model=nn.Linear(4, 1), train=data)
+
+
+def weighted_l1(output, target):
+    return nn.functional.l1_loss(output, target, weight=target.abs())
+
+
+@pytest.mark.parametrize("layout", ["placement=sim:0", "trainer.micro_batches=2"])
+def test_l1_loss_keeps_its_weights(layout):
+    data = torch.utils.data.TensorDataset(torch.randn(16, 4), torch.randn(16, 1))
+    model, plain = seeded(nn.Linear, 4, 1), seeded(nn.Linear, 4, 1)
+    trainkit.run(*SGD, "task.loss=test_shares.weighted_l1", layout, model=model, train=data)
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+    plain_loop(plain, data, [optimizer], lambda model, batch: weighted_l1(model(batch[0]), batch[1]), 8)
+    close(on_cpu(model), on_cpu(plain))
+
+
 def with_a_floor(output, target):
     return ((output - target).square() * (target > 0)).sum() / (target > 0).sum().clamp(min=1)
 

@@ -125,9 +125,14 @@ def simpler(job):
         if len(job.legs) > 1:
             yield replace(job, legs=job.legs[:index] + job.legs[index + 1 :])
         for plainer in _with_one_default(leg):
-            if plainer.cards or not (plainer.offload or plainer.data_parallel):
+            if _is_possible(plainer):
                 yield replace(job, legs=(*job.legs[:index], plainer, *job.legs[index + 1 :]))
     yield from (each for each in _with_one_default(job) if each.tables == job.tables and each.legs == job.legs)
+
+
+def _is_possible(leg):
+    needs_cards = leg.offload or leg.data_parallel or leg.pipeline
+    return (leg.cards or not needs_cards) and leg.processes > bool(leg.shard) and leg.micro_batches > leg.pipeline
 
 
 def _with_one_default(settings):

@@ -75,7 +75,7 @@ def place_model(context: Context, planned: Planned) -> Engine:
     engine = Engine(
         built.task, tables, unseen, plan.devices, PRECISIONS[config.trainer.precision], world, lockstep, modules
     )
-    engine.splits_exactly = not config.parallel.allow_coupled
+    engine.splits_exactly, engine.tested_sums = not config.parallel.allow_coupled, planned.tested_sums
     if world.size > 1 and not is_pipelined(built):
         engine.lockstep.in_training |= planned.changes_state
         engine.shared_statistics = context.cleanup.enter_context(SharedStatistics(built.model, engine.lockstep))

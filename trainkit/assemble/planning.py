@@ -30,7 +30,7 @@ from trainkit.plan.plan import Offloaded, Parallelism, Plan
 from trainkit.probes import replicas
 from trainkit.probes.built import BuiltModel
 from trainkit.probes.memory import optimizer_cost, trace_step
-from trainkit.probes.splitting import check_splitting
+from trainkit.probes.splitting import Checked, check_splitting
 from trainkit.report import plan_text
 from trainkit.sharding.units import Unit, holders_of
 from trainkit.tables import rules, setup
@@ -48,6 +48,7 @@ class Planned:
     costs: Costs
     changes_state: bool  # in its forward pass, so that no process may leave one out
     units: list[Unit]  # of `parallel.shard`
+    tested_sums: Collection[str] | None = None
 
 
 def plan_model(context: Context, built: BuiltModel, source: Source | None) -> Planned:
@@ -79,17 +80,17 @@ def plan_model(context: Context, built: BuiltModel, source: Source | None) -> Pl
     elif config.parallel.mode == "ddp":
         parallel = _distributed(built, layout, offloaded, holders_of(built.inventory, units))
     plan = with_caches(make_plan(choices, costs, parallel), config.tables.cache, _cacheable(built, processes))
-    changing: list[str] = []
+    checked = Checked()
     if source and not only_planning:
-        changing = world.first(lambda: check_splitting(built, source, processes))
-    check_units(built, units, layout, [path for path in kinds if layout[path] != CPU], changing)
+        checked = world.first(lambda: check_splitting(built, source, processes))
+    check_units(built, units, layout, [path for path in kinds if layout[path] != CPU], checked.changing)
 
     text = plan_text.describe(plan, with_memory=only_planning or len(plan.devices) > 1)
     log.info(f"\n{text}\n")
     for advice in plan.advice:
         log.warning(advice)
     world.first(lambda: write_json(context.folder / "plan.json", plan.to_json()))
-    return Planned(built, plan, text, choices, costs, bool(changing), units)
+    return Planned(built, plan, text, choices, costs, bool(checked.changing), units, checked.sums)
 
 
 def plan_without_data(inventory: Inventory, placement: Mapping[str, str], machine: Machine) -> Plan:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
@@ -54,6 +54,7 @@ class Engine:
         self.lockstep, self.sharded, lockstep.finish_lookups = lockstep, sharded, tables.end_forward
         self.shared_statistics: SharedStatistics | None = None  # of batch norms, among several processes
         self.splits_exactly = True  # or stops; `parallel.allow_coupled` lifts that
+        self.tested_sums: Collection[str] | None = None  # the loss's sums that a probe has shown to be no means
         self.was_in_eval = {module for module in self.model.modules() if not module.training}
 
     def weigh(self, batch: Batch, stop: bool = False, task: Task | None = None) -> WeighedBatch:

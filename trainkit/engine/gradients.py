@@ -57,7 +57,7 @@ class Gradients:
     def _by_terms(self, phase: Phase, batch: WeighedBatch, number: int, is_strict: bool = True) -> float:
         """For a loss whose forward pass must show what it is a mean over."""
         engine = self._engine
-        shares = Shares(engine.world, batch.rows, number, is_strict and engine.splits_exactly)
+        shares = Shares(engine.world, batch.rows, number, is_strict and engine.splits_exactly, engine.tested_sums)
 
         def agree() -> None:
             if engine.world.size > 1:

@@ -5,7 +5,7 @@ settles the totals if none has a second. Otherwise the totals are estimates, and
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,9 +30,12 @@ class Part(NamedTuple):
 class Shares:
     """For one batch. Every process calls `agree` and `settle` once, also one that has no rows."""
 
-    def __init__(self, world: World, rows: int, step: int, is_strict: bool) -> None:
+    def __init__(
+        self, world: World, rows: int, step: int, is_strict: bool, tested_sums: Collection[str] | None = None
+    ) -> None:
         """Without `is_strict`, what cannot be split exactly is weighted by its rows."""
         self._world, self._rows, self._step, self._is_strict = world, rows, step, is_strict
+        self._tested_sums = tested_sums
         self._own: list[tuple[int, Callable[[], list[Reading]]]] = []
         self._totals: dict[Key, Number] = {}  # as estimated
         self._first_mean: Key | None = None  # if the totals are estimates
@@ -117,6 +120,8 @@ class Shares:
             self._stop(f"it has a term that is no mean or sum over the batch: {each.key[0]}")
         if reason := irregularity([each.readings for each in parts]):
             self._stop(reason)
+        if self._tested_sums is not None and (new := set(active_sums(parts)).difference(self._tested_sums)):
+            self._stop(f"its {min(new)} was 0 or absent in the test before training, and may be a sum or a mean")
 
     def _check_sealed(self, own: list[Part]) -> None:
         for index, sealed in self._as_one:
@@ -144,6 +149,11 @@ class Shares:
 
     def _stop(self, reason: str) -> None:
         raise TrainkitError(f"The loss of step {self._step} cannot be split exactly, since {reason}. {_ADVICE}")
+
+
+def active_sums(parts: Sequence[Part]) -> list[str]:
+    """The sites of the sums that count here. One may be a mean that was divided by its count in some other way."""
+    return [str(each.key[0]) for part in parts for each in part.readings if each.kind == "bare sum" and each.amount]
 
 
 def totals(parts: Sequence[Part]) -> dict[Key, float]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -179,6 +180,17 @@ def on_checkpoint(prepare: Callable[[Function, bool], Function]) -> None:
 
     module.CheckpointFunction.forward = staticmethod(reentrant)
     setattr(module, name, not_reentrant)
+
+
+def all_keywords(func: Any, kwargs: dict[str, Any] | None) -> dict[str, Any]:
+    """For a function mode: the keywords of a call, with the `weight` that torch's `l1_loss` fails to pass on."""
+    if func is nn.functional.l1_loss and "weight" not in (kwargs or {}) and not torch.compiler.is_compiling():
+        frame = inspect.currentframe()
+        while frame and frame.f_code is not func.__code__:
+            frame = frame.f_back
+        if frame and (weight := frame.f_locals.get("weight")) is not None:
+            return {**(kwargs or {}), "weight": weight}
+    return kwargs or {}
 
 
 def on_script_call(around: Callable[..., Any], kind: Any = torch.jit.ScriptFunction) -> None:

@@ -121,6 +121,8 @@ class Router(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        if name == "l1_loss":
+            kwargs = pytorch.all_keywords(func, kwargs)
         if name in ("backward", "grad"):
             return self._differentiate(func, args, kwargs or {})
         if name in _OWN_MOVES and self.frames and self.copies.transfer is not transfer:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trainkit.base.nested import leaves, map_tensors, tensors
 from trainkit.data.sources.source import Batch, MicroBatch, Source
-from trainkit.engine.shares import Part, share_of_loss, totals
+from trainkit.engine.shares import Part, active_sums, share_of_loss, totals
 from trainkit.errors import TrainkitError, listing
 from trainkit.internals import pytorch
 from trainkit.probes import state
@@ -32,19 +32,25 @@ class _Finding(NamedTuple):
     is_random: bool = False
     noticing: Sequence[str] = ()  # state that matters, and that ends up otherwise when the batch is split
     changing: Sequence[str] = ()  # all state that matters
+    sums: Sequence[str] = ()
+
+
+class Checked(NamedTuple):
+    changing: Sequence[str] = ()  # the state that the forward pass changes, in a way that every process can repeat
+    sums: Collection[str] | None = None  # the sites of the loss's sums that were shown to be no means, if it was tested
 
 
 class _ForwardResult(NamedTuple):
     outputs: list[list[Tensor]]  # of each micro-batch
     loss: Tensor
     irregularity: str | None = None
+    sums: Sequence[str] = ()
 
     def agrees_with(self, other: "_ForwardResult") -> bool:
         return agree(self.loss, other.loss) and all(map(agree, self.outputs[0], other.outputs[0]))
 
 
-def check_splitting(built: BuiltModel, source: Source, processes: int) -> list[str]:
-    """Returns the names of the state that the forward pass changes, in a way that every process can repeat."""
+def check_splitting(built: BuiltModel, source: Source, processes: int) -> Checked:
     config = built.config
     micro_batches, batch_size = config.trainer.micro_batches, source.reading.batch_size
     if batch_size < processes:
@@ -53,11 +59,11 @@ def check_splitting(built: BuiltModel, source: Source, processes: int) -> list[s
             f"share one batch. Raise it to at least {processes}."
         )
     if processes == micro_batches == 1 or batch_size == 1 or config.parallel.allow_coupled:
-        return []
+        return Checked()
     if built.trains and micro_batches > 1 and (norms := built.batch_norms()):
         log.info(f"As in any loop that accumulates, {norms[0]} and other batch norms see one micro-batch at a time.")
     if config.command == "check":
-        return []
+        return Checked()
 
     def read() -> list[Batch]:
         return [each for parts in (1, 2) for each in source.peek(min(_PROBE_ROWS, batch_size), parts)]
@@ -67,11 +73,12 @@ def check_splitting(built: BuiltModel, source: Source, processes: int) -> list[s
         findings = [_probe(dataclasses.replace(built, task=task), read) for task in tasks]
     except ProbeFailed as failure:
         log.warning(f"The model was not checked for rows that affect each other: a test on the CPU failed ({failure}).")
-        return []
+        return Checked()
     by_processes = f"parallel.mode=ddp with {processes} processes"
     for finding in findings:
         _report(finding, by_processes if micro_batches == 1 else f"trainer.micro_batches={micro_batches}")
-    return [name for each in findings for name in each.changing]
+    sums = None if any(each.is_random for each in findings) else {site for each in findings for site in each.sums}
+    return Checked([name for each in findings for name in each.changing], sums)
 
 
 def _probe(built: BuiltModel, read: Callable[[], list[Batch]]) -> _Finding:
@@ -127,7 +134,8 @@ class _Comparison:
             readings = [read_later(each.terms.get("loss", ()))() for each in results]
             parts = [Part(micro_batch.rows, own) for micro_batch, own in zip(batch, readings, strict=True)]
             loss = sum(share_of_loss(each, totals(parts), self.whole[0].rows) for each in parts)
-            return _ForwardResult(outputs, torch.tensor(loss).to(results[0].loss.dtype), irregularity(readings))
+            total = torch.tensor(loss).to(results[0].loss.dtype)
+            return _ForwardResult(outputs, total, irregularity(readings), active_sums(parts))
         weights = [self._weighting.of(each) for each in batch]
         pairs = zip(results, self._weighting.shares(weights, sum(weights)), strict=True)
         return _ForwardResult(
@@ -151,7 +159,7 @@ class _Comparison:
         if not agree(whole.loss, split.loss):
             change = f"the loss went from {whole.loss:.6g} to {split.loss:.6g}"
             return _Finding(f"{change} (if it is a mean over rows or a sum all the same, say so with task.weight)")
-        return _Finding()
+        return _Finding(sums=split.sums)
 
     def differing(self) -> list[str]:
         """Each process starts from the first state, and each micro-batch from the one before."""

@@ -18,7 +18,7 @@ class _NoDropout(TorchFunctionMode):
     """Turns off functional dropout, which setting a module's rate does not reach."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name, kwargs = getattr(func, "__name__", ""), pytorch.all_keywords(func, kwargs)
         if "dropout" in name:
             return args[0] if args else kwargs["input"]
         if name in _RATE_SLOTS:
@@ -36,7 +36,7 @@ class NoNoise(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "").removesuffix("_like").rstrip("_")
-        result = func(*args, **kwargs or {})
+        result = func(*args, **pytorch.all_keywords(func, kwargs))
         if name in (
             "rand",
             "randn",

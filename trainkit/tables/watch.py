@@ -63,6 +63,7 @@ class _Watched(nn.Parameter):
 
 class _Constructors(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = pytorch.all_keywords(func, kwargs)
         is_blind = func in (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
         return _call(func, *args, **kwargs or {}) if is_blind else func(*args, **kwargs or {})
 

@@ -72,7 +72,7 @@ class LossWatch(TorchFunctionMode):
         return found if is_seen else (Term("constant", number.clone()),)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs = pytorch.all_keywords(func, kwargs)
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
