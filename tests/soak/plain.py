@@ -52,7 +52,7 @@ class Plain:
         for name, parameter in self.model.named_parameters():
             parameter.data = grown(weights[name].data, parameter.data)
             owner = next(each for each in self.optimizers if parameter in set(each.param_groups[0]["params"]))
-            for key, value in states.get(name, {}).items():
+            for key, value in states.get(name, {}).items() if parameter.requires_grad else ():
                 has_rows = torch.is_tensor(value) and value.dim()
                 fresh = value.new_zeros(len(parameter), *value.shape[1:]) if has_rows else None
                 owner.state[parameter][key] = grown(value, fresh) if has_rows else value
