@@ -10,7 +10,7 @@ from trainkit.base.shards import division_of
 from trainkit.internals import pytorch
 
 
-def by_device(tensors: Sequence[Tensor]) -> dict[torch.device, list[Tensor]]:
+def _by_device(tensors: Sequence[Tensor]) -> dict[torch.device, list[Tensor]]:
     groups: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
         groups.setdefault(tensor.device, []).append(tensor)
@@ -37,7 +37,7 @@ def _with_other_processes(divided: Sequence[Tensor], replicated: Sequence[Tensor
 
 
 def _norm(tensors: Sequence[Tensor]) -> Tensor:
-    groups = by_device(tensors)
+    groups = _by_device(tensors)
     home = next((device for device in groups if device != CPU), CPU)
     norms: dict[int, Tensor] = {}
     for group in groups.values():
@@ -46,6 +46,6 @@ def _norm(tensors: Sequence[Tensor]) -> Tensor:
     return torch.linalg.vector_norm(torch.stack([norms[id(tensor)] for tensor in tensors]))
 
 
-def multiply(tensors: Sequence[Tensor], factor: Tensor) -> None:
-    for device, group in by_device(tensors).items():
-        pytorch.multiply(group, factor.to(device))
+def multiply(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
+    for device, group in _by_device(tensors).items():
+        pytorch.multiply(group, factor.to(device) if isinstance(factor, Tensor) else factor)

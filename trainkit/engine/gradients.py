@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from trainkit.base.norms import by_device
+from trainkit.base import norms
 from trainkit.base.transfers import PendingScalar
 from trainkit.data.sources.source import MicroBatch
 from trainkit.engine.accumulator import Accumulator
@@ -14,7 +14,6 @@ from trainkit.engine.engine import WeighedBatch
 from trainkit.engine.shares import Shares
 from trainkit.engine.state import Phase, TrainingState
 from trainkit.errors import TrainkitError
-from trainkit.internals import pytorch
 from trainkit.tasks.task import BatchInfo, Result, Task, watched
 from trainkit.tasks.terms import count_of
 
@@ -92,8 +91,7 @@ class Gradients:
         ]
         if "tables" in phase.optimizers.named:
             gradients += [each.grad for each in self._engine.tables.merged().values() if each.grad is not None]
-        for on_one_device in by_device(gradients).values():
-            pytorch.multiply(on_one_device, factor)
+        norms.multiply(gradients, factor)
 
     def _run_passes(
         self, phase: Phase, batch: WeighedBatch, number: int, weighted_loss: Callable[[MicroBatch, float], Tensor]
