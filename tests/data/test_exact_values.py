@@ -189,3 +189,11 @@ def test_a_files_control_characters_stay_off_the_terminal():
     text("x,\x1b]0;title\x07y\n1,\x1b[2J\n")
     printed = cli("command=convert", "data.train=table.csv", "data.fields={z:z}", "output=out.h5", fails=True).stderr
     assert "title" in printed and "\x1b" not in printed and "\x07" not in printed
+
+
+@pytest.mark.parametrize(("kind", "first_gap"), [(np.float32, 2**24), (np.float64, 2**53)])
+def test_integers_that_were_saved_as_too_coarse_floats_are_refused(kind, first_gap):
+    fields = {"id": {"dtype": "int64"}}
+    assert listed(write(id=np.array([3, first_gap - 1], kind)), fields)["id"] == [3, first_gap - 1]
+    with pytest.raises(TrainkitError, match=rf"data\.fields\.id.*{first_gap}.*Save it as integers"):
+        read(write("merged.h5", id=np.array([3, first_gap + 1], kind)), fields)

@@ -1,5 +1,6 @@
 """A DataLoader as data, against a plain loop over the same loader."""
 
+import h5py
 import models
 import pytest
 import torch
@@ -111,3 +112,29 @@ def test_a_share_of_a_loader_is_held_out_whole():
 )
 def test_what_cannot_be_shared_is_refused(options, words, expected):
     assert expected in refusal(*WORDS, *words, model=models.mlp(), train=DataLoader(models.vectors(), **options))
+
+
+def predicting(**options):
+    loader = DataLoader(models.vectors(5), **options)
+    return ("command=predict", "task.loss=torch.nn.MSELoss", "output=out.h5"), {"test": loader}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 2, "shuffle": True, "generator": torch.Generator().manual_seed(0)},
+        {"batch_size": 2, "sampler": [0, 1, 1, 3, 4]},
+        {"batch_sampler": [[0, 1], [2]]},
+    ],
+)
+def test_predictions_that_would_not_match_the_rows_are_refused(options):
+    words, given = predicting(**options)
+    assert "would not match the rows" in refusal(*words, model=models.mlp(), **given)
+
+
+def test_a_sampler_may_cut_the_rows_to_predict_as_it_likes():
+    (words, given), model = predicting(batch_sampler=[[0], [1, 2, 3], [4]]), models.mlp()
+    trainkit.run(*words, model=model, **given)
+    with h5py.File("out.h5") as file:
+        (predicted,) = (torch.from_numpy(each[:]) for each in file.values())
+    torch.testing.assert_close(predicted, model(models.vectors(5)[:][0]))

@@ -14,10 +14,13 @@ WORDS = {"train": "train", "val": "validation", "test": "test", "predict": "pred
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
 TRANSFERS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
 _REMOVED = {f"{word}_{moment}" for word in ("training", "validation", "test") for moment in ("epoch_end", "step_end")}
-_CHANGE_THE_MODEL = "setup", "configure_model", "configure_sharded_model", *TRANSFERS  # or its input
+_CHANGE_THE_MODEL = (  # or its input
+    *("setup", "configure_model", "configure_sharded_model", "on_load_checkpoint", *TRANSFERS),
+    *("on_validation_model_", "on_test_model_", "on_predict_model_"),
+)
 _CHANGE_TRAINING = (
     *("on_fit_start", "on_train_start", "on_train_epoch_", "on_train_batch_", "on_before_", "on_after_", "backward"),
-    *("optimizer_", "lr_scheduler_step", "configure_gradient_clipping", "configure_callbacks"),
+    *("optimizer_", "lr_scheduler_step", "configure_gradient_clipping", "configure_callbacks", "on_save_checkpoint"),
 )
 _FRAMEWORKS = "lightning", "pytorch_lightning", "lightning_fabric", "torch", "builtins"
 

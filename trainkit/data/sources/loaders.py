@@ -73,11 +73,19 @@ class LoaderSource(DatasetSource):
         if not isinstance(inner if self._is_standard else outer, Sized):
             raise TrainkitError(f"{reading.key}: its sampler has no length, and so may never end. Give it a __len__.")
         super().__init__(loader.dataset, reading)
-        if reading.purpose.every_row and self._has_own_order:
-            log.warning(f"{reading.key} has a sampler of its own, so the predictions are in that one's order.")
+        if reading.purpose.every_row and self._has_own_order and not reading.purpose.kept:
+            self._require_input_order()
         if not self._is_standard:
             self._first_sizes = list(map(len, self._rehearsed()))
             self.reading = dataclasses.replace(reading, batch_size=max(self._first_sizes, default=1))
+
+    def _require_input_order(self) -> None:
+        if list(itertools.chain.from_iterable(self._rehearsed())) != list(range(len(self.dataset))):
+            raise TrainkitError(
+                f"{self.reading.key} is a DataLoader whose sampler or generator reorders, repeats or leaves out "
+                "samples, so the predictions would not match the rows of its dataset. Give a plain loader, of a "
+                "torch.utils.data.Subset if need be, or name a field that identifies each sample in predict.keep."
+            )
 
     @property
     def _has_own_order(self) -> bool:

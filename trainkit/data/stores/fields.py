@@ -218,14 +218,15 @@ class Field:
         floats = cast if cast.dtype.kind == "f" else source
         if floats.dtype.kind != "f" or (floats is cast and self.config.dtype):
             return
-        if not max(floats.max(), -floats.min()) >= 2.0 ** (np.finfo(floats.dtype).nmant + 1):
+        first_gap = 2.0 ** (np.finfo(floats.dtype).nmant + 1)
+        if not max(floats.max(), -floats.min()) >= first_gap:
             return
         if floats is source:
-            self.warn_once(
-                "rounded",
-                f"The field {self.name} is stored as {source.dtype}, which cannot hold every integer as large as "
-                f"{np.abs(source).max():.0f}, so it may have been rounded when it was saved. Save it as integers.",
-            )
+            if len(large := source[(cast == source) & (np.abs(source) >= first_gap)]):  # the rest are bad rows
+                raise TrainkitError(
+                    f"data.fields.{self.name} is stored as {source.dtype}, which cannot hold every integer as large as "
+                    f"{large[0]:.0f}, so different ones may have become equal when it was saved. Save it as integers."
+                )
             return
         is_whole = (source == np.round(source)) & (np.abs(source) < 2.0**64)  # larger ones are no integer type's
         are_integers = is_whole.all(0) if source.shape[1] == len(self.config.keys(self.name)) else is_whole.all()
