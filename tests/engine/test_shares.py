@@ -57,6 +57,8 @@ ONE_COUNT = {
     "a clamped count": lambda model, s, y: masked(s, y).sum() / (y >= 0).sum().clamp(min=1),
     "a count with an epsilon": lambda model, s, y: masked(s, y).sum() / ((y >= 0).sum() + 1e-8),
     "Python's max": lambda model, s, y: masked(s, y).sum() / max(int((y >= 0).sum()), 1),
+    "one over a count": lambda model, s, y: masked(s, y).sum() * (2 / (y >= 0).sum().clamp(min=1)),
+    "without NaN": lambda model, s, y: s.square().masked_fill(y[..., None] < 0, torch.nan).nanmean(),
     "two divisors": lambda model, s, y: masked(s, y).sum() / 2 / len(y),
     "a mean over a share": lambda model, s, y: masked(s, y).mean() / (y >= 0).float().mean(),
     "means, then a sum": lambda model, s, y: s.square().mean(0).sum() / 10,
@@ -77,7 +79,15 @@ NO_MEAN = {
     "a factor that is a count": lambda model, s, y: s.square().sum() * (1 / len(y)),
     "a loop over rows": lambda model, s, y: sum(row.square().mean() for row in s) / len(s),
 }
-LOSSES = ONE_COUNT | SUMS | TWO_COUNTS | NO_MEAN
+ONLY_SCORED = {
+    "Dice": lambda model, s, y: 1 - (2 * masked(s, y).sum() + 1) / (s.square().sum() + (y >= 0).sum() + 1),
+    "a relative error": lambda model, s, y: masked(s, y).sum().sqrt() / s.square().sum().sqrt(),
+    "a smallest": lambda model, s, y: -2 * s.min(),
+    "a factor that is a count of tokens": lambda model, s, y: masked(s, y).sum() * (1 / max(int((y >= 0).sum()), 1e-9)),
+    "items that are divided": lambda model, s, y: (s.square() / len(y)).sum(),
+    "a count for each column": lambda model, s, y: (masked(s, y).sum(0) / (y >= 0).sum(0).clamp(min=1)).mean(),
+}
+LOSSES = ONE_COUNT | SUMS | TWO_COUNTS | NO_MEAN | ONLY_SCORED
 
 
 def step(model, batch, name):
@@ -191,12 +201,22 @@ def test_a_batch_that_counts_nothing_under_a_floor_still_takes_its_step():
     close(on_cpu(model), on_cpu(plain))
 
 
-@pytest.mark.parametrize("name", [*list(ONE_COUNT)[:-2], "two counts", "a root", "a loop over rows"])
+@pytest.mark.parametrize("name", [*list(ONE_COUNT)[:-2], *TWO_COUNTS, *NO_MEAN, *ONLY_SCORED])
 def test_a_score_is_that_of_one_batch_of_all_samples(name):
     model = seeded(nn.Linear, 4, 3)
     run = trainkit.run(*words_for(name), "command=evaluate", "data.batch_size=4", model=model, val=sequences())
     expected = {f"val/{key}": each.item() for key, each in step(model, sequences().tensors, name).items()}
     assert run["metrics"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("words", [["data.batch_size=27"], ["data.batch_size=9"], [*DDP, "trainer.micro_batches=2"]])
+def test_a_sum_is_scored_for_each_row(words, two_ranks):
+    def score():
+        given = {"model": seeded(nn.Linear, 4, 3), "val": sequences()}
+        return trainkit.run(*words_for("a sum"), "command=evaluate", *words, **given)["metrics"]["val/loss"]
+
+    total = step(seeded(nn.Linear, 4, 3), sequences().tensors, "a sum")["loss"].item()
+    assert (two_ranks(score) if len(words) > 1 else score()) == pytest.approx(total / 27, rel=1e-5)
 
 
 def test_a_score_does_not_depend_on_the_split(two_ranks):

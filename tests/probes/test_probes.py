@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from models import mlp, seeded, vectors
-from support import DDP, SGD, like_plain, plan_of, refusal, warnings_of
+from support import DDP, SGD, close, like_plain, on_cpu, plan_of, refusal, warnings_of, weights
 from torch import nn
 
 import trainkit
@@ -112,9 +112,55 @@ class Talks(nn.Linear):
         return super().forward(x)
 
 
-def test_a_probe_never_talks_to_other_ranks(two_ranks):
+def test_a_model_that_needs_the_other_ranks(two_ranks):
     run = two_ranks(lambda: trainkit.run(*SGD, MSE, *DDP, model=Talks(4, 1), train=vectors(16)))
-    assert run["steps"] == 2 and "was not checked" in warnings_of(run)
+    assert run["steps"] == 2 and not warnings_of(run)
+
+
+class OnCardsOnly(nn.Module):
+    def __init__(self, fault=None):
+        super().__init__()
+        self.inner, self.fault, self.calls = mlp(), fault, 0
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        assert not x.is_cpu
+        self.calls += 1
+        self.seen += len(x) if self.fault != "counts calls" else 1
+        return self.inner(x - x.mean(0) if self.fault == "centres" else x)
+
+
+@pytest.mark.parametrize("more", [[], ["trainer.precision=bf16"], ["offload.inner=weights"]])
+def test_a_model_that_needs_its_card_is_tested_there_and_left_as_it_was(more):
+    def train(*words):
+        model = seeded(OnCardsOnly)
+        trainkit.run(*SGD, MSE, "placement=sim:0", HALVES, *more, *words, model=model, train=vectors())
+        return on_cpu(model), model.calls
+
+    close(train(), train("parallel.allow_coupled=true"), 0)
+
+
+@pytest.mark.parametrize(("fault", "words"), [("centres", "couples its rows"), ("counts calls", "changes seen")])
+def test_a_model_that_needs_its_card_is_refused_there(fault, words):
+    assert words in refusal(*SGD, MSE, "placement=sim:0", HALVES, model=OnCardsOnly(fault), train=vectors())
+
+
+class AsksItsRank(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.inner = nn.Embedding(9, 4), mlp()
+
+    def forward(self, x):
+        assert torch.distributed.get_rank() < 2
+        return self.inner(self.words((x[:, 0].abs() * 3).long().clamp(max=8)))
+
+
+def test_tables_and_shards_are_left_as_they_were(two_ranks):
+    def train(*words):
+        layout = "tables={modules:[words],optimizer:sgd,lr:0.1}", "parallel.shard=[inner]", *DDP
+        return trainkit.run(*SGD, MSE, *layout, *words, model=seeded(AsksItsRank), train=vectors())
+
+    close(weights(two_ranks(train)), weights(two_ranks(lambda: train("parallel.allow_coupled=true"))), 0)
 
 
 @pytest.mark.slow

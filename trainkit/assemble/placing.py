@@ -35,6 +35,7 @@ from trainkit.placement.recompute import Recompute
 from trainkit.plan.inventory import Inventory, loose_tensors
 from trainkit.plan.make import what_to_move
 from trainkit.plan.plan import Plan
+from trainkit.probes.splitting import check_where_placed
 from trainkit.report import plan_text
 from trainkit.tables import setup
 from trainkit.tables.construct import require_room
@@ -71,13 +72,16 @@ def place_model(context: Context, planned: Planned) -> Engine:
         is_strict = context.checkpoint is not None
         weights.load(built.model, context.weights, shards, is_strict, lambda name: later.isdisjoint(lineage(name)))
     unseen = UnseenRows(context.splits.encoding, built.model, tables.tables, world)
-    context.cleanup.enter_context(unseen.watching())
     engine = Engine(
         built.task, tables, unseen, plan.devices, PRECISIONS[config.trainer.precision], world, lockstep, modules
     )
-    engine.splits_exactly, engine.tested_sums = not config.parallel.allow_coupled, planned.tested_sums
+    checked = planned.checked
+    if checked.is_put_off and planned.source:
+        checked = check_where_placed(built, engine, planned.source)
+    context.cleanup.enter_context(unseen.watching())
+    engine.splits_exactly, engine.tested = not config.parallel.allow_coupled, checked.tested
     if world.size > 1 and not is_pipelined(built):
-        engine.lockstep.in_training |= planned.changes_state
+        engine.lockstep.in_training |= bool(checked.changing)  # so that no process leaves a forward pass out
         engine.shared_statistics = context.cleanup.enter_context(SharedStatistics(built.model, engine.lockstep))
     start = context.weights if isinstance(context.weights, Checkpoint) else None
     context.cleanup.enter_context(built.task.placed(engine, start, context.checkpoint is not None))

@@ -46,9 +46,9 @@ class Planned:
     text: str
     choices: Mapping[str, Choice]  # these two explain a device that runs out of memory
     costs: Costs
-    changes_state: bool  # in its forward pass, so that no process may leave one out
+    source: Source | None  # that the probes read
+    checked: Checked
     units: list[Unit]  # of `parallel.shard`
-    tested_sums: Collection[str] | None = None
 
 
 def plan_model(context: Context, built: BuiltModel, source: Source | None) -> Planned:
@@ -90,7 +90,7 @@ def plan_model(context: Context, built: BuiltModel, source: Source | None) -> Pl
     for advice in plan.advice:
         log.warning(advice)
     world.first(lambda: write_json(context.folder / "plan.json", plan.to_json()))
-    return Planned(built, plan, text, choices, costs, bool(checked.changing), units, checked.sums)
+    return Planned(built, plan, text, choices, costs, source, checked, units)
 
 
 def plan_without_data(inventory: Inventory, placement: Mapping[str, str], machine: Machine) -> Plan:

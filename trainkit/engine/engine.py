@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from trainkit.placement.router import Frame, router
 from trainkit.tables.optimizer import RowOptimizer
 from trainkit.tables.unseen import UnseenRows
 from trainkit.tasks.task import BatchInfo, Result, Task, concatenate_fields, watched
+from trainkit.tasks.terms import Tested
 
 if TYPE_CHECKING:
     from trainkit.sharding.sharded import ShardedModules
@@ -54,7 +55,7 @@ class Engine:
         self.lockstep, self.sharded, lockstep.finish_lookups = lockstep, sharded, tables.end_forward
         self.shared_statistics: SharedStatistics | None = None  # of batch norms, among several processes
         self.splits_exactly = True  # or stops; `parallel.allow_coupled` lifts that
-        self.tested_sums: Collection[str] | None = None  # the loss's sums that a probe has shown to be no means
+        self.tested: Tested | None = None  # if batches are split
         self.was_in_eval = {module for module in self.model.modules() if not module.training}
 
     def weigh(self, batch: Batch, stop: bool = False, task: Task | None = None) -> WeighedBatch:

@@ -56,7 +56,7 @@ class Gradients:
     def _by_terms(self, phase: Phase, batch: WeighedBatch, number: int, is_strict: bool = True) -> float:
         """For a loss whose forward pass must show what it is a mean over."""
         engine = self._engine
-        shares = Shares(engine.world, batch.rows, number, is_strict and engine.splits_exactly, engine.tested_sums)
+        shares = Shares(engine.world, batch.rows, number, is_strict and engine.splits_exactly, engine.tested)
 
         def agree() -> None:
             if engine.world.size > 1:
@@ -64,7 +64,8 @@ class Gradients:
                 shares.agree()
 
         def weighted_loss(micro_batch: MicroBatch, _: float) -> Tensor:
-            result = watched(engine.model, micro_batch.rows, self._forward, phase.task, micro_batch)
+            mixing = shares.mixing(micro_batch.rows)
+            result = watched(engine.model, micro_batch.rows, self._forward, phase.task, micro_batch, mixing=mixing)
             terms = result.terms.get("loss", ())
             if shares.add(terms, micro_batch.rows) == 1:
                 if engine.lockstep.is_running:

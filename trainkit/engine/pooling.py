@@ -16,7 +16,8 @@ _UNREAD = 200  # micro-batches whose values may wait on their devices
 @dataclass
 class _Pool:
     sums: dict[object, float] = field(default_factory=lambda: defaultdict(float))
-    functions: dict[Key, tuple[Reading, "_Pool"]] = field(default_factory=dict)
+    functions: dict[Key, tuple[Reading, list["_Pool"]]] = field(default_factory=dict)
+    extremes: dict[Key, Reading] = field(default_factory=dict)
     forms: dict[tuple[Key, ...], list[Reading]] = field(default_factory=dict)  # an example of each set of means
 
     def add(self, readings: list[Reading], rows: int, batch_rows: int, weight: float) -> None:
@@ -33,22 +34,35 @@ class _Pool:
                 sums["above", each.key] += each.over and each.amount * each.over
                 sums["below", each.key] += each.over
             elif each.kind in ("sum", "bare sum"):
-                sums[each.kind] += each.amount
-                sums["sums of batches"] += each.amount * batch_rows
-                sums["stock sums"] += each.kind == "sum"
+                sums[each.kind] += each.amount * (1 if each.kind == "sum" else batch_rows)
+            elif each.kind in ("max", "min"):
+                self._keep_extreme(each)
             elif each.kind == "function":
-                self.functions.setdefault(each.key, (each, _Pool()))[1].add(each.inner, rows, batch_rows, weight)
+                for pool, inner in zip(self._arguments_of(each), each.inner, strict=True):
+                    pool.add(inner, rows, batch_rows, weight)
             else:
                 sums["others"] += weight and each.amount * weight
+
+    def _arguments_of(self, function: Reading) -> list["_Pool"]:
+        return self.functions.setdefault(function.key, (function, [_Pool() for _ in function.inner]))[1]
+
+    def _keep_extreme(self, new: Reading) -> None:
+        wants_more = (new.kind == "max") == (new.coefficient > 0)
+        if new.key not in self.extremes or (new.amount > self.extremes[new.key].amount) == wants_more:
+            self.extremes[new.key] = new
 
     def merge(self, other: "_Pool") -> None:
         for name, value in other.sums.items():
             self.sums[name] += value
         self.forms |= other.forms
-        for key, (reading, inner) in other.functions.items():
-            self.functions.setdefault(key, (reading, _Pool()))[1].merge(inner)
+        for each in other.extremes.values():
+            self._keep_extreme(each)
+        for reading, others in other.functions.values():
+            for pool, inner in zip(self._arguments_of(reading), others, strict=True):
+                pool.merge(inner)
 
-    def value(self) -> float:
+    def value(self, is_argument: bool = False) -> float:
+        """A sum is given for each row, unless a function takes it. An untested one is its mean over the batches."""
         sums, keys = self.sums, {key for form in self.forms for key in form}
         if sums["unmatched"] or irregularity(list(self.forms.values())):  # as for a loop over the rows
             return sums["batches"] / sums["weight"] if sums["weight"] else math.nan
@@ -56,11 +70,12 @@ class _Pool:
         if (keys and not counted) or not (keys or sums["weight"]):
             return math.nan
         value = sum(sums["above", key] / sums["below", key] for key in counted)
-        is_for_each_row = sums["stock sums"] and not keys
-        value += (sums["sum"] + sums["bare sum"] if is_for_each_row else sums["sums of batches"]) / sums["rows"]
+        value += sums["sum"] / (1 if is_argument else sums["rows"]) + sums["bare sum"] / sums["rows"]
+        value += sum(each.amount for each in self.extremes.values())
         for reading, inner in self.functions.values():
-            function = getattr(torch.tensor(inner.value(), dtype=torch.float64), reading.key[0].operator)
-            value += reading.coefficient * float(function(*reading.arguments[0], **reading.arguments[1]))
+            first, *others = (torch.tensor(each.value(is_argument=True), dtype=torch.float64) for each in inner)
+            function = getattr(first, reading.key[0].operator)
+            value += reading.coefficient * float(function(*others, *reading.arguments[0], **reading.arguments[1]))
         return value + sums["others"] / (sums["weight"] or 1)
 
 

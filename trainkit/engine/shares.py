@@ -5,7 +5,7 @@ settles the totals if none has a second. Otherwise the totals are estimates, and
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,21 @@ from torch import Tensor
 from trainkit.base.nested import tensors
 from trainkit.base.world import World
 from trainkit.errors import TrainkitError, listing
-from trainkit.tasks.terms import SUMS, Key, Kind, Number, Reading, Term, Terms, irregularity, keys, read_later
+from trainkit.tasks.mixing import Mixing
+from trainkit.tasks.terms import (
+    SUMS,
+    Key,
+    Kind,
+    Number,
+    Reading,
+    Site,
+    Term,
+    Terms,
+    Tested,
+    irregularity,
+    keyed,
+    read_later,
+)
 
 _ADVICE = (
     "Keep batches whole (parallel.mode=dp splits only what is safe), say what the loss is a mean over with "
@@ -30,17 +44,19 @@ class Part(NamedTuple):
 class Shares:
     """For one batch. Every process calls `agree` and `settle` once, also one that has no rows."""
 
-    def __init__(
-        self, world: World, rows: int, step: int, is_strict: bool, tested_sums: Collection[str] | None = None
-    ) -> None:
+    def __init__(self, world: World, rows: int, step: int, is_strict: bool, tested: Tested | None) -> None:
         """Without `is_strict`, what cannot be split exactly is weighted by its rows."""
         self._world, self._rows, self._step, self._is_strict = world, rows, step, is_strict
-        self._tested_sums = tested_sums
+        self._tested = tested
         self._own: list[tuple[int, Callable[[], list[Reading]]]] = []
         self._totals: dict[Key, Number] = {}  # as estimated
         self._first_mean: Key | None = None  # if the totals are estimates
         self._all: list[Part] | None = None  # if the first passes were all
         self._as_one: list[tuple[int, list[Key]]] = []  # the parts whose terms could not be weighted one by one
+
+    def mixing(self, rows: int) -> Mixing | None:
+        """What must follow the forward pass of a micro-batch."""
+        return Mixing(rows, self._tested.cleared) if self._is_strict and self._tested and rows else None
 
     def add(self, terms: Terms, rows: int) -> int:
         """Note the loss of a micro-batch, and return how many there have been. Padding has no rows."""
@@ -67,7 +83,7 @@ class Shares:
     def weighted(self, loss: Tensor, terms: Terms, rows: int) -> Tensor:
         """The part's loss, such that the parts' gradients add up to the whole batch's but for `settle`'s factor."""
         terms, counts = self._usable(terms), _counts(terms)
-        trained = {key: each for key, each in zip(keys(terms), terms, strict=True) if _has_gradient(each)}
+        trained = {key: each for key, each in keyed(terms).items() if _has_gradient(each)}
         weights = [self._weight(key, each.kind, counts, rows) for key, each in trained.items()]
         if any(each.is_sealed for each in trained.values()):
             self._as_one.append((len(self._own) - 1, list(trained)))
@@ -116,11 +132,14 @@ class Shares:
     def _check(self, parts: Sequence[Part]) -> None:
         if not self._is_strict or len(parts) == 1 == self._rows:
             return
-        for each in (each for part in parts for each in part.readings if each.kind in ("function", "unknown")):
-            self._stop(f"it has a term that is no mean or sum over the batch: {each.key[0]}")
-        if reason := irregularity([each.readings for each in parts]):
+        for each in (each for part in parts for each in part.readings):
+            if each.kind == "coupling":
+                self._stop(coupling_words(each.key[0]))
+            if each.kind not in ("mean", "constant", *SUMS):
+                self._stop(f"it has a term that is no mean or sum over the batch: {each.key[0]}")
+        if reason := irregularity([each.readings for each in parts], bool(self._tested and not self._tested.draws)):
             self._stop(reason)
-        if self._tested_sums is not None and (new := set(active_sums(parts)).difference(self._tested_sums)):
+        if self._tested and (new := set(active_sums(parts)) - self._tested.cleared):
             self._stop(f"its {min(new)} was 0 or absent in the test before training, and may be a sum or a mean")
 
     def _check_sealed(self, own: list[Part]) -> None:
@@ -151,6 +170,10 @@ class Shares:
         raise TrainkitError(f"The loss of step {self._step} cannot be split exactly, since {reason}. {_ADVICE}")
 
 
+def coupling_words(origin: Site) -> str:
+    return f"the result of {origin} spans several rows, and enters the loss of each"
+
+
 def active_sums(parts: Sequence[Part]) -> list[str]:
     """The sites of the sums that count here. One may be a mean that was divided by its count in some other way."""
     return [str(each.key[0]) for part in parts for each in part.readings if each.kind == "bare sum" and each.amount]
@@ -176,7 +199,7 @@ def share_of_loss(part: Part, counts: dict[Key, float], rows: int) -> float:
 
 
 def _counts(terms: Terms) -> dict[Key, Number]:
-    means = {key: each.over for key, each in zip(keys(terms), terms, strict=True) if each.kind == "mean"}
+    means = {key: each.over for key, each in keyed(terms).items() if each.kind == "mean"}
     return {key: count.double() if isinstance(count, Tensor) else count for key, count in means.items()}
 
 

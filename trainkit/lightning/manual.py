@@ -16,6 +16,7 @@ from trainkit.lightning.optimizers import OptimizerProxy
 from trainkit.lightning.step import LightningStep
 from trainkit.lightning.task import LightningTask
 from trainkit.placement.router import router
+from trainkit.tasks.mixing import Mixing
 from trainkit.tasks.task import BatchInfo
 from trainkit.tasks.watch import LossWatch
 
@@ -38,7 +39,8 @@ class ManualStep(LightningStep):
         self.state.keep_in_eval()
         self._rows, self._batch_rows = sum(each.rows for each, _ in batch.parts), batch.rows
         is_watched = self.engine.world.size > 1 and self.task.weighting.is_watched
-        self._watch = LossWatch(self.task.model, batch.own[0].rows) if is_watched else None
+        rows, tested = batch.own[0].rows, self.engine.tested
+        self._watch = LossWatch(self.task.model, rows, tested and Mixing(rows, tested.cleared)) if is_watched else None
         with self._watch or contextlib.nullcontext():
             loss = self.engine.forward(self.task, batch.own[0]).loss.item()
         self._reducer.after_update()
@@ -66,8 +68,8 @@ class ManualStep(LightningStep):
         """This process's part of the whole batch's loss, as a tensor and as a number."""
         if self._watch is None or loss.numel() != 1:
             return loss if self._share == 1 else loss * self._share, loss.detach().sum().item() * self._share
-        terms = self._watch.terms(loss)
-        shares = Shares(self.engine.world, self._batch_rows, self._number, self.engine.splits_exactly)
+        terms = self._watch.loss_terms(loss)
+        shares = Shares(self.engine.world, self._batch_rows, self._number, self.engine.splits_exactly, None)
         shares.add(terms, self._rows)
         shares.agree()
         return shares.weighted(loss, terms, self._rows), shares.settle()[0]

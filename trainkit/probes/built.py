@@ -59,7 +59,7 @@ class BuiltModel:
 
     def batch_norms(self) -> list[str]:
         """The batch norms that will use the batch's own statistics."""
-        kept = self.eval_modes().modules()
+        kept = self.eval_modes().modules() if self.trains else set(self.model.modules())
         norms = {path: each for path, each in self.inventory.modules.items() if isinstance(each, pytorch.BatchNorm)}
         return [path for path, norm in norms.items() if norm not in kept or norm.running_mean is None]
 

@@ -80,7 +80,7 @@ class _Judge:
         self.built, self.inventory, self.layout, self.fields = built, built.inventory, layout, fields
         self.tries_each_in_model = False
         compiled = [path for top in built.selected("compile") for path in self.inventory.tree.subtree(top)]
-        self.batch_norms = built.batch_norms() if built.trains else _without_running_statistics(self.inventory.modules)
+        self.batch_norms = built.batch_norms()
         self.excluded = {
             **dict.fromkeys(built.tables, "is a table"),
             **dict.fromkeys(compiled, "is under trainer.compile"),
@@ -179,14 +179,6 @@ class _Judge:
                 stack.callback(wrappers.wrap(module, _InHalves()))
             result = self.built.run(map_tensors(Tensor.clone, self.fields))
         return tensors((result.loss, result.output))
-
-
-def _without_running_statistics(modules: Mapping[str, nn.Module]) -> list[str]:
-    return [
-        path
-        for path, module in modules.items()
-        if isinstance(module, pytorch.BatchNorm) and module.running_mean is None
-    ]
 
 
 def _all_agree(ones: list[Tensor], others: list[Tensor]) -> bool:

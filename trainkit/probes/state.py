@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainkit.base.nested import map_tensors
 from trainkit.base.snapshot import Snapshot
 from trainkit.data.sources.source import Batch
 from trainkit.internals import pytorch, torchmetrics
@@ -32,29 +33,37 @@ def state_of(built: BuiltModel) -> State:
     return found
 
 
-def nudge(built: BuiltModel) -> None:
+@contextlib.contextmanager
+def nudged(built: BuiltModel) -> Iterator[None]:
     """Move each trained weight a little, as a step would. A teacher that starts as a copy follows only then."""
-    tables = {id(each.weight) for each in built.tables.values()}
+    tables, heads = {id(each.weight) for each in built.tables.values()}, []
     for each in built.model.parameters():
-        is_plain = each.requires_grad and each.layout == torch.strided and not nn.parameter.is_lazy(each)
+        is_plain = type(each) is nn.Parameter and each.requires_grad and each.layout == torch.strided
         if is_plain and each.is_contiguous() and id(each) not in tables:
-            each.data.view(-1)[:8] += 0.01
+            head = each.data.view(-1)[:8]
+            heads.append((head, head.clone()))
+            head += 0.01
+    yield
+    for head, before in heads:
+        head.copy_(before)
 
 
 def changed_by_forward(built: BuiltModel, batches: list[Batch]) -> list[str]:
     """A probe. It compares checksums, since a copy of all weights might not fit."""
     if not batches:
         return []
-    nudge(built)
-    before = {name: _checksum(each) for name, each in state_of(built).items()}
-    steadily(built.model, lambda: built.run(batches[0][0].fields))
-    return [name for name, each in state_of(built).items() if _checksum(each) != before.get(name)]
+    with nudged(built):
+        before = {name: _checksum(each) for name, each in state_of(built).items()}
+        steadily(built.model, lambda: built.run(map_tensors(Tensor.clone, batches[0][0].fields)))
+        return [name for name, each in state_of(built).items() if _checksum(each) != before.get(name)]
 
 
 def _checksum(value: Any) -> object:
     if not isinstance(value, Tensor):
         return repr(value)
-    return value.shape, zlib.crc32(value.detach().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data)
+    own = value.to_local() if hasattr(value, "to_local") else value
+    numbers = own.detach().cpu().resolve_conj().contiguous().view(-1)
+    return value.shape, zlib.crc32(numbers.view(torch.uint8).numpy().data)
 
 
 class Rewinder:

@@ -12,6 +12,7 @@ from trainkit.callback import Run
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.kinds import Key
 from trainkit.errors import TrainkitError, suggest
+from trainkit.tasks.mixing import Mixing
 from trainkit.tasks.terms import Terms
 from trainkit.tasks.watch import LossWatch
 from trainkit.tasks.weighting import Weighting
@@ -103,12 +104,14 @@ class Task(abc.ABC):
         return {}
 
 
-def watched(model: nn.Module, rows: int, forward: Callable[..., Result], *arguments: Any) -> Result:
+def watched(
+    model: nn.Module, rows: int, forward: Callable[..., Result], *arguments: Any, mixing: Mixing | None = None
+) -> Result:
     """Run a forward pass, and add what its loss and its scalars are made of."""
-    watch = LossWatch(model, rows)
+    watch = LossWatch(model, rows, mixing)
     result = watch.run(forward, *arguments)
-    values = {**result.scalars, **({"loss": result.loss} if result.has_loss else {})}
-    return result._replace(terms={name: watch.terms(each) for name, each in values.items()})
+    terms = {name: watch.terms(each) for name, each in result.scalars.items()}
+    return result._replace(terms=terms | ({"loss": watch.loss_terms(result.loss)} if result.has_loss else {}))
 
 
 def concatenate_fields(parts: list[Any]) -> Any:

@@ -12,8 +12,9 @@ from trainkit.base.transfers import PendingScalar
 
 Number = Tensor | float
 # "sum" is a loss of torch's with reduction="sum". A "bare sum" is any other, whose items may be divided already.
-# A "constant" depends on the weights alone. A "function" takes one number, as a root of a mean does.
-Kind = Literal["mean", "sum", "bare sum", "constant", "function", "unknown"]
+# A "constant" depends on the weights alone. A "function" takes single numbers, as a root of a mean does.
+# A "coupling" adds nothing, and only says where the rows affected each other.
+Kind = Literal["mean", "sum", "bare sum", "max", "min", "constant", "function", "coupling", "unknown"]
 SUMS = "sum", "bare sum"
 
 
@@ -39,7 +40,7 @@ class Term(NamedTuple):
     factors: tuple[Number, ...] = ()
     divisors: tuple[Number, ...] = ()
     counting_divisors: tuple[Number, ...] = ()  # those that made it a mean. They are 0 where there is nothing to count.
-    inner: "Terms" = ()  # a function's argument
+    inner: "tuple[Terms, ...]" = ()  # the single numbers that a function takes
     arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}  # its others
     is_sealed: bool = False  # a custom Function or a hook comes after it, so only the loss gives its true gradient
 
@@ -70,11 +71,11 @@ def count_of(terms: Terms, otherwise: Number) -> Number:
     return counts[0] if len(counts) == 1 else otherwise
 
 
-def keys(terms: Sequence[Term]) -> list[Key]:
+def keyed(terms: Sequence[Term]) -> dict[Key, Term]:
     seen: Counter[Site] = Counter()
-    found = []
+    found = {}
     for term in terms:
-        found.append((term.site, seen[term.site]))
+        found[term.site, seen[term.site]] = term
         seen[term.site] += 1
     return found
 
@@ -87,8 +88,15 @@ class Reading(NamedTuple):
     amount: float
     over: float
     coefficient: float
-    inner: "list[Reading]"
+    inner: "list[list[Reading]]"
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Tested(NamedTuple):
+    """What a probe has shown of a loss, by running a few rows whole and in parts."""
+
+    cleared: frozenset[str] = frozenset()  # the sites of sums that are no means, and of operators that keep rows apart
+    draws: bool = True  # random numbers, so that a factor may differ between the parts, as under mixup
 
 
 def read_later(terms: Terms) -> Callable[[], list[Reading]]:
@@ -101,13 +109,13 @@ def read_later(terms: Terms) -> Callable[[], list[Reading]]:
                 _later(term.amount()),
                 _later(term.over),
                 _later(term._replace(value=1.0, counting_divisors=()).amount()),
-                read_later(term.inner),
+                list(map(read_later, term.inner)),
                 term.arguments,
             )
-            for key, term in zip(keys(terms), terms, strict=True)
+            for key, term in keyed(terms).items()
         ]
     return lambda: [
-        Reading(key, kind, amount(), count(), coefficient(), inner(), arguments)
+        Reading(key, kind, amount(), count(), coefficient(), [each() for each in inner], arguments)
         for key, kind, amount, count, coefficient, inner, arguments in pending
     ]
 
@@ -116,7 +124,7 @@ def _later(number: Number) -> Callable[[], float]:
     return PendingScalar(number.reshape(())).read if isinstance(number, Tensor) else lambda: number
 
 
-def irregularity(parts: Sequence[Sequence[Reading]]) -> str | None:
+def irregularity(parts: Sequence[Sequence[Reading]], has_fixed_factors: bool = False) -> str | None:
     """Why the means of these parts of a batch cannot be matched with each other, if they cannot.
 
     A part may lack a term, as after `if mask.any()`. That is then a mean over nothing there.
@@ -124,12 +132,12 @@ def irregularity(parts: Sequence[Sequence[Reading]]) -> str | None:
     means = [{each.key: each.coefficient for each in part if each.kind == "mean"} for part in parts]
     fullest = max(means, key=len, default={})
     repeats = Counter(site for site, _ in fullest)
-    for own in (each for each in means if each.keys() != fullest.keys()):
+    for own in (each for each in means if has_fixed_factors or each.keys() != fullest.keys()):
         for site, count in Counter(site for site, _ in own).items():
             if site not in repeats:
                 return f"{site} is in the loss of only some parts, in place of another term"
             if count != repeats[site]:
                 return f"{site} is in the loss {count} times for one part and {repeats[site]} times for another"
         for key in (key for key in own if not math.isclose(own[key], fullest[key], rel_tol=1e-6)):
-            return f"{key[0]} has another factor in the parts whose loss has fewer terms"
+            return f"{key[0]} has another factor in some parts than in others"
     return None

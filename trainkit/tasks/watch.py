@@ -4,23 +4,22 @@ The autograd graph shows the same operators, but it keeps none of their values, 
 """
 
 import functools
-import inspect
-import os
 import weakref
-import zlib
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trainkit.base.frames import is_users
 from trainkit.base.nested import tensors
 from trainkit.internals import pytorch
 from trainkit.tasks import stock_losses
+from trainkit.tasks.calls import axes, site
+from trainkit.tasks.mixing import Mixing
 from trainkit.tasks.terms import SUMS, Kind, Number, Site, Term, Terms
+from trainkit.tasks.vectors import Means, Ratios, Stack, Sums
 
 T = TypeVar("T")
 _COPIES = {
@@ -32,28 +31,23 @@ _ARITHMETIC = {"add": "add", "sub": "sub", "subtract": "sub", "mul": "mul", "mul
 _ARITHMETIC |= dict.fromkeys(("div", "divide", "truediv", "true_divide"), "div")
 _FLOORS = {"clamp", "clamp_min", "clip", "max", "maximum"}  # that keep a count from being 0
 _FUNCTIONS = {"sqrt", "rsqrt", "exp", "log", "log2", "log10", "log1p", "pow", "square", "abs", "reciprocal", *_FLOORS}
-_MAKE_VECTORS = {"stack", "mean", "eye"}  # whose results are followed even if they are several numbers
+_REDUCTIONS: dict[str, Kind] = {
+    **dict.fromkeys(("sum", "nansum", "count_nonzero"), "bare sum"),
+    **dict.fromkeys(("mean", "nanmean"), "mean"),
+    **dict.fromkeys(("max", "amax"), "max"),
+    **dict.fromkeys(("min", "amin"), "min"),
+}
+_MAKE_VECTORS = {"stack", "sum", "mean", "eye"}  # whose results are followed even if they are several numbers
 
 
-class _Stack(NamedTuple):
-    """Single numbers side by side."""
-
-    items: list[Terms]
-
-
-class _Means(NamedTuple):
-    """A tensor of means over the first axis of another."""
-
-    over: int
-
-
+_MOST_COLUMNS = 1024
 _OF_WEIGHTS = object()  # a tensor that is computed from the model's weights alone
 
 
 class LossWatch(TorchFunctionMode):
-    def __init__(self, model: nn.Module, rows: int) -> None:
+    def __init__(self, model: nn.Module, rows: int, mixing: Mixing | None = None) -> None:
         super().__init__()
-        self._model, self._rows = model, rows
+        self._model, self._rows, self._mixing = model, rows, mixing
         self._last_sums: deque[Tensor] = deque(maxlen=2)
         self._known: dict[int, tuple[weakref.ref[Tensor], Any]] = {}
 
@@ -71,6 +65,11 @@ class LossWatch(TorchFunctionMode):
             return (Term("unknown", number.clone(), Site(f"the result of {number.grad_fn.name()}")),)
         return found if is_seen else (Term("constant", number.clone()),)
 
+    def loss_terms(self, loss: Tensor) -> Terms:
+        """Its terms, and one more if the rows affected each other on the way."""
+        origin = self._mixing and self._mixing.origin_of(loss)
+        return (*self.terms(loss), Term("coupling", 0.0, origin)) if origin else self.terms(loss)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = pytorch.all_keywords(func, kwargs)
         if torch.compiler.is_compiling():
@@ -81,6 +80,8 @@ class LossWatch(TorchFunctionMode):
         elif name == "register_hook" and type(found := self._recall(args[0])) is tuple:  # which must not be bypassed
             self._remember(args[0], tuple(each._replace(is_sealed=True) for each in found))
         result = func(*args, **kwargs)
+        if self._mixing and pytorch.is_plain_autograd():
+            self._mixing.follow(name, args, kwargs, result, self._is_constant)
         if isinstance(result, Tensor):
             if result.numel() == 1:
                 if result.dtype != torch.bool and pytorch.is_plain_autograd():
@@ -131,10 +132,23 @@ class LossWatch(TorchFunctionMode):
             and args
             and all(type(self._recall(each)) is tuple or _is_single(each, 0) for each in args[0])
         ):
-            return _Stack(list(map(self.terms, args[0])))
-        if name == "mean" and args and _axes(args, kwargs) == [0]:
-            return _Means(len(args[0]))
-        return None
+            return Stack(list(map(self.terms, args[0])))
+        if name == "mean" and args and axes(args, kwargs) == [0]:
+            return Means(len(args[0]))
+        return None if torch.is_grad_enabled() or not args else self._of_columns(name.strip("_"), args, kwargs)
+
+    def _of_columns(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A score may have a count for each column, as `(errors * mask).sum(0) / mask.sum(0)` does."""
+        if name == "sum":
+            shape = args[0].shape
+            has_rows_first = axes(args, kwargs) == [0] and shape[0] == self._rows and shape[1] != self._rows
+            return Sums(args[0].sum(0)) if has_rows_first and shape[1:].numel() <= _MOST_COLUMNS else None
+        found = [self._recall(each) for each in tensors((args, kwargs))]
+        if not found or not all(isinstance(each, Sums) for each in found):
+            return None
+        if len(found) == 2 and _ARITHMETIC.get(name) == "div":
+            return Ratios(found[1].values, site(name))
+        return found[0] if len(found) == 1 and name in (*_COPIES, *_FLOORS, "add") and name != "getitem" else None
 
     def _single(self, full_name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> Terms:
         name = full_name.strip("_")
@@ -142,12 +156,12 @@ class LossWatch(TorchFunctionMode):
             terms: Terms | None = (Term("constant", result.clone()),)
         elif name in stock_losses.COUNTS:
             terms = _stock_loss(name, args, kwargs, result)
-        elif name in ("sum", "mean", "count_nonzero") and args:
+        elif name in _REDUCTIONS and args and not tensors((args[1:], kwargs)):
             terms = self._reduction(name, args, kwargs, result)
         else:
             terms = self._of_single_numbers(name, args, kwargs, result)
         if terms is None:
-            terms = (Term("unknown", result.clone(), _site(name)),)
+            terms = (Term("unknown", result.clone(), site(name)),)
         if name in ("detach", "get") and not result.requires_grad:
             terms = tuple(
                 each._replace(value=_detached(each.value), factors=tuple(map(_detached, each.factors)))
@@ -157,19 +171,27 @@ class LossWatch(TorchFunctionMode):
 
     def _reduction(self, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> Terms | None:
         whole, found = args[0], self._recall(args[0])
-        if isinstance(found, _Stack):
+        kind = _REDUCTIONS[name]
+        if isinstance(found, Stack):
+            if name not in ("sum", "mean"):
+                return None
             terms = tuple(term for item in found.items for term in item)
             return _divided(terms, len(found.items)) if name == "mean" else terms
         if type(found) is tuple and any(each.kind in ("mean", *SUMS) for each in found):
             return found
-        if result.dim() and 0 not in (_axes(args, kwargs) or [0]):  # a number for each row, of which there is one
+        if result.dim() and 0 not in (axes(args, kwargs) or [0]):  # a number for each row, of which there is one
             return None
-        kind: Kind = "mean" if name == "mean" or isinstance(found, _Means) else "bare sum"
-        count = (whole.numel() if name == "mean" else 1) * (found.over if isinstance(found, _Means) else 1)
+        if isinstance(found, Means | Ratios) and name not in ("sum", "mean"):
+            return None
+        if isinstance(found, Ratios):
+            return _divided(found.terms(whole), whole.numel() if name == "mean" else 1)
+        count = (~whole.isnan()).sum() if name == "nanmean" else whole.numel() if name == "mean" else 1
+        if isinstance(found, Means):
+            kind, count = "mean", count * found.over
         value = result.clone()
         if kind == "bare sum":
             self._last_sums.append(value)
-        return (Term(kind, value, _site(name), count),)
+        return (Term(kind, value, site(name), count),)
 
     def _of_single_numbers(self, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> Terms | None:
         if name == "stack" and args:
@@ -182,19 +204,28 @@ class LossWatch(TorchFunctionMode):
             return self.terms(args[0])
         operator = _ARITHMETIC.get(name) or (_ARITHMETIC.get(name[1:]) if name[0] in "ri" else None)
         if operator and len(args) == 2 and not kwargs:
-            return self._arithmetic(operator, *(args[::-1] if name[0] == "r" else args))
+            left, right = map(self.terms, args[::-1] if name[0] == "r" else args)
+            if (terms := self._arithmetic(operator, left, right)) is not None:
+                return terms
+            return (Term("function", result.clone(), site(operator), inner=(left, right)),)
         if name in _FUNCTIONS and (name in _FLOORS or not tensors((args[1:], kwargs))):
             kind: Kind = "unknown" if tensors((args[1:], kwargs)) else "function"
             arguments = (args[1:], kwargs) if kind == "function" else ((), {})
-            return (Term(kind, result.clone(), _site(name), inner=self.terms(args[0]), arguments=arguments),)
+            return (Term(kind, result.clone(), site(name), inner=(self.terms(args[0]),), arguments=arguments),)
         return None
 
-    def _arithmetic(self, operator: str, left: Number, right: Number) -> Terms | None:
-        lefts, rights = self.terms(left), self.terms(right)
+    def _arithmetic(self, operator: str, lefts: Terms, rights: Terms) -> Terms | None:
         if operator in ("add", "sub"):
             return lefts + (rights if operator == "add" else _multiplied(rights, -1))
+        if operator == "div" and _kinds(lefts) == {"constant"} != _kinds(rights):
+            inverse = Term("function", 1 / _total(rights), site("reciprocal"), inner=(rights,))
+            return _multiplied((inverse,), _total(lefts))
         if operator == "div":
             return self._quotient(lefts, rights, _total(rights))
+        for above, below in (lefts, rights), (rights, lefts):
+            if [each.site.operator for each in below] == ["reciprocal"] and _kinds(above) - {"constant"}:
+                quotient = self._quotient(above, below[0].inner[0], _total(below[0].inner[0]))
+                return quotient and _multiplied(quotient, below[0]._replace(value=1.0).amount())
         if _kinds(rights) <= {"constant"}:
             return _multiplied(lefts, _total(rights))
         return _multiplied(rights, _total(lefts)) if _kinds(lefts) <= {"constant"} else None
@@ -205,7 +236,7 @@ class LossWatch(TorchFunctionMode):
         if isinstance(divisor, Tensor) and divisor.requires_grad:
             return _divided(above, divisor) if is_number else None
         is_floored = len(below) == 1 and below[0].site.operator in _FLOORS and bool(below[0].inner)
-        counted = below[0].inner if is_floored else below
+        counted = below[0].inner[0] if is_floored else below
         kinds, terms = _kinds(counted) - {"constant"}, []
         for term in above:
             is_over_count = term.kind in SUMS and kinds <= set(SUMS)
@@ -234,8 +265,8 @@ def _stock_loss(name: str, args: Any, options: dict[str, Any], result: Tensor) -
     if is_legacy or options.get("reduction", "none") == "none":
         return None
     if options["reduction"] == "sum":
-        return (Term("sum", result.clone(), _site(name)),)
-    return (Term("mean", result.clone(), _site(name), stock_losses.COUNTS[name](args, options)),)
+        return (Term("sum", result.clone(), site(name)),)
+    return (Term("mean", result.clone(), site(name), stock_losses.COUNTS[name](args, options)),)
 
 
 def _multiplied(terms: Terms, factor: Number) -> Terms:
@@ -269,19 +300,3 @@ def _is_single(value: Any, dimensions: int | None = None) -> bool:
 @functools.cache
 def _is_in_place(name: str) -> bool:
     return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
-
-
-def _axes(args: Sequence[Any], kwargs: dict[str, Any]) -> list[int] | None:
-    given = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
-    if given is None:
-        return None
-    return [axis % max(args[0].dim(), 1) for axis in (given if isinstance(given, list | tuple) else [given])]
-
-
-def _site(operator: str) -> Site:
-    lines, frame = [], inspect.currentframe()
-    while frame and frame.f_back and frame.f_code is not LossWatch.run.__code__:
-        if is_users(frame.f_code.co_filename):
-            lines.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
-        frame = frame.f_back
-    return Site(operator, next(iter(lines), ""), zlib.crc32(" ".join(lines).encode()))

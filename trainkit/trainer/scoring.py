@@ -16,6 +16,7 @@ from trainkit.tasks.task import Stage
 from trainkit.trainer.metrics import Metrics
 from trainkit.trainer.run import Run
 from trainkit.trainer.stitched import scorer
+from trainkit.trainer.sums import Sums
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def score(
     """Score a split, with the weights of `ema` if given. It is interrupted in all processes once one is `stopping`."""
     world, is_sum, means = engine.world, engine.task.weighting.is_sum, Accumulator()
     prefix: Stage = "test" if source.reading.key == "data.test" else "val"
-    pools, eval_batch = Pools(), scorer(engine, source)
+    pools, sums, eval_batch = Pools(), Sums(engine), scorer(engine, source)
     metrics.reset()
     batches = source.batches(0, 0, world.rank, world.size, parts)
     averaged = ema.in_use() if ema else contextlib.nullcontext()
@@ -47,14 +48,18 @@ def score(
             stops, rows = world.sum(bool(stopping and stopping()), sum(each.rows for each in batch))
             if stops:
                 raise ValidationInterrupted
+            watched = []
             for micro_batch, result, count in eval_batch(batch):
                 if result.terms:
-                    pools.add(dict(result.terms), micro_batch.rows, int(rows))
+                    watched.append((micro_batch, result.terms))
                 elif count:
                     loss = {"loss": result.loss} if result.has_loss else {}
                     means.add_scaled({**loss, **result.scalars}, 1 if is_sum else count, count)
                 metrics.update(result, micro_batch.fields)
                 del result
+            sums.learn(watched)
+            for micro_batch, terms in watched:
+                pools.add({name: sums.resolved(each) for name, each in terms.items()}, micro_batch.rows, int(rows))
         own = run.end(prefix) | (run.validating() if is_last else {})
     found = ({} if own else {"loss": math.nan}) | means.read(world) | pools.read(world) | metrics.compute(world)
     values = {f"{prefix}/{name}": value for name, value in found.items()} | own

@@ -36,11 +36,11 @@ class Generators:
         self.find()
 
     def __bool__(self) -> bool:
-        return bool(self._found)
+        return bool(self.found)
 
     def find(self) -> None:
         """Look again. The user's code may have made new ones."""
-        self._found: dict[str, Any] = {}
+        self.found: dict[str, Any] = {}
         self._objects: dict[str, Any] = {}
         waiting = collections.deque(self._holders.items())
         seen = {id(each) for each in global_generators().values()}
@@ -53,23 +53,23 @@ class Generators:
             if not isinstance(value, _KINDS):
                 waiting += ((f"{path}.{key}", part) for key, part in _parts(value) if not isinstance(part, _PLAIN))
             elif not isinstance(value, random.SystemRandom):
-                self._found[path] = value
+                self.found[path] = value
 
     def states(self) -> States:
-        return states_of(self._found)
+        return states_of(self.found)
 
     def restore(self, states: States) -> None:
         if not states:
             return
         self.find()
-        for path in states.keys() - self._found.keys():  # a dataset may make its generator when it is first read
+        for path in states.keys() - self.found.keys():  # a dataset may make its generator when it is first read
             holder, _, name = path.rpartition(".")
             if isinstance(attributes := _attributes(self._objects.get(holder)), dict) and attributes.get(name) is None:
-                attributes[name] = self._found[path] = _new_generator(*states[path])
-        restore(self._found, states)
+                attributes[name] = self.found[path] = _new_generator(*states[path])
+        restore(self.found, states)
 
     def seed(self, *numbers: int) -> None:
-        for index, generator in enumerate(self._found.values()):
+        for index, generator in enumerate(self.found.values()):
             seed = int(np.random.SeedSequence([*numbers, index]).generate_state(1)[0])
             if isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = type(generator.bit_generator)(seed).state
@@ -80,7 +80,7 @@ class Generators:
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
-        found = self._found
+        found = self.found
         states = states_of(found)
         try:
             yield
