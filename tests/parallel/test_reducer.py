@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -98,9 +99,9 @@ def test_three_processes_resume_to_the_bit(ranks):
     close(ranks[3](lambda: train("checkpoint.load=auto", "hydra.run.dir=run")), ranks[3](train), tolerance=0)
 
 
-def exchanges():
+def exchanges(make=Wide):
     """The sizes of the exchanges before the first step, and in the second, where the first layer's turn is marked."""
-    events, model = [], Wide()
+    events, model = [], make()
 
     def counted(collective):
         return lambda tensor, *others, **options: (
@@ -118,6 +119,37 @@ def exchanges():
 def test_a_step_has_one_small_exchange_beside_its_gradients(two_ranks):
     sizes = [event for event in two_ranks(exchanges)[1] if event != "first layer"]
     assert len([size for size in sizes if size < 100]) == 1
+
+
+class Narrow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, 30), nn.Linear(30, 1)
+        self.register_buffer("scale", torch.ones(30))
+
+    def forward(self, x):
+        return self.last(self.first(x) * self.scale)
+
+
+def test_a_small_model_sends_its_gradients_once_and_no_unchanged_buffers(two_ranks):
+    gradients, small = (event for event in two_ranks(lambda: exchanges(Narrow))[1] if event != "first layer")
+    assert gradients > 181 > small
+
+
+class ScalesOnFirstRank:
+    def on_step(self, run):
+        if run.step == 1 and run.rank == 0:
+            run.model.scale.mul_(2)
+
+
+def test_a_buffer_that_changes_follows_the_first_rank(two_ranks):
+    def scales():
+        model = Narrow()
+        trainkit.run(*SGD, MSE, *DDP, "callbacks.own=test_reducer.ScalesOnFirstRank", model=model, train=vectors(24))
+        Path(f"scale-{os.environ['RANK']}").write_text(str(model.scale[0].item()))
+
+    two_ranks(scales)
+    assert [Path(f"scale-{rank}").read_text() for rank in (0, 1)] == ["2.0", "2.0"]
 
 
 def test_gradients_leave_while_the_backward_pass_runs(two_ranks):

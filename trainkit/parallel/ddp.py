@@ -1,7 +1,7 @@
 """Keeping every trainable parameter equal across processes, whichever device it is on.
 
-Torch's DistributedDataParallel sums the dense gradients on the main type of device. All others, and any part of a
-gradient that comes after DDP has taken it, are summed after the backward pass, through the host.
+Torch's DistributedDataParallel sums the dense gradients on the main type of device, unless they are few. All others,
+and any part of a gradient that comes after DDP has taken it, are summed after the backward pass, through the host.
 """
 
 import functools
@@ -18,6 +18,7 @@ from trainkit.internals import pytorch
 from trainkit.parallel.buckets import Buckets
 from trainkit.parallel.lockstep import backend_for
 from trainkit.parallel.reducer import GradReducer
+from trainkit.parallel.small import OneRound, are_small
 
 _SMALL = 1 << 20  # bytes; smaller tensors travel together
 
@@ -37,7 +38,11 @@ class ReplicatedReducer(GradReducer):
         """`overlaps` says whether a parameter's gradient may be summed during the backward pass."""
         self._model, self._world, self._overlaps = model, world, overlaps
         self._group_for = functools.cache(lambda backend: dist.new_group(backend=backend, timeout=world.timeout))
-        self._buckets: Buckets | None = None
+        self._buckets: Buckets | OneRound | None = None
+        self._buffers_seen: list[tuple[int, int]] = []
+        self._modules: list[nn.Module] = []
+        self._have_buffers_changed = False  # in any process
+        self.sends_buffers_always = False  # for a forward pass that may change them unseen, through `.data`
 
     def set_parameters(self, parameters: Sequence[nn.Parameter]) -> None:
         if self._buckets and list(map(id, parameters)) == list(map(id, self.parameters)):
@@ -46,9 +51,12 @@ class ReplicatedReducer(GradReducer):
         overlapped = [each for each in parameters if each.requires_grad and self._overlaps(each)]
         known, self.parameters = set(self.parameters), parameters
         self.make_equal([each for each in parameters if each not in known])
-        self.after_update()
-        backend = backend_for(overlapped[0].device) if overlapped else "gloo"
-        self._buckets = Buckets(overlapped, 1 + 3 * len(parameters), self._group_for(backend))
+        self._send_buffers()
+        numbers, backend = 2 + 3 * len(parameters), backend_for(overlapped[0].device) if overlapped else "gloo"
+        if are_small(overlapped, self._world):
+            self._buckets = OneRound(overlapped, numbers, self._world)
+        else:
+            self._buckets = Buckets(overlapped, numbers, self._group_for(backend))
 
     def make_equal(self, parameters: Sequence[nn.Parameter]) -> None:
         broadcast(parameters)
@@ -64,11 +72,14 @@ class ReplicatedReducer(GradReducer):
             (each in in_buckets, each.grad is not None, each.grad is not None and each.grad.is_sparse)
             for each in self.parameters
         ]
-        (loss, *counts), sums = self._buckets.finish([loss, *(flag for three in flags for flag in three)])
+        numbers = [loss, self._buffer_versions() != self._buffers_seen, *(flag for three in flags for flag in three)]
+        (loss, changes, *counts), sums = self._buckets.finish(numbers)
+        self._have_buffers_changed = changes > 0
         bucketed, left, sparse = (  # in any process
             [each for each, count in zip(self.parameters, counts[start::3], strict=True) if count] for start in range(3)
         )
-        self._sum_after_backward(left, set(sparse))
+        if left:
+            self._sum_after_backward(left, set(sparse))
         for parameter in bucketed:
             parameter.grad = sums[parameter] if parameter.grad is None else sums[parameter].add_(parameter.grad)
         return loss
@@ -86,8 +97,23 @@ class ReplicatedReducer(GradReducer):
         _through_host(dense, dist.all_reduce)
 
     def after_update(self) -> None:
-        """As in torch's DDP, running statistics are the first rank's."""
-        broadcast([buffer for module in self._model.modules() for buffer in pytorch.persistent_buffers(module)])
+        if self._have_buffers_changed or self.sends_buffers_always:
+            self._send_buffers()
+
+    def _send_buffers(self) -> None:
+        """As in torch's DDP, buffers are the first rank's."""
+        self._modules = list(self._model.modules())
+        broadcast([buffer for module in self._modules for buffer in pytorch.persistent_buffers(module)])
+        self._buffers_seen, self._have_buffers_changed = self._buffer_versions(), False
+
+    def _buffer_versions(self) -> list[tuple[int, int]]:
+        """Batch norms that share their statistics stay equal, and update all but their counter through `.data`."""
+        return [
+            (id(buffer), pytorch.version(buffer))
+            for module in self._modules
+            for name, buffer in pytorch.buffer_slots(module).items()
+            if buffer is not None and name != "num_batches_tracked"
+        ]
 
     def close(self) -> None:
         if self._buckets:
