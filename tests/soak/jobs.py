@@ -40,6 +40,8 @@ class Job:
     frozen: str = ""
     branch: bool = False
     norm: bool = False  # a batch norm
+    wide: bool = False  # it has a module that is large enough for DDP's buckets
+    aloof: bool = False  # it fails in a forked child, as a model does that needs its card
     thaw: int = 0  # after this step, a callback unfreezes the frozen module
     half: bool = False  # the tables are bf16
     by_address: bool = False  # the files are named by one
@@ -92,7 +94,9 @@ def draw(seed):
     is_steady = job.batch_size >= 8 and job.samples % job.batch_size >= 5  # few rows' statistics magnify rounding
     job = replace(job, meddle=0) if job.half else job  # rounding would change which weights it picks
     job = replace(job, norm=is_steady and chance(0.6), thaw=pick.choice([0, 2]) * (job.frozen == "first"))
-    return replace(job, legs=tuple(_leg(pick, job) for _ in range(pick.choice([1, 2, 2, 3]))))
+    legs = tuple(_leg(pick, job) for _ in range(pick.choice([1, 2, 2, 3])))
+    is_aloof = chance(0.25) and not any(leg.data_parallel for leg in legs)
+    return replace(job, legs=legs, wide=chance(0.4), aloof=is_aloof)
 
 
 def _leg(pick, job):

@@ -23,7 +23,7 @@ class Plain:
             for raw in sorted(set(columns[name].flatten().tolist()) - known.keys()):
                 known[raw] = len(known)
             rows[name] = len(known) + 1
-        self.model = user.Lopsided(job.tables, rows, job.tie, job.branch, job.masked, job.norm)
+        self.model = user.Lopsided(job.tables, rows, job.tie, job.branch, job.masked, job.norm, job.wide)
         for table in self.model.tables.values():
             table.sparse = True
         if job.frozen:
@@ -93,7 +93,8 @@ class Plain:
     def served(self):
         """The model that scores and is exported: with the averaged weights, if the job keeps those."""
         rows = {name: len(table.weight) for name, table in self.model.tables.items()}
-        model = user.Lopsided(self.job.tables, rows, self.job.tie, self.job.branch, self.job.masked, self.job.norm)
+        job = self.job
+        model = user.Lopsided(job.tables, rows, job.tie, job.branch, job.masked, job.norm, job.wide)
         model.norm.load_state_dict(self.model.norm.state_dict())
         for name, each in model.named_parameters():
             each.data.copy_(self.average[name] if self.job.ema else self.model.get_parameter(name))

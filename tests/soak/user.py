@@ -14,7 +14,7 @@ from torch import nn
 class Lopsided(nn.Module):
     """Its first weights depend only on their place, so a table that has grown starts like the smaller one."""
 
-    def __init__(self, tables, rows, tie, branch, masked, norm):
+    def __init__(self, tables, rows, tie, branch, masked, norm, wide, aloof=False):
         super().__init__()
         self.tables = nn.ModuleDict(
             {
@@ -26,16 +26,18 @@ class Lopsided(nn.Module):
         )
         self.first = nn.Linear(3 + sum(width for _, width, _ in tables), 7)
         self.body = nn.Sequential(nn.Linear(7, 7), nn.Tanh(), nn.Linear(7, 7))
-        self.rare, self.never, self.head = nn.Linear(3, 7), nn.Linear(2, 2), nn.Linear(7, 1)
+        self.rare, self.never, self.head = nn.Linear(3, 7), nn.Linear(2, 50_000 if wide else 2), nn.Linear(7, 1)
         if tie:
             self.body[2].weight = self.body[0].weight
         self.norm = nn.BatchNorm1d(7) if norm else nn.Identity()
         self.branch, self.masked = branch, masked
+        self.process = os.getpid() if aloof else None
         for name, each in self.named_parameters():
             places = torch.arange(each.numel()).view(each.shape) + zlib.crc32(name.encode()) % 1000
             each.data.copy_(0.4 * (places.double() ** 2 * 0.37).sin())
 
     def forward(self, x, **ids):
+        assert self.process in (None, os.getpid())
         hidden = self.first(torch.cat([x, *(table(ids[name]) for name, table in self.tables.items())], 1)).tanh()
         if self.branch and (chosen := x[:, :1] > 1).any():
             hidden = hidden + chosen * self.rare(x)
