@@ -89,6 +89,16 @@ def test_rows_that_stay_apart(name):
     close(on_cpu(model), on_cpu(plain))
 
 
+class Rescales(nn.Linear):
+    def forward(self, x):
+        return super().forward(x / (1 + (x > 50).float().mean()))
+
+
+def test_a_model_under_a_stock_loss_is_followed_before_training():
+    message = refusal(*SGD, "task.loss=torch.nn.MSELoss", HALVES, model=Rescales(4, 3), train=rare())
+    assert "spans several rows" in message
+
+
 class DrawsInNumPy(nn.Linear):
     def __init__(self, centres):
         super().__init__(4, 3)
@@ -96,7 +106,7 @@ class DrawsInNumPy(nn.Linear):
 
     def forward(self, x):
         noise = torch.from_numpy(self.generator.normal(size=tuple(x.shape))).float()
-        return super().forward(x + noise - self.centres * x.mean(0))
+        return super().forward(x + noise - (x.mean(0) if self.centres else 0))
 
 
 def test_draws_outside_torch_are_followed():

@@ -219,6 +219,25 @@ def test_a_sum_is_scored_for_each_row(words, two_ranks):
     assert (two_ranks(score) if len(words) > 1 else score()) == pytest.approx(total / 27, rel=1e-5)
 
 
+class Carries(nn.Linear):
+    """As a recurrent model does, whose state has the batch's size."""
+
+    carried = 0
+
+    def forward(self, x):
+        self.carried = self.carried / 2 + x
+        return super().forward(self.carried)
+
+
+@pytest.mark.parametrize("size", [1, 9])
+def test_the_test_of_a_sum_leaves_a_model_as_it_was(size):
+    model, plain = seeded(Carries, 4, 3), seeded(Carries, 4, 3)
+    trainkit.run(*words_for("a sum"), "command=evaluate", f"data.batch_size={size}", model=model, val=sequences())
+    for rows in sequences().tensors[0].split(size):
+        plain(rows)
+    close(model.carried, plain.carried, 0)
+
+
 def test_a_score_does_not_depend_on_the_split(two_ranks):
     def score(*words):
         words = *words_for("two counts"), "command=evaluate", *words

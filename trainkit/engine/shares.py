@@ -171,7 +171,7 @@ class Shares:
 
 
 def coupling_words(origin: Site) -> str:
-    return f"the result of {origin} spans several rows, and enters the loss of each"
+    return f"the result of {origin} spans several rows, and enters each of them"
 
 
 def active_sums(parts: Sequence[Part]) -> list[str]:

@@ -2,13 +2,13 @@
 
 import contextlib
 import pickle
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trainkit.base.nested import leaves, map_tensors, tensors
+from trainkit.base.nested import map_tensors, tensors
 from trainkit.data.sources import generators
 from trainkit.data.sources.source import Batch, MicroBatch
 from trainkit.engine.shares import Part, active_sums, coupling_words, share_of_loss, totals
@@ -19,7 +19,7 @@ from trainkit.probes.built import BuiltModel
 from trainkit.probes.steady import NoNoise, agree, steadily
 from trainkit.tasks.mixing import Mixing, Shapes, row_wise
 from trainkit.tasks.task import BatchInfo, Result, watched
-from trainkit.tasks.terms import Key, irregularity, read_later
+from trainkit.tasks.terms import Key, Site, irregularity, read_later
 from trainkit.tasks.weighting import Weighting
 
 
@@ -37,9 +37,10 @@ class _Pass(NamedTuple):
 
     outputs: list[list[Tensor]]  # of each micro-batch
     loss: Tensor
-    parts: Sequence[Part] = ()  # these three if the loss is watched
-    means: dict[Key, Tensor] | None = None  # without their factors, which may be 0 at first
-    shapes: dict[str, Shapes] | None = None  # that `Mixing` saw in the first micro-batch
+    shapes: dict[str, Shapes]  # that `Mixing` saw in the first micro-batch
+    mixed_at: Site | None  # where its rows affected each other
+    parts: Sequence[Part] = ()  # these two if the loss is watched
+    means: Mapping[Key, Tensor] = {}  # without their factors, which may be 0 at first
 
     def agrees_with(self, other: "_Pass") -> bool:
         return agree(self.loss, other.loss) and all(map(agree, self.outputs[0], other.outputs[0]))
@@ -54,8 +55,8 @@ class _Pass(NamedTuple):
         advice = "(if it is a mean over rows or a sum all the same, say so with task.weight)"
         if not agree(whole.loss, self.loss):
             return f"the loss went from {whole.loss:.6g} to {self.loss:.6g} {advice}"
-        for key, before in (whole.means or {}).items():
-            if not agree(before, after := (self.means or {}).get(key, before)):
+        for key, before in whole.means.items():
+            if not agree(before, after := self.means.get(key, before)):
                 return f"the loss's {key[0]} went from {before:.6g} to {after:.6g} {advice}"
         return None
 
@@ -75,7 +76,7 @@ class _Comparison:
     def _forward(self, micro_batch: MicroBatch, mixing: Mixing) -> Result:
         fields = map_tensors(Tensor.clone, micro_batch.fields)  # which the model may change in place
         with self._rewinder.rewound():
-            if self._weighting.is_watched:
+            if self.built.config.task.weight == "auto":  # or else the user has said how the rows combine
                 return watched(self.built.model, micro_batch.rows, self.built.run, fields, mixing=mixing)
             return self.built.run(fields)
 
@@ -87,12 +88,13 @@ class _Comparison:
                 generators.restore(self._generators, self._first_states)
             results.append(self._forward(micro_batch, mixing))
         outputs = [[each.detach().cpu() for each in tensors(result.output)] for result in results]
+        judged = tensors(results[0].output) if self.built.config.command == "predict" else [results[0].loss]
+        seen = mixings[0].shapes, next(filter(None, map(mixings[0].origin_of, judged)), None)
         if not self._weighting.is_watched:
             weights = [self._weighting.of(each) for each in batch]
             pairs = zip(results, self._weighting.shares(weights, sum(weights)), strict=True)
-            return _Pass(
-                outputs, sum((each.loss.detach().cpu() * share for each, share in pairs if share), torch.zeros(()))
-            )
+            losses = [each.loss.detach().cpu() * share for each, share in pairs if share]
+            return _Pass(outputs, sum(losses, torch.zeros(())), *seen)
         dtype, rows = results[0].loss.dtype, self.whole[0].rows
         terms = [(each.rows, result.terms.get("loss", ())) for each, result in zip(batch, results, strict=True)]
         parts = [Part(count, read_later(own)()) for count, own in terms]
@@ -102,7 +104,7 @@ class _Comparison:
                 if each.kind == "mean" and each.over:
                     means[each.key] = means.get(each.key, torch.zeros(())) + each.amount * each.over / counts[each.key]
         loss = torch.tensor(sum(share_of_loss(each, counts, rows) for each in parts)).to(dtype)
-        return _Pass(outputs, loss, parts, {key: each.to(dtype) for key, each in means.items()}, mixings[0].shapes)
+        return _Pass(outputs, loss, *seen, parts, {key: each.to(dtype) for key, each in means.items()})
 
     def _have_drawn(self, names: Collection[str]) -> bool:
         now = generators.states_of(self._generators)
@@ -121,13 +123,13 @@ class _Comparison:
             return Finding("it fails on part of the rows")
         if difference := split.difference_from(whole):
             return Finding(difference, is_random=draws_outside_torch)
-        self.cleared |= row_wise(whole.shapes or {}, split.shapes or {}) | set(active_sums(split.parts))
+        self.cleared |= row_wise(whole.shapes, split.shapes) | set(active_sums(split.parts))
         return Finding(draws=draws)
 
     def mixing(self) -> str | None:
         """Where the rows affect each other although the values did not show it."""
-        readings = [each for part in self.run(self.whole).parts for each in part.readings]
-        return next((coupling_words(each.key[0]) for each in readings if each.kind == "coupling"), None)
+        origin = self.run(self.whole).mixed_at
+        return coupling_words(origin) if origin else None
 
     def differing(self) -> list[str]:
         """Each process starts from the first state, and each micro-batch from the one before."""
@@ -151,7 +153,7 @@ class _Comparison:
         return {name for name in self._changing if self._rewinder.matters(name, self.whole, is_unchanged)}
 
     def clear_row_wise(self) -> None:
-        self.cleared |= row_wise(self.run(self.whole).shapes or {}, self.run(self.split).shapes or {})
+        self.cleared |= row_wise(self.run(self.whole).shapes, self.run(self.split).shapes)
 
 
 def compare(built: BuiltModel, batches: list[Batch], changing: Collection[str]) -> Finding:
@@ -170,8 +172,7 @@ def compare(built: BuiltModel, batches: list[Batch], changing: Collection[str]) 
         mattering = steadily(model, comparison.mattering) if has_state else set()
         if finding.is_random:
             steadily(model, comparison.clear_row_wise)
-        is_watched = built.task.weighting.is_watched and built.config.command != "predict"
-        mixing = steadily(model, comparison.mixing) if is_watched else None
+        mixing = steadily(model, comparison.mixing)
         model.eval()
         if has_state and set(differing) - mattering:
             mattering |= steadily(model, comparison.mattering)
@@ -187,7 +188,7 @@ def compare(built: BuiltModel, batches: list[Batch], changing: Collection[str]) 
 
 def _same_rows(whole: MicroBatch, split: Batch) -> Batch:
     """The parts as they were read, unless a Dataset or transform has drawn other random numbers for them."""
-    if not all(isinstance(each, Tensor) and each.shape[:1] == (whole.rows,) for each in leaves(whole.fields)):
+    if not whole.has_rows_first():
         return split
     cut, start = [], 0
     for part in split:

@@ -5,10 +5,13 @@ import math
 from collections.abc import Iterator, Mapping
 
 import torch
+from torch import Tensor
 
-from trainkit.data.sources.source import MicroBatch
+from trainkit.base import randomness
+from trainkit.base.nested import map_tensors
+from trainkit.base.snapshot import Snapshot
+from trainkit.data.sources.source import Batch, MicroBatch
 from trainkit.engine.engine import Engine
-from trainkit.tasks.task import concatenate_fields
 from trainkit.tasks.terms import Reading, Site, Term, Terms, read_later
 
 
@@ -27,14 +30,23 @@ class Sums:
         doubtful = [(each, new) for each, values in scored if (new := self._untested(values))][:1]
         if not self._engine.world.sum(len(doubtful))[0]:
             return
-        twice, after = [], {}
-        with contextlib.suppress(TypeError):  # a batch of the user's own class
-            twice = [MicroBatch(concatenate_fields([each.fields] * 2), each.rows * 2) for each, _ in doubtful]
-        for _, result, _ in self._engine.eval_batch(twice):
-            after = self._untested(result.terms)
+        after = self._scored_twice([each for each, _ in doubtful if each.has_rows_first()])
         forms = {site: _form(once, after.get(site)) for _, new in doubtful for site, once in new.items()}
         for each in self._engine.world.gather(forms):
             self._forms |= each
+
+    def _scored_twice(self, batch: Batch) -> dict[Site, Reading]:
+        engine, found = self._engine, {}
+        twice = [MicroBatch(map_tensors(_doubled, each.fields), 2 * each.rows) for each in batch]
+        # A model may take only one size of batch. Among several processes, a probe has shown that it does not.
+        with (
+            contextlib.suppress(*[Exception] * (engine.world.size == 1)),
+            randomness.preserved(engine.devices),
+            Snapshot(engine.model, engine.model.buffers()).rewound(),
+        ):
+            for _, result, _ in engine.eval_batch(twice):
+                found = self._untested(result.terms)
+        return found
 
     def _untested(self, values: Mapping[str, Terms]) -> dict[Site, Reading]:
         terms = tuple(each for own in values.values() for each in _bare_sums(own) if each.site not in self._forms)
@@ -47,6 +59,10 @@ class Sums:
             else each._replace(inner=tuple(map(self.resolved, each.inner)))
             for each in terms
         )
+
+
+def _doubled(rows: Tensor) -> Tensor:
+    return torch.cat([rows, rows])
 
 
 def _bare_sums(terms: Terms) -> Iterator[Term]:

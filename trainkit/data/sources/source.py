@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from trainkit.base import randomness
+from trainkit.base.nested import leaves
 from trainkit.base.world import share
 from trainkit.config.data_schema import DataConfig
 from trainkit.data.sampling.order import ORDER_VERSION, Cursor
@@ -25,6 +26,10 @@ class MicroBatch(NamedTuple):
     fields: Any
     rows: int
     kept: dict[str, Any] | None = None  # the columns of predict.keep, as Arrow arrays
+
+    def has_rows_first(self) -> bool:
+        """Whether all its fields are tensors that can be cut into rows."""
+        return all(isinstance(each, Tensor) and each.shape[:1] == (self.rows,) for each in leaves(self.fields))
 
 
 Batch = list[MicroBatch]  # empty for a process that has no rows in this step
