@@ -167,6 +167,50 @@ class Adversarial(L.LightningModule):
         return {"optimizer": maker}, {"optimizer": critic, "lr_scheduler": torch.optim.lr_scheduler.StepLR(critic, 1)}
 
 
+class Tokens(Clicks):
+    """A third of its labels are ignored, so the parts of a batch differ in what their losses are means over."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean_loss, self.f1 = torchmetrics.MeanMetric(), torchmetrics.F1Score("binary")
+
+    def scored(self, batch, stage):
+        ids, x, y = batch
+        logits, labels = self(ids, x), y.masked_fill(ids % 3 == 0, -100)
+        loss, counts = F.cross_entropy(logits, labels), labels != -100
+        self.log(f"{stage}_loss", loss, on_step=stage == "train", on_epoch=True)
+        self.log(f"{stage}_right", ((logits.argmax(1) == y) * counts).sum() / counts.sum(), batch_size=counts.sum())
+        self.log_dict({f"{stage}_item": loss.item(), f"{stage}_perplexity": loss.exp(), f"{stage}_top": logits.max()})
+        self.log_dict({f"{stage}_labels": counts.sum().float(), f"{stage}_f1": self.f1(logits.argmax(1), y)})
+        self.log(f"{stage}_total", logits.mean() * len(y), on_step=False, on_epoch=True, reduce_fx="sum")
+        return loss, logits
+
+    def training_step(self, batch):
+        loss, logits = self.scored(batch, "train")
+        self.mean_loss(loss)
+        self.log("mean_loss", self.mean_loss, on_step=True, on_epoch=True)
+        return {"loss": loss, "size": logits.square().mean().sqrt(), "logits": logits}
+
+    def validation_step(self, batch):
+        self.scored(batch, "val")
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        assert len(outputs["logits"]) == len(batch[0])
+        self.head.bias.data += outputs["loss"] - outputs["size"] * self.trainer.callback_metrics["train_item"]
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.8, patience=0)
+        return [optimizer], [{"scheduler": plateau, "monitor": "train_perplexity", "interval": "step"}]
+
+
+class SharedTokens(Tokens):
+    """Since it gathers, the processes share each validation batch."""
+
+    def on_validation_epoch_end(self):
+        self.all_gather(0)
+
+
 class Data(L.LightningDataModule):
     def setup(self, stage):
         self.batch_size = 8 // self.trainer.world_size  # as in lightning-hydra-template

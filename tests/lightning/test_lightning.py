@@ -54,6 +54,27 @@ def test_other_ways_to_take_the_same_step(words):
     agrees(fit("Clicks", *words), by_lightning(Clicks, loaders()))
 
 
+@pytest.mark.parametrize("words", [(), (*SPLIT, "parallel.pipeline=true")], ids=["cpu", "pipeline"])
+def test_micro_batches_log_and_return_the_whole_batchs_values(words):
+    agrees(fit("Tokens", "trainer.micro_batches=3", *words), by_lightning(lit.Tokens, loaders()))
+
+
+@pytest.mark.parametrize(("name", "parts"), [("Tokens", 2), ("SharedTokens", 1)])
+def test_processes_log_and_return_the_whole_batchs_values(name, parts, two_ranks):
+    run = two_ranks(lambda: fit(name, *DDP, f"trainer.micro_batches={parts}"))
+    agrees(run, by_lightning(lit.Tokens, loaders()))
+
+
+def test_a_monitored_value_that_the_parts_do_not_give_is_refused():
+    class Spread(lit.Tokens):
+        def training_step(self, batch):
+            outputs = super().training_step(batch)
+            self.log("train_perplexity", outputs["logits"].std())
+            return outputs
+
+    assert "train_perplexity is monitored" in refusal("trainer.micro_batches=2", model=Spread(), **loaders())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODULES)
 @pytest.mark.parametrize("stop", [6, 8])

@@ -10,7 +10,13 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode,
+    _get_current_function_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
@@ -101,6 +107,11 @@ def pop_mode(mode: TorchFunctionMode) -> bool:
     if is_on_top:
         _pop_mode()
     return is_on_top
+
+
+def running_mode(kind: type[TorchFunctionMode]) -> Any:
+    """The function mode of this class that is on, if any."""
+    return next((each for each in _get_current_function_mode_stack() if isinstance(each, kind)), None)
 
 
 def without_modes() -> contextlib.AbstractContextManager[None]:

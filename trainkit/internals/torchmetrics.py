@@ -1,9 +1,12 @@
 """Merging a metric over processes. torchmetrics' own way hangs when a process has had no rows."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+_AGGREGATIONS = {"MeanMetric": "mean", "SumMetric": "sum", "MaxMetric": "max", "MinMetric": "min"}
 
 
 def metrics_in(module: Any) -> dict[str, Any]:
@@ -57,3 +60,30 @@ def restore(metric: Any, counted: tuple[int, dict[str, Any]]) -> None:
 def has_returned(metric: Any, value: Any) -> bool:
     """Whether this is the very tensor that its last call or `compute` gave."""
     return metric._forward_cache is value or metric._computed is value
+
+
+@contextlib.contextmanager
+def emptied(metric: Any) -> Iterator[list[Any]]:
+    """Within the block it starts from nothing, and keeps to its process. Yields it and the metrics inside it."""
+    kept = [(member, dict(vars(member))) for member in metrics_in(metric).values()]
+    for member, _ in kept:
+        vars(member).update({name: [] for name, value in member.metric_state.items() if isinstance(value, list)})
+    metric.reset()
+    keep_local(metric)
+    yield [member for member, _ in kept]
+    for member, attributes in kept:
+        vars(member).update(attributes)
+
+
+def aggregation(metric: Any) -> str | None:
+    """How it combines the numbers that it is given, if it does nothing else."""
+    return _AGGREGATIONS.get(type(metric).__name__) if type(metric).__module__ == "torchmetrics.aggregation" else None
+
+
+def aggregated(metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, str, Any] | None:
+    """If these arguments of `update` give such a metric one number: that, the `aggregation`, and its weight."""
+    given = dict(zip(("value", "weight"), args, strict=False)) | kwargs
+    reduction = aggregation(metric)
+    if reduction and all(isinstance(each, int | float) or getattr(each, "ndim", 1) == 0 for each in given.values()):
+        return given["value"], reduction, given.get("weight")
+    return None

@@ -75,7 +75,11 @@ class AutomaticStep(LightningStep):
         if "optimizer_zero_grad" in self.task.overridden:
             parameters = (each for group in self._optimizer.param_groups for each in group["params"])
             self._old_grads = {each: each.grad for each in parameters if each.grad is not None}
+        self.task.returned = []
         loss = self._gradients.compute(phase, batch, number)
+        self.settle()
+        if phase.task is self.task:
+            self.whole_outputs["loss"] = loss  # which follows `task.weight` too
         self.task.log.rows = sum(each.rows for each in batch.own)
         self._announce_zero_grad()  # in a process without rows
         for parameter, zeros in self._old_grads.items():
@@ -85,10 +89,11 @@ class AutomaticStep(LightningStep):
 
     def _forward(self, task: Task, micro_batch: MicroBatch) -> Result:
         self.task.log.rows = micro_batch.rows
-        result = self.engine.forward(task, micro_batch)
-        self._announce_zero_grad()
-        if result.has_loss:
-            self.hooks.call_within_step("on_before_backward", result.loss)
+        with self.part(micro_batch, micro_batch.rows):
+            result = self.engine.forward(task, micro_batch)
+            self._announce_zero_grad()
+            if result.has_loss:
+                self.hooks.call_within_step("on_before_backward", result.loss)
         return result
 
     def _announce_zero_grad(self) -> None:

@@ -86,6 +86,11 @@ def is_monitoring(callback: Any) -> bool:
     return hooks.is_a(callback, "EarlyStopping") or hooks.is_a(callback, "Checkpoint")
 
 
+def with_monitor(given: Sequence[Any]) -> list[Any]:
+    """The callbacks that decide something by a logged value."""
+    return [each for each in given if is_monitoring(each) and getattr(each, "monitor", None)]
+
+
 class Listeners:
     """Those that have each hook: the callbacks in their order, and then the module. A probe calls only the module."""
 

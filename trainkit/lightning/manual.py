@@ -39,8 +39,10 @@ class ManualStep(LightningStep):
         self._rows, self._batch_rows = sum(each.rows for each, _ in batch.parts), batch.rows
         is_watched = self.engine.world.size > 1 and self.task.weighting.is_watched
         self._watch = LossWatch(self.task.model, batch.own[0].rows) if is_watched else None
-        with self._watch or contextlib.nullcontext():
+        self.task.returned = []
+        with self.part(batch.own[0], self._rows), self._watch or contextlib.nullcontext():
             loss = self.engine.forward(self.task, batch.own[0]).loss.item()
+        self.settle()
         self._reducer.after_update()
         return self._sum_of_shares(loss), None
 

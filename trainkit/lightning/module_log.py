@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from trainkit.base.world import World
 from trainkit.engine.accumulator import Accumulator, Tally
 from trainkit.errors import TrainkitError
 from trainkit.internals import torchmetrics
+from trainkit.lightning.split import SplitBatch
 
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "max": "max", "min": "min"}
 
@@ -21,11 +22,21 @@ class _Epoch:
     metrics: dict[str, tuple[str, bool]] = field(default_factory=dict)  # its path, and whether to compute it
 
 
+class _Entry(NamedTuple):
+    """A call of `self.log`."""
+
+    name: str
+    of_step: str | None  # its name among the step's values, if it is one
+    of_epoch: str | None
+    reduction: str
+
+
 class ModuleLog:
     def __init__(self, model: nn.Module, world: World, latest: dict[str, Tensor], monitor: str) -> None:
         """`latest` is kept current, as Lightning keeps `callback_metrics`."""
         self._model, self._world, self._latest, self.monitor = model, world, latest, monitor
-        self.stage, self.batch = "train", 0
+        self.stage, self.batch, self.split = "train", 0, SplitBatch(model, world)
+        self.must_be_exact: set[str] = set()  # the names that decide something
         self.rows: int | None = None  # of the running batch, if any
         self._unwritten: set[str] = set()  # those with logger=False
         self._steps: dict[str, Accumulator] = {}  # this and the next are by stage
@@ -62,12 +73,41 @@ class ModuleLog:
             value, on_epoch = torchmetrics.batch_value(value) if on_step else None, False
         if value is None or self.rows == 0:
             return
-        value, reduction, weight = _scalar(name, value), _reduction(name, reduce_fx), batch_size or self.rows or 1
+        number = _scalar(name, value)
+        entry = _Entry(name, of_step if on_step else None, of_epoch if on_epoch else None, _reduction(name, reduce_fx))
         if on_step:
-            self._steps.setdefault(self.stage, Accumulator()).add(of_step, value, weight, reduction, self.batch)
-            self._latest[of_step] = self._latest[name] = torch.as_tensor(value)
-        if on_epoch:
-            epoch.values.add(of_epoch, value, weight, reduction)
+            self._latest[of_step] = self._latest[name] = torch.as_tensor(number)
+        if self.split.is_in_part:
+            self.split.add(entry, value if isinstance(value, Tensor) else number, entry.reduction, batch_size)
+        else:
+            self._record(entry, number, batch_size or self.rows or 1, self.batch)
+
+    def _record(self, entry: _Entry, value: Tensor | float, weight: float, batch: int) -> None:
+        if entry.of_step:
+            steps = self._steps.setdefault(self.stage, Accumulator())
+            steps.tallies.pop(entry.of_step, None)  # as in Lightning, a step's last value counts
+            steps.add(entry.of_step, value, weight, entry.reduction, batch)
+        if entry.of_epoch:
+            self._epochs.setdefault(self.stage, _Epoch()).values.add(entry.of_epoch, value, weight, entry.reduction)
+
+    def settle(self) -> dict[Any, float]:
+        """Log the whole batch's values for those of its parts, and return `split`'s others. Every process must."""
+        others = {}
+        for entry, batch, value, size, is_exact in self.split.settle():
+            if not isinstance(entry, _Entry):
+                others[entry] = value
+                continue
+            if not is_exact and self.must_be_exact & {entry.name, entry.of_step, entry.of_epoch}:
+                raise TrainkitError(
+                    f"{entry.name} is monitored, but its value for a whole batch does not follow from those that "
+                    "self.log is given for the batch's parts. Log a mean or sum as a tensor, or a torchmetrics metric. "
+                    "If it is a mean all the same, give its count as batch_size."
+                )
+            if entry.of_step:
+                self._latest[entry.of_step] = self._latest[entry.name] = torch.tensor(value)
+            if self._world.rank == 0:
+                self._record(entry, value, size, batch)
+        return others
 
     def _origin_of(self, value: Any) -> Any:
         metrics = torchmetrics.metrics_in(self._model).values()

@@ -84,8 +84,7 @@ def for_the_loop(given: Mapping[str, Any], task: Task, datamodule: Any) -> dict[
 
 def monitors(task: Task) -> tuple[str | None, dict[str, str]]:
     """The value that a ModelCheckpoint monitors, and the mode of each value that any callback does."""
-    own = task.trainer.callbacks if isinstance(task, LightningTask) else []
-    watching = [each for each in own if callbacks.is_monitoring(each) and getattr(each, "monitor", None)]
+    watching = callbacks.with_monitor(task.trainer.callbacks if isinstance(task, LightningTask) else [])
     checkpointed = next((each.monitor for each in watching if hooks.is_a(each, "Checkpoint")), None)
     return checkpointed, {each.monitor: each.mode for each in watching}
 

@@ -1,12 +1,17 @@
 """What automatic and manual optimization share: the hooks and schedulers around each batch."""
 
+import contextlib
 from typing import Any
 
-from trainkit.data.sources.source import Batch
+from torch import Tensor
+
+from trainkit.base.nested import map_tensors
+from trainkit.data.sources.source import Batch, MicroBatch
 from trainkit.engine.engine import WeighedBatch
 from trainkit.engine.state import TrainingState
 from trainkit.engine.step import Outcome, Step
 from trainkit.errors import TrainkitError
+from trainkit.lightning import callbacks, outputs
 from trainkit.lightning.batches import shown_as_one
 from trainkit.lightning.task import LightningTask
 
@@ -18,11 +23,18 @@ class LightningStep(Step):
         self.trainer.optimizers = [each.optimizer for each in state.dense]
         for module in self.engine.was_in_eval:  # Lightning leaves each module in the mode that it was given in
             module.training = False
+        self._is_split = False  # the running batch
+        self.whole_outputs: dict[Any, float] = {}
+        if self.engine.splits_exactly:
+            plateaus = (each.monitor for each in self.trainer.lr_scheduler_configs if each.reduce_on_plateau)
+            watched = (each.monitor for each in callbacks.with_monitor(self.trainer.callbacks))
+            task.log.must_be_exact = set(filter(None, (task.config.trainer.monitor, *plateaus, *watched)))
 
     def train(self, batch: WeighedBatch, number: int, measure: bool = False) -> Outcome:
         task, own = self.task, self._own_or_borrowed(batch)
         self.hooks.begin_batch(number)
         task.log.rows = rows = sum(each.rows for each in batch.own)
+        self._is_split = self.engine.world.size > 1 or len(batch.parts) > 1
         shown = self._start_batch([each.fields for each in own])
         if self.trainer.optimizers != [each.optimizer for each in self.state.dense]:
             raise TrainkitError(
@@ -31,8 +43,29 @@ class LightningStep(Step):
             )
         outcome = super().train(batch._replace(own=own) if task.is_manual else batch, number, measure)
         task.log.rows, task.transferred = rows, {}
-        self.hooks.end_batch(task.returned, shown)
+        self.hooks.end_batch(self._outputs(batch), shown)
         return outcome
+
+    def part(self, micro_batch: MicroBatch, rows: int) -> contextlib.AbstractContextManager[None]:
+        """Around each run of training_step. `settle` follows the last."""
+        if not self._is_split:
+            return contextlib.nullcontext()
+        return self.task.log.split.part(self.task.log.batch, rows, self.task.weighting.of(micro_batch))
+
+    def settle(self) -> None:
+        if self._is_split:
+            with self.engine.routed():
+                self.whole_outputs = self.task.log.settle()
+
+    def _outputs(self, batch: WeighedBatch) -> Any:
+        """What training_step would have returned for the batch that the hooks see."""
+        returned = self.task.returned[: len(batch.parts) or None]
+        if batch.has_empty_share and self.task.listeners.have("on_train_batch_end"):
+            lent: list[list[Any]] = self.engine.world.gather(map_tensors(Tensor.cpu, returned) if batch.own else [])
+            returned = returned or next(filter(None, lent), [])
+        if not self._is_split:
+            return next(iter(returned), None)
+        return outputs.joined(returned, self.whole_outputs)
 
     def _start_batch(self, parts: list[Any]) -> Any:
         """Transfer the micro-batches, and return the one batch that the batch hooks see."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainkit.base import norms
-from trainkit.base.nested import map_tensors, retuple
+from trainkit.base.nested import retuple
 from trainkit.base.world import World
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.schema import Config
@@ -19,7 +19,7 @@ from trainkit.engine.dense import DenseOptimizer
 from trainkit.errors import TrainkitError
 from trainkit.internals import torchmetrics
 from trainkit.internals.lightning import trainer_of
-from trainkit.lightning import callbacks, hooks, loggers
+from trainkit.lightning import callbacks, hooks, loggers, outputs
 from trainkit.lightning.batches import Transfer
 from trainkit.lightning.module_log import ModuleLog
 from trainkit.lightning.optimizers import OptimizerProxy, configure, own_optimizers
@@ -54,7 +54,7 @@ class LightningTask(Task):
         self.callbacks, self.predicts_from_all_fields = {}, config.task.inputs is None
         self.weighting = weighting.configured(config.task, targets)
         self.manual: ManualUpdates | None = None  # none in a probe, where nothing is updated
-        self.returned = None  # by the last training_step
+        self.returned: list[Any] = []  # by training_step for each micro-batch, if a hook wants that
         self._inputs = Inputs(config.task, self.model, passes_target=False)
         self._losses: list[Tensor] = []  # given to manual_backward
         self._is_in_step, self._probed_stage = False, ""
@@ -129,7 +129,9 @@ class LightningTask(Task):
             is_seen or all(each.device == device for each in self.model.parameters())
         )
         with ModuleState(self.trainer, self.listeners, self.log, self._world) as state:
-            self.callbacks = {"lightning": StageHooks(state, engine, functools.partial(self._lend_a_batch, engine))}
+            if self._world.size > 1 or self.config.trainer.micro_batches > 1:
+                state.enter_context(self.log.split.following_metrics())
+            self.callbacks = {"lightning": StageHooks(state, engine, functools.partial(self._end_batches, engine))}
             if checkpoint:
                 with engine.callback_context():
                     state.call_load_hooks(checkpoint, resumes)
@@ -141,6 +143,16 @@ class LightningTask(Task):
                 if "on_exception" in hooks.overridden(self.trainer.datamodule):
                     self.trainer.datamodule.on_exception(error)
                 raise
+
+    def _end_batches(self, engine: PlacedModel) -> None:
+        if self._shares_scored_batches:
+            with engine.routed():
+                self.log.settle()
+        self._lend_a_batch(engine)
+
+    @property
+    def _shares_scored_batches(self) -> bool:
+        return self._world.size > 1 and not (self.takes_turns or self.trainer.predicting or self.trainer.is_probed)
 
     def _lend_a_batch(self, engine: PlacedModel) -> None:
         """A process that has scored nothing runs another's batch, which counts for nothing.
@@ -219,10 +231,8 @@ class LightningTask(Task):
         if stage == "train":
             batch = self.transferred[id(batch)] if id(batch) in self.transferred else self._transferred(batch)
             returned = self._call_step(stage, batch)
-            if self.listeners.have("on_train_batch_end"):
-                self.returned = map_tensors(
-                    Tensor.detach, {"loss": returned} if isinstance(returned, Tensor) else returned
-                )
+            if self.listeners.have("on_train_batch_end") and not self.trainer.is_probed:
+                self.returned.append(outputs.noted(returned, self.log.split))
             return returned
         number, world = self.batch_info.number, self._world
         if stage != "predict" and not self.trainer.is_probed and self.takes_turns:
@@ -231,7 +241,11 @@ class LightningTask(Task):
         self.log.rows, self._first_scored = self.batch_info.rows, self._first_scored or [batch] * (world.size > 1)
         if self.batch_info.rows == 0:  # padding, which the batch hooks do not see
             return self._call_step(stage, self._transferred(batch))
-        return self._scoring_step(stage, batch)
+        if not self._shares_scored_batches:
+            return self._scoring_step(stage, batch)
+        rows = self.log.rows or 0
+        with self.log.split.part(number, rows, rows):
+            return self._scoring_step(stage, batch)
 
     def _scoring_step(self, stage: str, batch: Any) -> Any:
         word, index, batch = hooks.WORDS[stage], self.trainer.batch_index, self._transferred(batch)

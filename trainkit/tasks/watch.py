@@ -56,6 +56,7 @@ class LossWatch(TorchFunctionMode):
         self._model, self._rows = model, rows
         self._last_sums: deque[Tensor] = deque(maxlen=2)
         self._known: dict[int, tuple[weakref.ref[Tensor], Any]] = {}
+        self._items: dict[int, tuple[float, Terms]] = {}  # floats that were read from tensors, by their id
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         with self:
@@ -70,6 +71,10 @@ class LossWatch(TorchFunctionMode):
         if number.grad_fn and (not is_seen or all(each.kind == "constant" and each.is_sealed for each in found)):
             return (Term("unknown", number.clone(), Site(f"the result of {number.grad_fn.name()}")),)
         return found if is_seen else (Term("constant", number.clone()),)
+
+    def terms_behind(self, number: Number) -> Terms:
+        """As `terms`, but a float from `item()` has those of its tensor."""
+        return self._items[id(number)][1] if id(number) in self._items else self.terms(number)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = pytorch.all_keywords(func, kwargs)
@@ -87,6 +92,8 @@ class LossWatch(TorchFunctionMode):
                     self._remember(result, self._single(name, args, kwargs, result))
             elif name in _MAKE_VECTORS or any(map(self._may_be_weights, args[:2])):
                 self._remember(result, self._several(name, args, kwargs))
+        elif type(result) is float and name in ("item", "__float__"):
+            self._items[id(result)] = result, self.terms(args[0])
         return result
 
     def _remember(self, tensor: Tensor, what: Any) -> None:
