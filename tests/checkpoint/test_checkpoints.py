@@ -300,6 +300,7 @@ def test_weights_from_elsewhere(capsys):
     torch.save({"users.weight": source["users.weight"], "stray": torch.ones(1)}, "part.pt")
     trainkit.run(*words, "checkpoint.weights=part.pt")
     assert "missing keys: tags.weight" in (warnings := capsys.readouterr().err) and "unexpected keys: stray" in warnings
+    assert "untrained weights" in refusal(*words, "checkpoint.weights=part.pt", "command=evaluate", "data.val=0.2")
     torch.save({"users.weight": Trap()}, "trap.pt")
     assert "could run code" in refusal(*words, "checkpoint.weights=trap.pt") and not Path("sprung").exists()
 

@@ -35,9 +35,19 @@ def test_a_quote_never_swallows_rows(third, fifth, cause):
     assert listed(path, csv={"quote": None})["review"] == ["fine", third, "dull", fifth]
 
 
-def test_quotes_that_happen_to_pair_up_are_pointed_out(caplog):
-    assert len(listed(text('y,size\n1,"big\n0,small\n1,5"\n'))["y"]) == 1
-    assert "line 2 to line 4 look like rows" in caplog.text
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [('1,"big\n0,small\n1,5"\n', "line 2 to line 4 look like rows"), ('1,"big" one\n', "goes on after")],
+)
+def test_quotes_that_happen_to_pair_up_are_refused(rows, cause):
+    with pytest.raises(TrainkitError, match=cause + r".*data\.csv\.quote=null"):
+        read(text(f"y,size\n{rows}"))
+
+
+@pytest.mark.parametrize("other", ["a, b", "a\nb"])
+def test_a_cell_may_look_like_rows_in_a_file_that_needs_its_quotes(other, caplog):
+    assert listed(text(f'y,size\n1,"big\n0,small"\n0,"{other}"\n'))["size"] == ["big\n0,small", other]
+    assert not caplog.text
 
 
 def test_another_quote():
@@ -74,6 +84,15 @@ def test_a_nul_character_is_named(field):
     assert "NUL" in refusal(*words, train=text('{"a": "x\\u0000y"}\n', "table.jsonl"))
     assert "NUL" in refusal(*words, train=text("a\nx\0yz\n"))
     assert not os.path.exists("out.h5")
+
+
+def test_a_day_in_another_format_is_not_left_out():
+    for name in ("day_1.csv", "day_1.md", "README.md"):
+        text("x\n1\n", f"days/{name}")
+    assert listed("days") == {"x": [1]}
+    text("x\n2\n", "days/day_2.csv.part")
+    with pytest.raises(TrainkitError, match=r"would lack days/day_2\.csv\.part"):
+        read("days")
 
 
 def test_a_folder_as_pandas_reads_it(caplog):

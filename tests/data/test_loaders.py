@@ -5,7 +5,7 @@ import models
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DDP, close, logged, refusal, warnings_of, weights
+from support import DDP, close, logged, refusal, weights
 from torch.utils import data
 from torch.utils.data import DataLoader
 
@@ -90,8 +90,9 @@ def test_a_plain_shuffle_shows_each_sample_once_in_a_new_order():
         return data.default_collate(samples)
 
     loader = DataLoader(models.vectors(), 6, shuffle=True, collate_fn=collate)
-    run = trainkit.run(*WORDS, "data.batch_size=3", model=models.mlp(), train=loader)
-    assert run["steps"] == 12 and "own batch size" in warnings_of(run)
+    assert "set data.batch_size=6" in refusal(*WORDS, "data.batch_size=3", model=models.mlp(), train=loader)
+    assert "shuffle=False" in refusal(*WORDS, "data.shuffle=false", model=models.mlp(), train=loader)
+    assert trainkit.run(*WORDS, "data.batch_size=6", model=models.mlp(), train=loader)["steps"] == 12
     assert seen[:20] != seen[20:40] and sorted(seen[:20]) == sorted(models.vectors()[:][0][:, 0].tolist())
 
 

@@ -187,8 +187,8 @@ def test_what_the_config_replaces_is_named():
     assert "plain module" in said and "training_step" in said
 
 
-@pytest.mark.parametrize("hook", ["on_save_checkpoint", "on_load_checkpoint", "on_validation_model_eval"])
-def test_a_plain_run_may_not_skip_hooks_that_keep_state_or_set_modes(hook):
+@pytest.mark.parametrize("hook", ["on_save_checkpoint", "on_validation_start", "on_validation_model_eval"])
+def test_a_plain_run_may_not_skip_hooks(hook):
     model = type("Own", (Clicks,), {hook: lambda self, *_: None})()
     said = refusal("task.loss=torch.nn.CrossEntropyLoss", model=model, **loaders())
     assert "would not be called" in said and hook in said

@@ -78,7 +78,9 @@ def test_layouts_exports_and_starting_from_an_adapter(tiny, two_ranks):
     assert "lora_alpha was 16 and is 4" in refusal(*tiny, "checkpoint.weights=adapter", "transforms.0.lora_alpha=4")
     other = *tiny, "transforms.0.lora_alpha=4", "checkpoint.load=run"
     assert "lora_alpha was 16 and is 4" in refusal(*other, "command=export", "export.format=adapter", "output=other")
-    assert "lora_alpha was 16 and is 4" in warnings_of(trainkit.run(*other, "command=evaluate"))
+    assert "lora_alpha was 16 and is 4" in refusal(*other, "command=evaluate")
+    meant = trainkit.run("from_run=run", "transforms.0.lora_alpha=4", "command=evaluate")
+    assert "lora_alpha was 16 and is 4" in warnings_of(meant)
     assert "no place for" in refusal(*tiny, "checkpoint.weights=adapter", "transforms.0.target_modules=[q_proj]")
     assert "would be overwritten" in refusal(
         "from_run=run", "command=export", "export.format=adapter", "output=adapter"

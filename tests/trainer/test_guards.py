@@ -202,3 +202,9 @@ def test_check_turns_tf32_off_and_on_again(cards):
     torch.backends.cudnn.allow_tf32 = True
     trainkit.run(*SGD, MSE, "command=check", f"placement={cards[0]}", model=TensorFloat(4, 1, 1), train=ids())
     assert torch.backends.cudnn.allow_tf32
+
+
+def test_a_parameter_group_of_only_tables_is_refused_but_a_frozen_one_is_not():
+    assert "follow tables.lr" in refusal(*CLICKS, *TABLES, "param_groups.users.lr=0.5", model=Clicks())
+    frozen = "param_groups.tower.0.lr=0.5", "trainer.freeze=[tower.0]"
+    assert not warnings_of(trainkit.run(*CLICKS, *TABLES, *frozen, model=Clicks()))

@@ -37,11 +37,8 @@ def build_model(context: Context, given: nn.Module | None, whole: bool = False) 
             "There is no model. Choose a recipe, as in recipe=recsys (--help lists them), or set model._target_."
             + " A model that was given to trainkit.run as an object must be given again." * bool(context.checkpoint)
         )
-    if given is None and (edits := changed_settings(context, "model") + changed_settings(context, "transforms")):
-        log.warning(
-            f"The checkpoint's weights were trained with other settings: {listing(edits, 4)}. The new ones apply. "
-            "If that is not meant, use from_run=<run folder>, which takes the run's own."
-        )
+    if given is None:
+        _check_settings(context)
     is_real = config.command != "plan"
     construction = Construction(config.tables.init_scale is not None and is_real, context.hosts.neighbours * is_real)
     is_sharded = config.command != "plan" and shard_size(config, context.world.size) > 1
@@ -97,6 +94,18 @@ def _transformed(config: Config, given: nn.Module | None, targets: Targets) -> n
         changed = call(targets.function(spec, key), key, model)
         model = model if changed is None else _module(changed, key)
     return model
+
+
+def _check_settings(context: Context) -> None:
+    """Without `from_run`, a setting that differs from the checkpoint's may just have been left out."""
+    config = context.config
+    if not (edits := changed_settings(context, "model") + changed_settings(context, "transforms")):
+        return
+    cause = f"The checkpoint's weights were trained with other settings: {listing(edits, 4)}."
+    is_used_as_it_is = config.command in ("evaluate", "predict", "export") and context.checkpoint
+    if is_used_as_it_is and not config.from_run and context.splits.encoding.rules.refuses:
+        raise TrainkitError(f"{cause} Use from_run=<run folder>, and override what is meant to differ.")
+    log.warning(f"{cause} The new ones apply. To keep the run's own, use from_run=<run folder> without overrides.")
 
 
 def changed_settings(context: Context, key: str) -> list[str]:

@@ -68,8 +68,10 @@ def place_model(context: Context, planned: Planned) -> Engine:
     if context.weights and not (modules and is_adapter):
         shards = {id(table.weight): (table.rows, table.own) for table in tables.tables}
         later = _added_by_callbacks(context)
-        is_strict = context.checkpoint is not None
-        weights.load(built.model, context.weights, shards, is_strict, lambda name: later.isdisjoint(lineage(name)))
+        is_strict, trains = context.checkpoint is not None, config.command in ("train", "plan", "check")
+        weights.load(
+            built.model, context.weights, shards, is_strict, lambda name: later.isdisjoint(lineage(name)), trains
+        )
     unseen = UnseenRows(context.splits.encoding, built.model, tables.tables, world)
     context.cleanup.enter_context(unseen.watching())
     engine = Engine(

@@ -172,7 +172,8 @@ def _least_of(context: Context, accelerators: tuple[torch.device, ...]) -> tuple
     counts, rooms = zip(*context.world.gather((len(accelerators), _room(context.machine, accelerators))), strict=True)
     if min(counts) < max(counts):
         log.warning(
-            f"The processes have from {min(counts)} to {max(counts)} accelerators, so auto uses {min(counts)} in each."
+            f"The processes have from {min(counts)} to {max(counts)} accelerators, so auto uses {min(counts)} in each. "
+            "To use all, give each process as many."
         )
     return min(counts), min(rooms)
 

@@ -21,7 +21,7 @@ from trainkit.engine.closure import ClosureStep
 from trainkit.engine.dense import DenseOptimizer
 from trainkit.engine.ema import EMA
 from trainkit.engine.engine import Engine
-from trainkit.engine.groups import Groups, Parameters, assign_parameters, make_groups
+from trainkit.engine.groups import Groups, Parameters, assign_parameters, make_groups, refuse_idle_groups
 from trainkit.engine.optimizers import Optimizer, Optimizers
 from trainkit.engine.ordinary import OrdinaryStep
 from trainkit.engine.precision import LossScale
@@ -101,12 +101,8 @@ def dense_optimizers(context: Context, task: Task, rows: Collection[Tensor], mod
     members = {name: {each for group in own.values() for each in group["params"]} for name, own in groups.items()}
     for name in (name for name in context.config.optimizers if not members[name]):
         raise TrainkitError(f"optimizers.{name}.modules names no trainable parameter. Check it, and trainer.freeze.")
-    for pattern in (each for each in context.config.param_groups if each in groups[""]):
-        if not groups[""][pattern]["params"]:
-            log.warning(
-                f"param_groups.{pattern} has no effect: its parameters are frozen, tables (see tables.lr) or in deeper "
-                "groups."
-            )
+    if context.config.param_groups and context.splits.encoding.rules.refuses:
+        refuse_idle_groups(task.model, rows, context.config.param_groups)
     return {
         name: _dense(context, name, {names[each]: each for each in names if each in members[name]}, own, mode)
         for name, own in groups.items()

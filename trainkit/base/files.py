@@ -144,7 +144,7 @@ def _takes_lock(file: Any, folder: Path) -> bool:
         time.sleep(0.1)  # a killed run's processes may take a moment to go
         return False
     except OSError:
-        log.warning(f"The file system of {folder} has no locks, so nothing stops a second run from writing there.")
+        log.warning(f"The file system of {folder} has no locks. Make sure that no second run writes there.")
     return True
 
 

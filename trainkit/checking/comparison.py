@@ -144,7 +144,7 @@ class Comparison:
             if not torch.equal(state, torch.get_rng_state()):
                 obstacle = "draws random numbers"
         if obstacle:
-            log.warning(f"The optimizer {obstacle}, so its update is not checked.")
+            log.info(f"The optimizer {obstacle}, so its update is not checked.")
             self._checks_updates = False
 
     def _weights(self, name: str, part: Tensor) -> tuple[Tensor, float]:

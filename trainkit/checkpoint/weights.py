@@ -100,7 +100,12 @@ def _read_beside(beside: Path) -> Any:
 
 
 def load(
-    model: nn.Module, source: Weights, shards: Shards, strict: bool, wanted: Callable[[str], bool] = lambda _: True
+    model: nn.Module,
+    source: Weights,
+    shards: Shards,
+    strict: bool,
+    wanted: Callable[[str], bool] = lambda _: True,
+    trains: bool = True,
 ) -> None:
     """Copy the `wanted` keys into the model's tensors. Without `strict`, names match loosely and misfits are listed."""
     if isinstance(source, Foreign) and source.is_adapter:
@@ -135,6 +140,11 @@ def load(
                 f"({report}). Use the config that made it, with each table sized by ${{vocab:<field>}}, or {fix}."
             )
         raise TrainkitError(f"{source.path} holds another model ({report}). Use the config that made it, or {fix}.")
+    if not trains and (reshaped or (problems["missing keys"] and problems["unexpected keys"])):
+        raise TrainkitError(
+            f"checkpoint.weights: {source.path} fits only in part ({report}), so results would come from untrained "
+            "weights. Use the config that made it, or train from it first."
+        )
     if report:
         log.warning(f"checkpoint.weights: {source.path} fits in part ({report}). Those keep their initial values.")
 

@@ -30,7 +30,7 @@ def run(context: Context) -> Summary:
         raise TrainkitError("command=evaluate has nothing to score. Set data.val or data.test.")
     if context.weights:
         log.info(f"Scoring {shown(context.weights.path)}" + (f", of step {checkpoint.step}." if checkpoint else "."))
-    else:
+    elif "model" not in context.given:
         log.warning("Scoring the model as it is built. For trained weights, set checkpoint.load to a run folder.")
     metrics = Metrics(config.task, context.targets)
     engine = place_model(context, plan_model(context, built, sources[0]))

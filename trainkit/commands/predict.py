@@ -38,7 +38,7 @@ Result = tuple[dict[str, Any], Rows]  # for some samples, the columns of predict
 def run(context: Context) -> Summary:
     world = context.world
     output = protection.output_of(context)
-    if not context.weights:
+    if not (context.weights or "model" in context.given):
         log.warning(
             "Predicting with the model as it is built. For trained weights, set checkpoint.load to a run folder."
         )

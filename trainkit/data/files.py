@@ -14,6 +14,7 @@ from urllib.parse import unquote
 from trainkit.data.readers import foreign
 from trainkit.data.storage import storage_of
 from trainkit.data.storage.interface import State, fetched_ahead
+from trainkit.data.versions import Rules
 from trainkit.errors import TrainkitError, listing
 
 log = logging.getLogger(__name__)
@@ -153,7 +154,10 @@ def _each_once(files: list[File], key: str) -> list[File]:
         names[storage_of(file.path).identity(file.path)].append(file)
     chosen = {(min(same, key=_is_linked) if len(same) > 1 else same[0]).path for same in names.values()}
     if others := [file.path for file in files if file.path not in chosen]:
-        log.warning(f"{key}: not reading {listing(others, 5)}, which are other names for files that are read.")
+        log.warning(
+            f"{key}: not reading {listing(others, 5)}, which are other names for files that are read. To read a file "
+            "twice, list its name twice."
+        )
     return [file for file in files if file.path in chosen]
 
 
@@ -163,7 +167,7 @@ def _is_linked(file: File) -> tuple[bool, bool]:
     return real != os.path.join(os.path.realpath(file.root), *file.steps), real != os.path.abspath(file.path)
 
 
-def data_files(files: list[File], key: str) -> tuple[list[File], bool]:
+def data_files(files: list[File], key: str, rules: Rules) -> tuple[list[File], bool]:
     """The files that hold data, and whether they are HDF5. A damaged one is known by its name."""
     foreign.refuse_zarr(_folders(file for file in files if suffix(file.path) not in HDF5_SUFFIXES | _PARSED))
     files = [file for file in files if not re.fullmatch(_SPARKS_OWN, os.path.basename(file.path))] or files
@@ -183,6 +187,11 @@ def data_files(files: list[File], key: str) -> tuple[list[File], bool]:
         if file.is_named or suffix(file.path) in (".cdf", ".nc3"):
             foreign.refuse_file(file.path, first_bytes(file.path))
             raise TrainkitError(f"{key} names {file.path}, but its other files are {kind}. Give files of one kind.")
+    if rules.refuses and left_out and (missed := _of_the_same_series(left_out, chosen)):
+        raise TrainkitError(
+            f"{key}: the data would lack {listing(missed, 5)}, named like the other files, which are {kind}. Convert "
+            f"or remove such files, or give a pattern that leaves them out, such as *{Path(chosen[0].path).suffix}."
+        )
     if others := [file.path for file in left_out]:
         log.warning(f"{key}: not reading {listing(others, 5)}, which are not {kind} like the rest.")
     finished = [file for file in chosen if not _is_work_in_progress(file, are_hdf5)] or chosen
@@ -192,6 +201,18 @@ def data_files(files: list[File], key: str) -> tuple[list[File], bool]:
             f"Spark and pandas. To read such a file, name it in {key}."
         )
     return finished, are_hdf5
+
+
+def _of_the_same_series(others: list[File], chosen: list[File]) -> list[str]:
+    """Those such as day_3.xlsx beside day_1.csv. With a day_3.csv it would be a copy or a description of that."""
+
+    def stem(file: File) -> str:
+        folder, name = os.path.split(file.path)
+        return os.path.join(folder, name.partition(".")[0])
+
+    stems = set(map(stem, chosen))
+    series = {re.sub("[0-9]+", "0", each) for each in stems}
+    return [file.path for file in others if stem(file) not in stems and re.sub("[0-9]+", "0", stem(file)) in series]
 
 
 def _needs_a_look(file: File, count: int) -> bool:

@@ -22,7 +22,7 @@ class Rules:
     decodes: bool = True  # packing, fill values, times and categoricals; otherwise values are as stored
     merges_spellings: bool = True  # 7.0 is the id 7
     # By the run's version:
-    refuses: bool = True  # rounded integers, totals, files that disagree, a third label, and a doubtful header
+    refuses: bool = True  # what was only warned of: rounded integers, totals, doubtful quotes, ignored settings, ...
     keeps_series: bool = True  # a holdout's `by` also bounds the windows of splits with files of their own
     collates_whole_batches: bool = True  # otherwise the user's functions see one micro-batch at a time
     stitches_scores: bool = True  # otherwise each patch is scored by itself

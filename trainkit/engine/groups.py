@@ -59,3 +59,15 @@ def make_groups(
         owner: {pattern: {**options[pattern], "params": own[pattern]} for pattern in options if pattern in own}
         for owner, own in members.items()
     }
+
+
+def refuse_idle_groups(model: nn.Module, tables: Collection[Any], patterns: Collection[str]) -> None:
+    """A group of frozen parameters is not idle, since a callback may unfreeze them."""
+    parameters = dict(model.named_parameters())
+    deciding = Tree(dict(model.named_modules(remove_duplicate=False)) | parameters).deciding(patterns, "param_groups")
+    dense = (name for name, each in parameters.items() if name in deciding and each not in tables)
+    for pattern in sorted(set(patterns).difference(*(deciding[name][1] for name in dense))):
+        raise TrainkitError(
+            f"param_groups.{pattern} has no effect: it names only tables, which follow tables.lr, parameters that a "
+            "deeper pattern takes, or no parameters. Remove it."
+        )

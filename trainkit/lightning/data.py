@@ -121,7 +121,7 @@ def _take_loaders(holder: Any, config: Config, splits: Splits) -> None:
         if hook not in hooks.overridden(holder):
             continue
         if splits.has(name):
-            log.warning(f"data.{name} is set, so {where} is not used.")
+            log.info(f"data.{name} is set, so {where} is not used.")
             continue
         loader = getattr(holder, hook)()
         loaders = list(loader) if isinstance(loader, list | tuple) else [loader] * (loader is not None)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from trainkit.config.schema import TaskConfig
+from trainkit.config.schema import Config
 from trainkit.errors import TrainkitError, listing
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,11 @@ _CHANGE_TRAINING = (
     *("on_fit_start", "on_train_start", "on_train_epoch_", "on_train_batch_", "on_before_", "on_after_", "backward"),
     *("optimizer_", "lr_scheduler_step", "configure_gradient_clipping", "configure_callbacks", "on_save_checkpoint"),
 )
+_OF_COMMANDS = {  # the other hooks that Lightning would call for each
+    "train": ("on_train_", "on_fit_", "on_validation_"),
+    "evaluate": ("on_validation_", "on_test_"),
+    "predict": ("on_predict_",),
+}
 _FRAMEWORKS = "lightning", "pytorch_lightning", "lightning_fabric", "torch", "builtins"
 
 
@@ -72,14 +77,16 @@ def _hooks_of(model: Any) -> set[str]:
     return overridden(model) & set(dir(lightning_class(type(model), "LightningModule")))
 
 
-def uses_own_steps(model: Any, task: TaskConfig, trains: bool) -> bool:
+def uses_own_steps(model: Any, config: Config, is_new_run: bool) -> bool:
     """Whether the module's own step methods are to be used. If not, it is run as a plain module."""
-    own, name = _hooks_of(model), type(model).__name__
+    own, name, task = _hooks_of(model), type(model).__name__, config.task
+    trains = config.command in ("train", "plan", "check")
     if not (task.loss or task.step) and own & set(STEPS.values()):
         return True
     key = "task.step" if task.step else "task.loss" if task.loss else None
     cause = f"{key} is set" if key else "it has no training_step"
-    if needed := sorted(each for each in own if each.startswith((*_CHANGE_THE_MODEL, *_CHANGE_TRAINING * trains))):
+    due = (*_CHANGE_THE_MODEL, *_CHANGE_TRAINING * trains, *_OF_COMMANDS.get(config.command, ()) * is_new_run)
+    if needed := sorted(each for each in own if each.startswith(due)):
         raise TrainkitError(
             f"{name} would run as a plain module, because {cause}, and these hooks would not be called: "
             f"{listing(needed, 30)}. {f'Remove {key}, and give' if key else 'Give'} it step methods of its own."

@@ -38,8 +38,7 @@ def make_task(
     cleanup: contextlib.ExitStack,
 ) -> Task | None:
     """Call a LightningModule's `setup`, which may add modules, and take its loaders for splits that are not set."""
-    trains = config.command in ("train", "plan", "check")
-    if not (hooks.is_module(model) and hooks.uses_own_steps(model, config.task, trains)):
+    if not (hooks.is_module(model) and hooks.uses_own_steps(model, config, splits.encoding.rules.refuses)):
         if unused := sorted(hooks.overridden(datamodule) & set(hooks.TRANSFERS)):
             raise TrainkitError(
                 f"{type(datamodule).__name__} has {listing(unused)}, which is called only for a LightningModule's own "

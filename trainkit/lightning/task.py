@@ -89,7 +89,10 @@ class LightningTask(Task):
         if "configure_optimizers" not in self.overridden or config.command not in ("train", "plan", "check"):
             return False
         if config.optimizer != Config().optimizer or config.optimizers:
-            log.warning(f"The config names an optimizer, so {name}.configure_optimizers is not used.")
+            log.warning(
+                f"The config names an optimizer, so {name}.configure_optimizers is not used, nor are its schedulers. "
+                "To use them, leave out `optimizer` and `optimizers`."
+            )
             return False
         if config.scheduler or config.param_groups:
             raise TrainkitError(

@@ -38,7 +38,7 @@ def optimizer_cost(make: Callable[..., Any]) -> OptimizerCost:
     try:
         return in_child_process(measure, lambda: make)
     except ProbeFailed as failure:
-        log.warning(f"The plan takes the optimizer to need what Adam does, because a test of it failed: {failure}.")
+        log.info(f"The plan takes the optimizer to need what Adam does, because a test of it failed: {failure}.")
         return OptimizerCost()
 
 
@@ -57,7 +57,10 @@ def trace_step(
     try:
         return built.probe(functools.partial(_record, offloaded), read)
     except ProbeFailed as failure:
-        log.warning(f"The plan leaves activations out, because a test step on the CPU failed: {failure}.")
+        log.warning(
+            f"The plan leaves activations out, because a test step on the CPU failed: {failure}. If a card then runs "
+            "short, set placement by hand, or raise trainer.micro_batches."
+        )
         return None
 
 

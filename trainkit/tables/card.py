@@ -53,7 +53,10 @@ def kernels_for(device: torch.device) -> Kernels:
         with torch.get_device_module(device).device(device):
             card_kernels.try_out(device)
     except Exception as error:  # Triton, its compilers and the driver each have their own kinds
-        log.warning(f"Tables on {device} use slower operators, since Triton does not run ({one_line(error)[:200]}).")
+        log.warning(
+            f"Tables on {device} use slower operators, since Triton does not run ({one_line(error)[:200]}). "
+            "Install triton and a C compiler."
+        )
         return card_operators
     return card_kernels
 

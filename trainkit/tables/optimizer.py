@@ -99,7 +99,7 @@ class RowOptimizer:
             self._read_directly.add(table)
             log.warning(
                 f"The model reads {table.name} or its gradient directly, not only through its module, which makes a "
-                "gradient as large as the table in each step."
+                "gradient as large as the table in each step. Look its rows up, or take it out of tables.modules."
             )
         assert table.weight.grad is not None
         grad, table.weight.grad = table.weight.grad.to_dense(), None

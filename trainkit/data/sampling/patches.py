@@ -113,7 +113,7 @@ class PatchStore(Store):
             self.fields[self._cut[0]].warn_once(
                 "small",
                 f"data.patch.size={list(self.size)} is larger than {part.file}, which has {list(shape)}. Its patches "
-                "are padded with zeros, as are those of any other small sample.",
+                "are padded with zeros, as are those of any other small sample. A smaller patch avoids that.",
             )
         return shape
 

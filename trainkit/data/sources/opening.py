@@ -31,5 +31,5 @@ def open_source(value: Any, reading: Reading, encoding: Encoding, skipped: Skipp
             return open_files(files, reading, encoding, skipped)
         value = call(Targets().function(config.reader, "data.reader"), "data.reader", on_disk(reading.paths))
     if isinstance(value, DataLoader):
-        return open_loader(value, reading)
+        return open_loader(value, reading, encoding.rules)
     return open_dataset(value, reading)

@@ -31,7 +31,7 @@ class Purpose:
 def open_store(
     files: list[File], key: str, purpose: Purpose, config: DataConfig, encoding: Encoding, skipped: Skipped
 ) -> PartStore:
-    files, are_hdf5 = data_files(files, key)
+    files, are_hdf5 = data_files(files, key, encoding.rules)
     paths = [file.path for file in files]
     if optional := (*purpose.optional, *(setting for setting in purpose.series if setting in config.fields)):
         purpose = dataclasses.replace(purpose, optional=optional)

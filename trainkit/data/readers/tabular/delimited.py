@@ -41,7 +41,7 @@ class Delimited:
             request.refuse(dialect.doubt)
 
     def blocks(self, texts: Iterator[str]) -> Iterator[Block]:
-        batches = whole_records(self._path, texts, self._dialect, self._request.csv.quote, self._request.warn)
+        batches = whole_records(self._path, texts, self._dialect, self._request.csv.quote, self._request.refuse)
         for records, following in itertools.pairwise(itertools.chain(batches, [None])):
             if records and (block := self._block(records, is_last=following is None)):
                 yield block

@@ -46,17 +46,27 @@ class Records:
                 yield line, match[1]
 
 
+@dataclass
+class _Doubts:
+    """The first sign of each kind that a file's quotes are plain characters."""
+
+    loose: str = ""
+    rows: str = ""
+    needs_quotes: bool = False  # another cell cannot be read without them, so they are meant
+
+
 def whole_records(
-    path: str, texts: Iterator[str], dialect: Dialect, quote: str | None, warn: Callable[[str], None]
+    path: str, texts: Iterator[str], dialect: Dialect, quote: str | None, refuse: Callable[[str], None]
 ) -> Iterator[Records]:
     batch, pieces, written, held = Records(dialect.skip + 1, dialect.skip + 1), [], "", ""
-    doubts: dict[str, str] = {}  # the first of each kind
+    doubts = _Doubts()
     for index, text in enumerate(texts):
         if not index and dialect.skip:
             text = re.split(LINE_END, text, maxsplit=dialect.skip)[-1]
         written += text.replace(dialect.separator, dialect.mark)
         held = plain_newlines(written)
         found = _scan(held, dialect.mark, quote)
+        doubts.needs_quotes = doubts.needs_quotes or _quotes_a_separator(held, dialect.mark, quote)
         if found.unclosed is not None and len(held) > limits.LINE_BYTES:
             break
         if found.unclosed is None and held:
@@ -77,8 +87,10 @@ def whole_records(
             f"{path}, line {line}: a quote opens a cell and never closes, which would swallow the rows after it. "
             f"Close it. {_NO_QUOTING}"
         )
-    for doubt in doubts.values():
-        warn(f"{doubt} {_NO_QUOTING}")
+    if doubts.loose:
+        refuse(f"{doubts.loose} Quote the whole cell, and double the quotes inside it. {_NO_QUOTING}")
+    if doubts.rows and not doubts.needs_quotes:
+        refuse(f"{doubts.rows} {_NO_QUOTING} If it is one row, save the table as Parquet or JSON Lines.")
     if pieces:
         batch.written = "".join(pieces)
         yield batch
@@ -115,9 +127,14 @@ def _scan(text: str, separator: str, quote: str | None) -> _Quotes:
     return found
 
 
-def _continued(
-    path: str, text: str, found: _Quotes, line: int, dialect: Dialect, doubts: dict[str, str]
-) -> Iterator[int]:
+def _quotes_a_separator(text: str, separator: str, quote: str | None) -> bool:
+    if not quote or quote not in text:
+        return False
+    s, q = re.escape(separator), re.escape(quote)
+    return bool(re.search(rf"{q}(?<![^{s}\n]{q})(?:[^{q}{s}\n]|{q}{q})*+{s}(?:[^{q}\n]|{q}{q})*+{q}[{s}\n]", text))
+
+
+def _continued(path: str, text: str, found: _Quotes, line: int, dialect: Dialect, doubts: _Doubts) -> Iterator[int]:
     place, loose = 0, set(found.loose)
     for start, stop in sorted({*found.spans, *found.loose[:1]}):
         place, line = start, line + text.count("\n", place, start)
@@ -130,6 +147,8 @@ def _continued(
                 f"{last}, which would swallow the rows between. Close it. {_NO_QUOTING}"
             )
         if (start, stop) in loose:
-            doubts.setdefault("loose", f"{path}, line {line}: a cell goes on after its quotes, which are dropped.")
-        elif all(each.count(dialect.mark) == len(dialect.names) - 1 for each in lines):
-            doubts.setdefault("rows", f"{path}, line {line} to line {last} look like rows, but quotes make them one.")
+            doubts.loose = doubts.loose or f"{path}, line {line}: a cell goes on after its closing quote."
+        elif len(dialect.names) > 1 and all(each.count(dialect.mark) == len(dialect.names) - 1 for each in lines):
+            doubts.rows = doubts.rows or f"{path}, line {line} to line {last} look like rows, but quotes make them one."
+        else:
+            doubts.needs_quotes = True
