@@ -1,5 +1,6 @@
 """Lightning's callbacks, loggers and hooks, against Lightning's own Trainer."""
 
+import copy
 import csv
 import functools
 import warnings
@@ -371,3 +372,14 @@ def test_a_logger_also_serves_a_plain_model():
     run = trainkit.run(*words, model=nn.Linear(2, 1), train=data, callbacks=[logger])
     assert logger.values["train/loss"] == logged(run, "train/loss")
     assert not warnings_of(run)
+
+
+def test_a_hook_may_copy_tensors_of_several_devices_as_model_checkpoint_does():
+    def copy_all(self, *_):
+        held = {"card": torch.tensor([2.0], device=self.device), "host": torch.ones(1), **self.state_dict()}
+        for name, copied in copy.deepcopy(held).items():
+            assert copied.device == held[name].device
+            assert copied.tolist() == held[name].tolist()
+
+    layout = "simulate.devices=2", "placement={default:sim:0,embedding:cpu,head:sim:1}", "trainer.max_steps=1"
+    trained(with_method("on_train_batch_end", copy_all), *layout)

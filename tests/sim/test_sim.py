@@ -79,6 +79,11 @@ def test_each_strict_card_has_its_own_generator(cards):
         torch.rand(3, device=cards[0], generator=torch.Generator())
 
 
+def test_a_deep_copy_waits_for_a_queued_one(counters):
+    queued = torch.tensor([0.5, 2]).pin_memory().to("sim:0", non_blocking=True)
+    assert copy.deepcopy(queued).tolist() == [0.5, 2]
+
+
 def test_strict_copies_are_late(counters):
     pinned, pageable = torch.ones(2).pin_memory(), torch.ones(2)
     late, staged = (each.to("sim:0", non_blocking=True) for each in (pinned, pageable))

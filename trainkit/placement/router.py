@@ -19,7 +19,7 @@ from trainkit.placement import recurrent, ties
 from trainkit.placement.copies import Copies, transfer
 from trainkit.placement.move import PLACED
 
-_CROSS_BY_THEMSELVES = {"to", "copy_", "type_as", "expand_as", "view_as", "reshape_as", "__set__"}
+_CROSS_BY_THEMSELVES = {"to", "copy_", "type_as", "expand_as", "view_as", "reshape_as", "__set__", "__deepcopy__"}
 _OWN_MOVES = {"to", "type_as", "tensor", "as_tensor"}
 _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "pow", "where", "masked_fill", "cat", "concat", "stack", "lerp"),

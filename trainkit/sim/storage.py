@@ -22,8 +22,15 @@ def adopt(host: torch.UntypedStorage, device: torch.device, charged: bool = True
     """A device's storage over host bytes, which it keeps alive."""
     storage = storage_at(host.data_ptr(), device, host.nbytes())
     storage.host, storage.allocation = host, Allocation(device.index, host.nbytes() * charged)
-    storage.clone = lambda: adopt(host.clone(), device)  # for deepcopy: the backend has no allocator
+    storage.clone = lambda: _cloned(host, device)  # for deepcopy: the backend has no allocator
     return storage
+
+
+def _cloned(host: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
+    from trainkit.sim import streams  # which imports this module
+
+    streams.wait(device.index)  # a copy into these bytes may still be queued
+    return adopt(host.clone(), device)
 
 
 @functools.cache
