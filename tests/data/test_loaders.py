@@ -91,7 +91,6 @@ def test_a_plain_shuffle_shows_each_sample_once_in_a_new_order():
 
     loader = DataLoader(models.vectors(), 6, shuffle=True, collate_fn=collate)
     assert "set data.batch_size=6" in refusal(*WORDS, "data.batch_size=3", model=models.mlp(), train=loader)
-    assert "shuffle=False" in refusal(*WORDS, "data.shuffle=false", model=models.mlp(), train=loader)
     assert trainkit.run(*WORDS, "data.batch_size=6", model=models.mlp(), train=loader)["steps"] == 12
     assert seen[:20] != seen[20:40] and sorted(seen[:20]) == sorted(models.vectors()[:][0][:, 0].tolist())
 

@@ -27,7 +27,8 @@ NOISE = np.random.default_rng(0)
 
 
 def opened(given, **options):
-    return Splits(DataConfig(**{"batch_size": 4, "shuffle": False} | options), 0, given={"train": given}).get("train")
+    size = {} if isinstance(given, DataLoader) else {"batch_size": 4}
+    return Splits(DataConfig(**size | {"shuffle": False} | options), 0, given={"train": given}).get("train")
 
 
 def values(fields):

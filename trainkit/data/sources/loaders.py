@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+import logging
 from collections.abc import Generator, Iterable, Sized
 from typing import Any
 
@@ -21,27 +22,26 @@ from trainkit.data.sources.source import Batch, Reading, Source
 from trainkit.data.versions import Rules
 from trainkit.errors import TrainkitError
 
+log = logging.getLogger(__name__)
+
 
 def open_loader(loader: data.DataLoader[Any], reading: Reading, rules: Rules) -> Source:
-    if reading.key == "data.train" and rules.refuses:
-        _refuse_other_settings(loader, reading.config)
+    if reading.key == "data.train":
+        _check_settings(loader, reading.config, rules)
     reading = _with_settings_of(loader, reading)
     if loader.batch_sampler is None or type(loader).__iter__ is not data.DataLoader.__iter__:
         return OwnBatchesSource(loader, reading)
     return LoaderSource(loader, reading) if is_indexed(loader.dataset) else open_dataset(loader.dataset, reading)
 
 
-def _refuse_other_settings(loader: data.DataLoader[Any], config: DataConfig) -> None:
-    if config.batch_size not in (DataConfig.batch_size, loader.batch_size):
+def _check_settings(loader: data.DataLoader[Any], config: DataConfig, rules: Rules) -> None:
+    if rules.refuses and config.batch_size not in (DataConfig.batch_size, loader.batch_size):
         raise TrainkitError(
             f"data.batch_size is {config.batch_size}, but data.train is a DataLoader, which makes its own batches. "
             f"Give that size to the loader, or set data.batch_size={loader.batch_size or DataConfig.batch_size}."
         )
     if isinstance(loader.sampler, data.RandomSampler) and not config.shuffle:
-        raise TrainkitError(
-            "data.shuffle is false, but data.train is a DataLoader that shuffles. Give the loader shuffle=False, or "
-            "set data.shuffle=true."
-        )
+        log.warning("data.train is a DataLoader that shuffles, whatever data.shuffle says. Give it shuffle=False.")
 
 
 def _with_settings_of(loader: data.DataLoader[Any], reading: Reading) -> Reading:
