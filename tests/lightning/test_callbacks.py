@@ -331,7 +331,7 @@ def with_method(name, method):
         (Scoring, [], [callbacks.StochasticWeightAveraging(0.1)], "trainer.ema"),
         (Scoring, ["tables.modules=[embedding]"], [callbacks.ModelCheckpoint()], "checkpoint.every"),
         (Scoring, [], [Shrinking(), Shrinking()], "state_key"),
-        (Scoring, ["task.loss=torch.nn.CrossEntropyLoss"], [Shrinking()], "need a LightningModule"),
+        (Clicks, ["task.loss=torch.nn.CrossEntropyLoss"], [Shrinking()], "need a LightningModule"),
         (with_method("backward", lambda self, loss: None), [], [], "overrides backward"),
         (with_method("training_epoch_end", lambda self, outputs: None), [], [], "training_epoch_end"),
         (

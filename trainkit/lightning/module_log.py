@@ -1,5 +1,6 @@
 """`self.log`: values of a step and of an epoch, combined over micro-batches and processes as for one whole batch."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from trainkit.base.world import World
 from trainkit.engine.accumulator import Accumulator, Tally
 from trainkit.errors import TrainkitError
-from trainkit.internals import torchmetrics
+from trainkit.internals import pytorch, torchmetrics
 from trainkit.lightning.split import SplitBatch
 
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "max": "max", "min": "min"}
@@ -73,10 +74,11 @@ class ModuleLog:
             value, on_epoch = torchmetrics.batch_value(value) if on_step else None, False
         if value is None or self.rows == 0:
             return
-        number = _scalar(name, value)
+        with pytorch.without_modes() if type(value) is Tensor else contextlib.nullcontext():  # which would only slow it
+            number = _scalar(name, value)
         entry = _Entry(name, of_step if on_step else None, of_epoch if on_epoch else None, _reduction(name, reduce_fx))
         if on_step:
-            self._latest[of_step] = self._latest[name] = torch.as_tensor(number)
+            self._latest[of_step] = self._latest[name] = number if isinstance(number, Tensor) else torch.tensor(number)
         if self.split.is_in_part:
             self.split.add(entry, value if isinstance(value, Tensor) else number, entry.reduction, batch_size)
         else:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from trainkit.base.nested import map_tensors, retuple
@@ -109,7 +108,7 @@ class SplitBatch:
     def settle(self) -> list[Whole]:
         """The values since the last call, in the order that they were given. Every process calls this."""
         own, before, self._noted, self._before = self._noted, self._before, _Noted(), {}
-        own.parts = [(key, map_tensors(Tensor.cpu, _read(part))) for key, part in own.parts]
+        own.parts = [(key, _on_host(part)) for key, part in own.parts]
         found: dict[tuple[int, Any, int], list[Part]] = {}
         noted, wholes = self._world.gather_small(own), []
         for key, part in (item for each in noted for item in each.parts):
@@ -140,11 +139,16 @@ class SplitBatch:
 
 def _later(value: Any) -> Any:
     """Start single numbers on their way to the host, so that reading them need not wait for the backward pass."""
-    with pytorch.without_modes(), torch.no_grad():
-        return map_tensors(lambda each: PendingScalar(each.reshape(()).clone()), value)
+    with pytorch.without_modes():
+        return _mapped(lambda each: PendingScalar(each.detach().reshape(()).clone()), Tensor, value)
 
 
-def _read(value: Any) -> Any:
-    if isinstance(value, PendingScalar):
-        return value.read()
-    return retuple(value, list(map(_read, value))) if isinstance(value, tuple) else value
+def _on_host(part: Part) -> Part:
+    return _mapped(PendingScalar.read, PendingScalar, part)._replace(metric=map_tensors(Tensor.cpu, part.metric))
+
+
+def _mapped(function: Callable[[Any], Any], kind: type, value: Any) -> Any:
+    """For nested tuples. It runs for every logged value, where `map_tensors` would be several times as slow."""
+    if isinstance(value, tuple) and value:
+        return retuple(value, [_mapped(function, kind, each) for each in value])
+    return function(value) if isinstance(value, kind) else value
