@@ -61,8 +61,8 @@ class _Pool:
             for pool, inner in zip(self._arguments_of(reading), others, strict=True):
                 pool.merge(inner)
 
-    def value(self, is_argument: bool = False) -> float:
-        """A sum is given for each row, unless a function takes it. An untested one is its mean over the batches."""
+    def value(self, totals: bool = False) -> float:
+        """Without `totals`, a sum is given for each row. An untested one is its mean over the batches."""
         sums, keys = self.sums, {key for form in self.forms for key in form}
         if sums["unmatched"] or irregularity(list(self.forms.values())):  # as for a loop over the rows
             return sums["batches"] / sums["weight"] if sums["weight"] else math.nan
@@ -70,10 +70,10 @@ class _Pool:
         if (keys and not counted) or not (keys or sums["weight"]):
             return math.nan
         value = sum(sums["above", key] / sums["below", key] for key in counted)
-        value += sums["sum"] / (1 if is_argument else sums["rows"]) + sums["bare sum"] / sums["rows"]
+        value += sums["sum"] / (1 if totals else sums["rows"]) + sums["bare sum"] / sums["rows"]
         value += sum(each.amount for each in self.extremes.values())
         for reading, inner in self.functions.values():
-            first, *others = (torch.tensor(each.value(is_argument=True), dtype=torch.float64) for each in inner)
+            first, *others = (torch.tensor(each.value(totals=True), dtype=torch.float64) for each in inner)
             function = getattr(first, reading.key[0].operator)
             value += reading.coefficient * float(function(*others, *reading.arguments[0], **reading.arguments[1]))
         return value + sums["others"] / (sums["weight"] or 1)
@@ -101,10 +101,10 @@ class Pools:
                 self._pools[name].add(readings, rows, batch_rows, weight)
         self._unread = []
 
-    def read(self, world: World) -> dict[str, float]:
+    def read(self, world: World, totals: bool = False) -> dict[str, float]:
         """Every process calls this."""
         self._fold()
         merged: dict[str, _Pool] = defaultdict(_Pool)
         for name, pool in (item for pools in world.gather(self._pools) for item in pools.items()):
             merged[name].merge(pool)
-        return {name: pool.value() for name, pool in merged.items()}
+        return {name: pool.value(totals) for name, pool in merged.items()}

@@ -41,8 +41,10 @@ class ManualStep(LightningStep):
         is_watched = self.engine.world.size > 1 and self.task.weighting.is_watched
         rows, tested = batch.own[0].rows, self.engine.tested
         self._watch = LossWatch(self.task.model, rows, tested and Mixing(rows, tested.cleared)) if is_watched else None
-        with self._watch or contextlib.nullcontext():
+        self.task.returned = []
+        with self.part(batch.own[0], self._rows), self._watch or contextlib.nullcontext():
             loss = self.engine.forward(self.task, batch.own[0]).loss.item()
+        self.settle()
         self._reducer.after_update()
         return self._sum_of_shares(loss), None
 

@@ -38,8 +38,7 @@ def make_task(
     cleanup: contextlib.ExitStack,
 ) -> Task | None:
     """Call a LightningModule's `setup`, which may add modules, and take its loaders for splits that are not set."""
-    trains = config.command in ("train", "plan", "check")
-    if not (hooks.is_module(model) and hooks.uses_own_steps(model, config.task, trains)):
+    if not (hooks.is_module(model) and hooks.uses_own_steps(model, config, splits.encoding.rules.refuses)):
         if unused := sorted(hooks.overridden(datamodule) & set(hooks.TRANSFERS)):
             raise TrainkitError(
                 f"{type(datamodule).__name__} has {listing(unused)}, which is called only for a LightningModule's own "
@@ -84,8 +83,7 @@ def for_the_loop(given: Mapping[str, Any], task: Task, datamodule: Any) -> dict[
 
 def monitors(task: Task) -> tuple[str | None, dict[str, str]]:
     """The value that a ModelCheckpoint monitors, and the mode of each value that any callback does."""
-    own = task.trainer.callbacks if isinstance(task, LightningTask) else []
-    watching = [each for each in own if callbacks.is_monitoring(each) and getattr(each, "monitor", None)]
+    watching = callbacks.with_monitor(task.trainer.callbacks if isinstance(task, LightningTask) else [])
     checkpointed = next((each.monitor for each in watching if hooks.is_a(each, "Checkpoint")), None)
     return checkpointed, {each.monitor: each.mode for each in watching}
 

@@ -50,6 +50,7 @@ class LossWatch(TorchFunctionMode):
         self._model, self._rows, self._mixing = model, rows, mixing
         self._last_sums: deque[Tensor] = deque(maxlen=2)
         self._known: dict[int, tuple[weakref.ref[Tensor], Any]] = {}
+        self._items: dict[int, tuple[float, Terms]] = {}  # floats that were read from tensors, by their id
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         with self:
@@ -70,6 +71,10 @@ class LossWatch(TorchFunctionMode):
         origin = self._mixing and self._mixing.origin_of(loss)
         return (*self.terms(loss), Term("coupling", 0.0, origin)) if origin else self.terms(loss)
 
+    def terms_behind(self, number: Number) -> Terms:
+        """As `terms`, but a float from `item()` has those of its tensor."""
+        return self._items[id(number)][1] if id(number) in self._items else self.terms(number)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = pytorch.all_keywords(func, kwargs)
         if torch.compiler.is_compiling():
@@ -88,6 +93,8 @@ class LossWatch(TorchFunctionMode):
                     self._remember(result, self._single(name, args, kwargs, result))
             elif name in _MAKE_VECTORS or any(map(self._may_be_weights, args[:2])):
                 self._remember(result, self._several(name, args, kwargs))
+        elif type(result) is float and name in ("item", "__float__"):
+            self._items[id(result)] = result, self.terms(args[0])
         return result
 
     def _remember(self, tensor: Tensor, what: Any) -> None:
