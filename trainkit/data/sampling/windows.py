@@ -1,7 +1,7 @@
 """`data.window`: each sample is some consecutive rows. Windows are cut from the rows only as batches are made."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -79,8 +79,14 @@ class WindowStore(Store):
         own = np.minimum(np.diff(firsts, append=firsts[-1:] + self._length), self._length)  # rows before the next one's
         return spanned(firsts, own), np.cumsum(own) - own
 
+    def _rows(self, samples: np.ndarray) -> np.ndarray:
+        return np.unique(self._series.rows(self._positions(np.unique(samples))[0]))
+
     def fetch(self, samples: np.ndarray, names: Collection[str] | None = None) -> int:
-        return self.base.fetch(np.unique(self._series.rows(self._positions(np.unique(samples))[0])), self.fields)
+        return self.base.fetch(self._rows(samples), self.fields)
+
+    def prepare(self, loads: Iterable[np.ndarray]) -> int:
+        return self.base.prepare(map(self._rows, loads))
 
     def hold(self, samples: np.ndarray, threads: int = 1) -> Held:
         positions, held_at = self._positions(samples)

@@ -128,16 +128,9 @@ class ArraySource(Source):
         def own(samples: np.ndarray) -> np.ndarray:
             return samples if drawn is None else drawn[samples]
 
-        def load(turn: int) -> tuple[Held, np.ndarray]:
-            assert isinstance(plan, Streams)
-            samples, places = plan.load(at, turn)
-            if drawn is not None:
-                samples, repeated = np.unique(drawn[samples], return_inverse=True)
-                places = repeated[places]
-            return store.hold(self.in_store(samples), min(self.threads, 2)), places
-
         if isinstance(plan, Streams):
-            with contextlib.closing(ahead(load, plan.turns(at))) as loads:
+            turns = self._held_turns(store, plan, at, drawn)
+            with contextlib.closing(ahead(lambda _: next(turns), plan.turns(at))) as loads:
                 for held, places in loads:
                     yield from ahead(held, np.array_split(places, len(places) // rows + 1))
                     del held, places
@@ -149,6 +142,30 @@ class ArraySource(Source):
         else:
             batches = plan.loads(at, self._batches_in(max(rows, store.chunk_rows), at))
             yield from ahead(store.read, _fetched(store, map(self.in_store, map(own, batches))), self.threads)
+
+    def _held_turns(
+        self, store: Store, plan: Streams, at: Cursor, drawn: np.ndarray | None
+    ) -> Iterator[tuple[Held, np.ndarray]]:
+        """This process's samples of each turn, and the order in which to take them."""
+
+        def load(at: Cursor, turn: int) -> tuple[np.ndarray, np.ndarray]:
+            samples, places = plan.load(at, turn)
+            if drawn is not None:
+                samples, repeated = np.unique(drawn[samples], return_inverse=True)
+                places = repeated[places]
+            return self.in_store(samples), places
+
+        def held(turn: int) -> tuple[Held, np.ndarray]:
+            samples, places = load(at, turn)
+            return store.hold(samples, min(self.threads, 2)), places
+
+        is_padded = any(field.is_padded_by_batch for field in self.fields.values())
+        read = Cursor(at.batch_size, at.epoch, at.start) if is_padded else at  # padding reads the others' lists too
+        turns = plan.turns(at)
+        while turns:
+            count = store.prepare(load(read, turn)[0] for turn in turns)
+            yield from map(held, turns[:count])
+            turns = turns[count:]
 
     def _batches(self, at: Cursor, parts: int) -> Generator[Batch, None, None]:
         drawn = None if self.classes is None else order.balanced(self.classes, self.reading.seed, at.epoch)

@@ -31,6 +31,7 @@ T = TypeVar("T")
 _LEAST = 64 << 10  # bytes that a request gets when nothing says what will be read next
 _GAP = 8 << 10  # bytes that are cheaper to fetch than to make two requests for
 _SMALLEST_CACHE = 10**6  # bytes
+_FOR_TABLES = 1 / 8  # of the cache
 _COPIED = 4 << 20  # bytes at once
 
 
@@ -55,7 +56,7 @@ class Bucket(Storage):
 
     def __init__(self) -> None:
         self._objects: dict[str, _Object] = {}
-        self._settings = DataConfig.cache, DataConfig.cache_size
+        self._settings, self._share = (DataConfig.cache, DataConfig.cache_size), 1.0
         self._start_anew()
         os.register_at_fork(after_in_child=self._start_anew)
 
@@ -66,8 +67,16 @@ class Bucket(Storage):
         self._signed: SignedRequests | None = None
 
     def use_cache(self, config: DataConfig) -> None:
-        if self._settings != (config.cache, config.cache_size):
-            old, self._cache, self._settings = self._cache, None, (config.cache, config.cache_size)
+        self._change((config.cache, config.cache_size), 1.0)
+
+    def share_cache(self) -> int:
+        """A table's ranges are read only once, so they need little of the cache. Returns the bytes that are left."""
+        self._change(self._settings, _FOR_TABLES)
+        return int(self._settings[1] * (1 - _FOR_TABLES))
+
+    def _change(self, settings: tuple[Any, int], share: float) -> None:
+        if (self._settings, self._share) != (settings, share):
+            old, self._cache, self._settings, self._share = self._cache, None, settings, share
             if old:
                 old.close()
 
@@ -76,7 +85,7 @@ class Bucket(Storage):
         if self._settings[1] < _SMALLEST_CACHE:
             raise TrainkitError("data.cache_size is too small to read an address through. Set it to 1MB or more.")
         with self._lock:
-            self._cache = self._cache or Cache(self._folder(), self._settings[1])
+            self._cache = self._cache or Cache(self._folder(), int(self._settings[1] * self._share))
             return self._cache
 
     def _folder(self) -> Path:

@@ -23,7 +23,7 @@ _LONGEST_REQUEST = 1 << 20  # bytes
 _LOOKAHEAD = 64 << 20  # bytes
 _MOST_PIECES = 1 << 16  # so that the index too is bounded
 _PATIENCE = 5  # seconds that a reader waits for another thread's request, before it makes its own
-_NO_ROOM = "Free some space there, lower data.cache_size, or set data.cache to another folder."
+NO_ROOM = "Free some space there, lower data.cache_size, or set data.cache to another folder."
 _START = operator.attrgetter("start")
 
 
@@ -50,7 +50,7 @@ class Cache:
     def __init__(self, folder: Path, size: int) -> None:
         self._folder, self._size, self.lookahead = folder, size, min(_LOOKAHEAD, size // 8)
         self._longest = max(1, min(_LONGEST_REQUEST, size // 8))
-        with explaining(folder, _NO_ROOM):
+        with explaining(folder, NO_ROOM):
             folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         self._lock, self._written = threading.Condition(), 0
@@ -138,7 +138,7 @@ class Cache:
                 piece.downloading.release()
 
     def _store(self, piece: _Piece, contents: memoryview) -> None:
-        with self._room_for(len(contents)) as place, explaining(self._folder, _NO_ROOM):
+        with self._room_for(len(contents)) as place, explaining(self._folder, NO_ROOM):
             done = 0
             while done < len(contents):
                 done += os.pwrite(self._file.fileno(), contents[done:], place % self._size + done)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -79,6 +79,7 @@ class Column:
     chunk_rows: int = 1
     absent: Callable[[np.ndarray], np.ndarray] | None = None  # which values stand for "none", as NaN always does
     read_into: Callable[[Handles, Spans, np.ndarray], object] | None = None  # without a copy
+    read_rows: Callable[[np.ndarray], np.ndarray] | None = None  # in place of `read`, where spans would cost more
     read_box: Callable[[Handles, int, Box], np.ndarray] | None = None
     fetch: Fetch | None = None  # only where reading would wait for a network
     read_arrow: Callable[[], Any] | None = None  # all rows of a table's kept column, with the file's own type
@@ -105,6 +106,8 @@ class Column:
 
     def take(self, handles: Handles, rows: np.ndarray, spans: Spans, out: np.ndarray | None = None) -> np.ndarray:
         """Rows in rising order, by reading `spans`. Where it saves a copy, `out` is filled and returned."""
+        if self.read_rows:
+            return self.read_rows(rows)
         if self.read_into and sum(stop - start for start, stop in spans) == len(rows):
             out = np.empty((len(rows), *self.shape), self.dtype) if out is None else out
             self.read_into(handles, spans, out)
@@ -142,6 +145,10 @@ class Part:
     seams: Sequence[int] = ()  # further rows at which a block of the shuffled order starts
     gaps: Sequence[int] = ()  # rows before which a line of the file was left out
     period: Period | None = None
+
+
+Runs = Iterator[tuple[Part | None, np.ndarray]]  # rising rows of one part after another
+Prepare = Callable[[Iterable[Runs]], int]  # as `Store.prepare`
 
 
 @dataclass

@@ -8,7 +8,7 @@ from trainkit.config.data_schema import DataConfig
 from trainkit.config.kinds import Key
 from trainkit.data.encoding import Encoding
 from trainkit.data.files import File, data_files, group_names, to_be_opened
-from trainkit.data.stores.columns import BadData, Part, Skipped, or_all
+from trainkit.data.stores.columns import BadData, Part, Prepare, Skipped, or_all
 from trainkit.data.stores.parts import ConcatStore, FileStore, PartStore
 from trainkit.errors import TrainkitError, listing
 
@@ -42,12 +42,12 @@ def open_store(
     if config.layout == "files":
         store = FileStore(paths, config, encoding, skipped)
     else:
-        parts = (
-            list(_hdf5_parts(paths, config, encoding, skipped))
+        parts, prepare = (
+            (list(_hdf5_parts(paths, config, encoding, skipped)), None)
             if are_hdf5
             else _table_parts(files, purpose, config, encoding, skipped)
         )
-        store = ConcatStore(parts, config, encoding, skipped) if parts else None
+        store = ConcatStore(parts, config, encoding, skipped, prepare) if parts else None
     if store is None or not store.fields or not store.samples:
         cause = next((f" For example, {each['file']}: {each['reason']}." for each in skipped.records.values()), "")
         raise TrainkitError(
@@ -87,7 +87,7 @@ def _hdf5_parts(paths: list[str], config: DataConfig, encoding: Encoding, skippe
 
 def _table_parts(
     files: list[File], purpose: Purpose, config: DataConfig, encoding: Encoding, skipped: Skipped
-) -> list[Part]:
+) -> tuple[list[Part], Prepare | None]:
     from trainkit.data.readers.tabular import parse_cache
     from trainkit.data.readers.tabular.blocks import Request
 

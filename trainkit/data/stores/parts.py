@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +24,9 @@ from trainkit.data.stores.columns import (
     BadData,
     Handles,
     Part,
+    Prepare,
     Rows,
+    Runs,
     Skipped,
     Spans,
     fetch_rows,
@@ -60,7 +62,7 @@ class PartStore(Store):
         self.columns: Collection[str] = ()  # the fields that the files have, the internal ones too
 
     @abc.abstractmethod
-    def runs(self, samples: np.ndarray) -> Iterator[tuple[Part | None, np.ndarray]]:
+    def runs(self, samples: np.ndarray) -> Runs:
         """Cut samples, in their order, into rising runs within one part. A part that cannot be read is None."""
 
     @abc.abstractmethod
@@ -239,8 +241,16 @@ def unreadable(part: Part, what: str, error: OSError) -> BadData:
 class ConcatStore(PartStore):
     """The rows of all parts, one part after another."""
 
-    def __init__(self, parts: list[Part], config: DataConfig, encoding: Encoding, skipped: Skipped) -> None:
+    def __init__(
+        self,
+        parts: list[Part],
+        config: DataConfig,
+        encoding: Encoding,
+        skipped: Skipped,
+        prepare: Prepare | None = None,
+    ) -> None:
         super().__init__(config, encoding, skipped)
+        self._prepare = prepare
         self._describe(parts)
         self.parts = [part for part in parts if self._checked(lambda: part)]  # noqa: B023 - called at once
         self._firsts = np.cumsum([0, *(part.rows for part in self.parts)])
@@ -255,6 +265,9 @@ class ConcatStore(PartStore):
         self._first_parts = np.flatnonzero(np.diff(self._file_of_part, prepend=-1))[: len(self.parts)]
         self.paths = [self.parts[index].file for index in self._first_parts]
         self.lookahead = lookahead_of(self.files())
+
+    def prepare(self, loads: Iterable[np.ndarray]) -> int:
+        return self._prepare(map(self.runs, loads)) if self._prepare else super().prepare(loads)
 
     def file_numbers(self, samples: np.ndarray) -> np.ndarray:
         return self._file_of_part[self._firsts.searchsorted(samples, "right") - 1]
@@ -271,7 +284,7 @@ class ConcatStore(PartStore):
         after_lost_files = np.diff([numbers[path] for path in self.paths], prepend=-1) > 1
         return np.union1d(self.file_starts()[after_lost_files], np.array(gaps, np.int64))
 
-    def runs(self, samples: np.ndarray) -> Iterator[tuple[Part | None, np.ndarray]]:
+    def runs(self, samples: np.ndarray) -> Runs:
         least = max(1, _RUN // self.row_bytes)
         for run in np.split(samples, np.flatnonzero(samples[1:] <= samples[:-1]) + 1):
             while len(run):
@@ -325,7 +338,7 @@ class FileStore(PartStore):
         parts = filter(None, map(self._part, self._soon(range(self.samples))))
         return (stamp.path for part in parts for stamp in part.stamps)
 
-    def runs(self, samples: np.ndarray) -> Iterator[tuple[Part | None, np.ndarray]]:
+    def runs(self, samples: np.ndarray) -> Runs:
         for sample in self._soon(samples.tolist()):
             yield self._part(sample), np.zeros(1, np.int64)
 

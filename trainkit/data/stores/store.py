@@ -3,7 +3,8 @@
 import abc
 import collections
 import functools
-from collections.abc import Callable, Collection, Iterator
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -71,6 +72,10 @@ class Store(abc.ABC):
     def fetch(self, samples: np.ndarray, names: Collection[str] | None = None) -> int:
         """Start to get the bytes of samples that will soon be read. Returns how many they are."""
         return 0
+
+    def prepare(self, loads: Iterable[np.ndarray]) -> int:
+        """Get ready to `hold` the next loads, where that is cheaper for many at once. Returns for how many it is."""
+        return sys.maxsize
 
     def in_epoch(self, epoch: int) -> "Store":
         return self

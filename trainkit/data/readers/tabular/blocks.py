@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,7 @@ class Request:
     every_row: bool = False  # a row of empty cells is a sample too, since results are matched to rows by order
     optional: tuple[str, ...] = ()  # fields that are left out if the file lacks them
     rules: Rules = Rules()  # noqa: RUF009 - it is frozen
+    only: Collection[str] | None = None  # the fields to read, if not all
 
     def refuse(self, message: str) -> None:
         """Raise, or only warn for weights that were trained on such a file."""
@@ -72,6 +73,8 @@ class Header:
         found = {}
         for name, config in or_all(request.fields, lambda: filter(None, self.names)).items():
             keys = config.keys(name)
+            if request.only is not None and name not in request.only:
+                continue
             if name not in request.optional or all(map(self._matches, keys)):
                 found[name] = [self._position(key, name) for key in keys]
         return found

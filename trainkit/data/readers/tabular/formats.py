@@ -1,8 +1,7 @@
-"""Telling CSV, JSON Lines and Parquet apart, and reading the last two."""
+"""Telling CSV, JSON Lines and Parquet apart, and reading JSON Lines."""
 
 import itertools
 import json
-import math
 import re
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -10,33 +9,37 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainkit.data.files import File, Stamp, first_bytes, size_of, suffix, unchanged
+from trainkit.data.files import File, Stamp, first_bytes, suffix, unchanged
 from trainkit.data.readers import foreign
 from trainkit.data.readers.tabular.blocks import Block, Header, Request
 from trainkit.data.readers.tabular.delimited import Delimited
 from trainkit.data.readers.tabular.text import TextFile, plain_newlines
-from trainkit.data.storage import storage_of
-from trainkit.data.storage.interface import Ranges, fetched_ahead
-from trainkit.data.stores.columns import KEPT, BadData
+from trainkit.data.stores.columns import KEPT, BadData, Spans
 from trainkit.errors import TrainkitError, one_line
 
-_ROWS = 1 << 15  # of Parquet in a block; the order of a table that is shuffled by blocks depends on it
-_SLICE = 4 << 20  # bytes of a row group that are fetched together
+_PARQUET = b"PAR1"
 
 
-def blocks(file: File, request: Request) -> Generator[Block, None, None]:
+def is_parquet(path: str) -> bool:
+    return first_bytes(path).startswith(_PARQUET)
+
+
+def blocks(file: File, request: Request, spans: Spans | None = None) -> Generator[Block, None, None]:
+    """`spans` are for Parquet, of which they pick some rows."""
     try:
         with unchanged([Stamp.of(file.path)]):
-            yield from _by_format(file, request)
+            yield from _by_format(file, request, spans)
     except (OSError, pa.ArrowException) as error:
         reason = one_line(error)[:300]
         raise TrainkitError(f"{file.path} is truncated or cannot be read ({reason}). Replace the file.") from None
 
 
-def _by_format(file: File, request: Request) -> Iterator[Block]:
+def _by_format(file: File, request: Request, spans: Spans | None) -> Iterator[Block]:
     signature = first_bytes(file.path)
-    if signature.startswith(b"PAR1"):
-        return _parquet(file, request)
+    if signature.startswith(_PARQUET):
+        from trainkit.data.readers.tabular import parquet
+
+        return parquet.blocks(file, request, spans)
     foreign.refuse_file(file.path, signature)
     text = TextFile(file.path, request.csv.encoding)
     rest = text.blocks()
@@ -46,42 +49,6 @@ def _by_format(file: File, request: Request) -> Iterator[Block]:
     if re.match(r'\s*\{\s*"', start) or (suffix(file.path) in (".jsonl", ".ndjson") and re.search(r"(?m)^\{", start)):
         return _json_lines(file, text, itertools.chain([start], rest), request)
     return Delimited(file, text, plain_newlines(start), request).blocks(itertools.chain([start], rest))
-
-
-def _parquet(file: File, request: Request) -> Iterator[Block]:
-    import pyarrow.parquet
-
-    storage = storage_of(file.path)
-    with pyarrow.parquet.ParquetFile(storage.for_library(file.path), buffer_size=1 << 20, pre_buffer=False) as parquet:
-        header, row = Header(file.path, parquet.schema_arrow.names, file.partition), 0
-        used = header.used(wanted := header.positions(request))
-        names = sorted(set(used.values()))
-        slices = _slices(parquet.metadata, names) if storage.lookahead else iter(())
-        slices = fetched_ahead(slices, lambda each: storage.fetch(file.path, each[1]), storage.lookahead)
-        reached = next(slices, (math.inf,))[0]
-        for batch in parquet.iter_batches(_ROWS, columns=names):
-            while reached <= row + len(batch):
-                reached = next(slices, (math.inf,))[0]
-            cells = header.cells(wanted, len(batch), {index: batch[name] for index, name in used.items()})
-            position = size_of(file.path) * (row + len(batch)) // parquet.metadata.num_rows
-            yield Block(cells, np.arange(row, row + len(batch)), position, "row")
-            row += len(batch)
-
-
-def _slices(metadata: Any, names: list[str]) -> Iterator[tuple[float, Ranges]]:
-    """The bytes of some columns in the order of their rows, a slice at a time, each with about the row that ends it."""
-    first, wanted = 0, tuple(f"{name}." for name in names)
-    columns = [index for index, column in enumerate(metadata.schema) if f"{column.path}.".startswith(wanted)]
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        chunks = [
-            (chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size)
-            for chunk in map(group.column, columns)
-        ]
-        count = sum(size for _, size in chunks) // _SLICE + 1
-        for index in range(count):
-            ranges = [(start + size * index // count, start + size * (index + 1) // count) for start, size in chunks]
-            yield first + group.num_rows * (index + 1) / count, ranges
-        first += group.num_rows
 
 
 def _json_lines(file: File, text: TextFile, texts: Iterator[str], request: Request) -> Iterator[Block]:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 import os
 import shutil
 import tempfile
@@ -17,12 +18,15 @@ import xxhash
 
 from trainkit.base.files import explaining
 from trainkit.config.data_schema import FieldConfig
-from trainkit.data.files import File
+from trainkit.data.files import TABLE_SUFFIXES, File, lookahead_of, suffix, to_be_opened
 from trainkit.data.readers.tabular.blocks import Request
+from trainkit.data.readers.tabular.excerpts import Excerpts
+from trainkit.data.readers.tabular.formats import is_parquet
 from trainkit.data.readers.tabular.parsed import Index, Parsed
 from trainkit.data.readers.tabular.parser import Parser
-from trainkit.data.storage import storage_of
-from trainkit.data.stores.columns import Part
+from trainkit.data.storage import BUCKET, storage_of
+from trainkit.data.stores.columns import Part, Prepare
+from trainkit.errors import size
 
 log = logging.getLogger(__name__)
 
@@ -32,19 +36,39 @@ _SILENT_WAIT = 2  # seconds
 _OURS = "[0-9a-f]" * 32
 
 
-def parts_of(files: Sequence[File], request: Request, cache: str | bool) -> list[Part]:
+def parts_of(files: Sequence[File], request: Request, cache: str | bool) -> tuple[list[Part], Prepare | None]:
     """Parse the files, or take them from the cache. Warnings from parsing are repeated either way."""
+    room = _room(files)
     if folder := _folder(cache):
         with explaining(folder, "Free some space there, or set data.cache to another folder."):
-            parsed, index = _cached(files, request, folder)
+            parsed, index = _cached(files, request, folder, room)
     else:
         with explaining(Path(tempfile.gettempdir()), "Free some space there, or set TMPDIR to another folder."):
             parsed = Parsed(tempfile.TemporaryFile())  # noqa: SIM115 - `Parsed` closes it
-            index = Parser(parsed, request).parse(files, "")
+            index = _parse(files, request, parsed, room, "")
     for warning in index["warnings"]:
         request.warn(warning)
     request.skipped.records |= {str(record): record for record in index["skipped"]}
-    return parsed.parts(index)
+    if index["is_whole"]:
+        return parsed.parts(index, parsed.labels(index)), None
+    excerpts = Excerpts(parsed, index, files, request, folder or Path(tempfile.gettempdir()), int(room))
+    log.warning(
+        f"{files[0].path}{' and others' * (len(files) > 1)}: the parsed columns take {size(index['bytes'])}, which "
+        f"data.cache_size has no room for. So each epoch fetches and parses them again, and a shuffled one about "
+        f"{excerpts.passes} times. Raise data.cache_size as far as the disk allows."
+    )
+    return excerpts.parts, excerpts.prepare
+
+
+def _room(files: Sequence[File]) -> float:
+    """The bytes of parsed values that may be kept. Text can be read only from its start, so it is kept whole."""
+    is_text = any(suffix(file.path) in TABLE_SUFFIXES - {".parquet", ".pq"} for file in files)
+    return math.inf if is_text or not lookahead_of(file.path for file in files) else BUCKET.share_cache()
+
+
+def _parse(files: Sequence[File], request: Request, out: Parsed, room: float, source: str) -> Index:
+    is_bounded = room < math.inf and all(map(is_parquet, to_be_opened([file.path for file in files])))
+    return Parser(out, request, room if is_bounded else math.inf).parse(files, source)
 
 
 def _folder(cache: str | bool) -> Path | None:
@@ -59,7 +83,7 @@ def _folder(cache: str | bool) -> Path | None:
     return None
 
 
-def _cached(files: Sequence[File], request: Request, folder: Path) -> tuple[Parsed, Index]:
+def _cached(files: Sequence[File], request: Request, folder: Path, room: float) -> tuple[Parsed, Index]:
     """Open or make a cache entry. It is named by paths and settings, so a changed file replaces its old entry."""
     fields = {name: _as_parsed(each) for name, each in request.fields.items()}
     settings = fields, request.csv, request.skipped.allowed, request.every_row, request.optional, request.rules
@@ -70,7 +94,7 @@ def _cached(files: Sequence[File], request: Request, folder: Path) -> tuple[Pars
     with _locked(path.with_suffix(".lock"), files[0].path):
         with contextlib.suppress(FileNotFoundError):
             parsed = Parsed(open(path, "rb"))  # noqa: SIM115
-            if index := parsed.index(source):
+            if (index := parsed.index(source)) and (index["is_whole"] or index["bytes"] > room):
                 with contextlib.suppress(OSError):  # another user's
                     path.touch()
                 log.info(f"{files[0].path}{' and others' * (len(files) > 1)}: already parsed, in {folder}")
@@ -79,7 +103,7 @@ def _cached(files: Sequence[File], request: Request, folder: Path) -> tuple[Pars
         aside = folder / f"{name}.{os.urandom(4).hex()}.partial"
         try:
             parsed = Parsed(open(aside, "w+b"))  # noqa: SIM115
-            parsed.finish(index := Parser(parsed, request).parse(files, source))
+            parsed.finish(index := _parse(files, request, parsed, room, source))
             with contextlib.suppress(FileNotFoundError):  # the cache has been cleared meanwhile
                 aside.replace(path)
         finally:

@@ -25,6 +25,8 @@ class Extent(TypedDict):
     dtype: str
     shape: list[int]
     floating: bool
+    bytes: int
+    was_text: NotRequired[bool | None]  # `FieldReader.is_text` before this part
     start: NotRequired[int]  # of its values, in bytes
     bounds: NotRequired[int]  # of the places at which its lists start
     labels: NotRequired[str]
@@ -33,16 +35,20 @@ class Extent(TypedDict):
 
 class PartEntry(TypedDict):
     file: str
+    file_number: int
     rows: int
     first_row: int
     seams: list[int]
     gaps: list[int]
+    bad: list[int]  # the places in its block of the rows that were left out
     fields: dict[str, Extent]
     kept: dict[str, Place]  # the columns of predict.keep
 
 
 class Index(TypedDict):
     source: str  # a digest of what was parsed
+    bytes: int  # of all parts' values
+    is_whole: bool  # otherwise there was no room for the values, and the file has only the words
     parts: list[PartEntry]
     labels: dict[str, tuple[int, Place]]  # the length of each list of words, and where it is
     warnings: list[str]
@@ -53,14 +59,18 @@ class Parsed:
     """A file of parsed columns. It ends with their index, the index's place, and a checksum of all before it."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._end = file, os.fstat(file.fileno()).st_size
+        self._file, self.size = file, os.fstat(file.fileno()).st_size
         self._bytes = DiskFile(file.fileno())
         weakref.finalize(self, file.close)
 
     def append(self, values: np.ndarray) -> int:
-        self.write(start := self._end, values)
-        self._end += values.nbytes
+        self.write(start := self.size, values)
+        self.size += values.nbytes
         return start
+
+    def clear(self) -> None:
+        self._file.truncate(0)
+        self.size = 0
 
     def write(self, start: int, values: np.ndarray) -> None:
         rest = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
@@ -79,20 +89,20 @@ class Parsed:
         data = np.frombuffer(sink.getvalue(), np.uint8)
         return self.append(data), len(data)
 
-    def _read_arrow(self, start: int, length: int) -> Any:
+    def read_arrow(self, start: int, length: int) -> Any:
         return pa.ipc.open_stream(pa.py_buffer(self.read(start, np.uint8, length))).read_next_batch()[0]
 
     def finish(self, index: Index) -> None:
         start = self.append(np.frombuffer(json.dumps(index).encode(), np.uint8))
         self.append(np.array([start], np.uint64))
-        self.append(np.array([self._checksum(self._end)], np.uint64))
+        self.append(np.array([self._checksum(self.size)], np.uint64))
 
     def index(self, source: str) -> Index | None:
         """Read the index. Returns None if the file is damaged, or was parsed from something else."""
         try:
-            start, checksum = self.read(self._end - 16, np.uint64, 2).tolist()
-            index = json.loads(self.read(start, np.uint8, self._end - 16 - start).tobytes())
-            return index if index["source"] == source and checksum == self._checksum(self._end - 8) else None
+            start, checksum = self.read(self.size - 16, np.uint64, 2).tolist()
+            index = json.loads(self.read(start, np.uint8, self.size - 16 - start).tobytes())
+            return index if index["source"] == source and checksum == self._checksum(self.size - 8) else None
         except (OSError, ValueError, OverflowError, KeyError, TypeError):
             return None
 
@@ -102,24 +112,25 @@ class Parsed:
             digest.update(fill_from(self._bytes, start, buffer[: length - start]).data)
         return digest.intdigest()
 
-    def parts(self, index: Index) -> list[Part]:
-        labels = {
-            name: words.Labels(count, functools.partial(self._read_arrow, *place), is_sorted=True)
+    def labels(self, index: Index) -> dict[str, words.Labels]:
+        return {
+            name: words.Labels(count, functools.partial(self.read_arrow, *place), is_sorted=True)
             for name, (count, place) in index["labels"].items()
         }
 
+    def parts(self, index: Index, labels: dict[str, words.Labels]) -> list[Part]:
         def part(entry: PartEntry) -> Part:
-            columns = {name: [self._column(extent, labels)] for name, extent in entry["fields"].items()}
+            columns = {name: [self.column(extent, labels)] for name, extent in entry["fields"].items()}
             columns |= {name: [self._kept_column(place)] for name, place in entry["kept"].items()}
             return Part(entry["file"], entry["rows"], columns, entry["first_row"], (), entry["seams"], entry["gaps"])
 
         return list(map(part, index["parts"]))
 
     def _kept_column(self, place: Place) -> Column:
-        array = functools.partial(self._read_arrow, *place)
+        array = functools.partial(self.read_arrow, *place)
         return Column(lambda _, start, stop: np.asarray(array()[start:stop]), np.dtype(object), read_arrow=array)
 
-    def _column(self, extent: Extent, labels: dict[str, words.Labels]) -> Column:
+    def column(self, extent: Extent, labels: dict[str, words.Labels]) -> Column:
         kind = extent["kind"]
         return Column(
             functools.partial(self._numbers if kind == "number" else self._lists, extent),

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -27,8 +28,9 @@ _LIST = rf"""^\[\s*('[^']*'|"[^"]*"|{_ITEM}([,\s]+{_ITEM})+)\s*\]$"""
 
 
 class Parser:
-    def __init__(self, out: Parsed, request: Request) -> None:
-        self._out, self._warnings = out, list[str]()
+    def __init__(self, out: Parsed, request: Request, room: float = math.inf) -> None:
+        """If the values come to more than `room` bytes, none of them is kept."""
+        self._out, self._warnings, self._room, self._bytes = out, list[str](), room, 0
         self._request = dataclasses.replace(
             request, warn=self._warnings.append, skipped=Skipped(request.skipped.allowed)
         )
@@ -43,21 +45,32 @@ class Parser:
         total = sum(sizes)
         with contextlib.ExitStack() as stack:
             progress = stack.enter_context(Progress("parsing, in MB", total // 10**6, visible=total > _ANNOUNCED))
-            for file, size in zip(to_be_opened(files, lambda file: file.path), sizes, strict=True):
+            for number, file in enumerate(to_be_opened(files, lambda file: file.path)):
                 row = 0
                 for block in stack.enter_context(contextlib.closing(blocks(file, self._request))):
-                    parts += self._parts(file.path, block, row)
+                    parts += self._parts(file.path, number, block, row)
+                    if self._bytes > self._room:
+                        self._out.clear()
+                        self._codes.clear()
                     row += len(block.lines)
                     progress.advance((done + block.position) // 10**6)
                     if total > _ANNOUNCED:
                         progress.note(f"parsing {file.path}: {(done + block.position) / total:.0%}", every=10)
-                done += size
+                done += sizes[number]
         labels = {name: self._sort(name, files[0].path) for name in list(self._dictionaries)}
         pa.default_memory_pool().release_unused()
         skipped = list(self._request.skipped.records.values())
-        return Index(source=source, parts=parts, labels=labels, warnings=self._warnings, skipped=skipped)
+        return Index(
+            source=source,
+            bytes=self._bytes,
+            is_whole=self._bytes <= self._room,
+            parts=parts,
+            labels=labels,
+            warnings=self._warnings,
+            skipped=skipped,
+        )
 
-    def _parts(self, path: str, block: Block, first_row: int) -> list[PartEntry]:
+    def _parts(self, path: str, file_number: int, block: Block, first_row: int) -> list[PartEntry]:
         if not self._readers:  # the first file settles which fields there are
             fields = {name: self._request.fields.get(name, FieldConfig()) for name in block.cells}
             self._request = dataclasses.replace(self._request, fields=fields, optional=())
@@ -67,6 +80,7 @@ class Parser:
                 if not name.startswith(KEPT)
             }
         good = np.ones(len(block.lines), bool)
+        was_text = {name: reader.is_text for name, reader in self._readers.items()}
         values = {name: reader.read(path, block, good) for name, reader in self._readers.items()}
         if not good.any():
             return []
@@ -75,45 +89,31 @@ class Parser:
         seams = np.unique(np.searchsorted(lines, block.seams))
         entry = PartEntry(
             file=path,
+            file_number=file_number,
             rows=len(lines),
             first_row=first_row,
             seams=seams[(seams > 0) & (seams < len(lines))].tolist(),
             gaps=np.unique(np.searchsorted(lines, [*block.dropped, *block.lines[~good]])).tolist(),
-            fields={name: self._store(name, each, good) for name, each in values.items()},
+            bad=np.flatnonzero(~good).tolist(),
+            fields={
+                name: store_values(self._out, self._readers[name], each, good, self._encode)
+                for name, each in values.items()
+            },
             kept={name: self._out.append_arrow(array) for name, array in kept.items()},
         )
+        for name, extent in entry["fields"].items():
+            extent["was_text"] = was_text[name]
+            self._bytes += extent["bytes"]
+        self._bytes += sum(length for _, length in entry["kept"].values())
         return [entry]
 
-    def _store(self, name: str, values: Values, good: np.ndarray) -> Extent:
-        config, flat, lengths = self._readers[name].config, values.flat, values.lengths
-        extent = Extent(kind="number", dtype="", shape=[], floating=values.is_floating)
-        if lengths is not None:
-            flat, lengths = flat if good.all() else flat.take(np.flatnonzero(good.repeat(lengths))), lengths[good]
-            extent["kind"], extent["shape"] = "ragged", [int(lengths.max())]
-            extent["bounds"] = self._out.append(np.concatenate([[0], lengths.cumsum()]).astype(np.int64))
-        elif isinstance(config.key, list):
-            extent["shape"] = [len(config.key)]
-            flat = flat.take(np.arange(len(flat)).reshape(-1, len(good)).T[good].reshape(-1))
-        elif not good.all():
-            flat = flat.take(np.flatnonzero(good))
-
-        if config.hash:
-            encoded = flat.dictionary_encode()
-            flat, extent["hashed"] = words.hashed(encoded.dictionary, config.hash)[encoded.indices.to_numpy()], True
-        elif config.is_category:
-            extent["dtype"], extent["labels"] = "<i4", config.owner(name)
-            self._dictionaries[config.owner(name)].add(flat, functools.partial(self._store_codes, extent))
-            return extent
-        elif not isinstance(flat, np.ndarray):
-            arrays = words.to_arrays(flat)
-            flat, extent["bounds"] = arrays["text"], self._out.append(arrays["offsets"])
-            extent["kind"], extent["shape"] = "text", [len(flat) // (8 * int(good.sum()))]
-        extent["dtype"], extent["start"] = flat.dtype.str, self._out.append(flat)
-        return extent
+    def _encode(self, extent: Extent, ids: words.Words) -> None:
+        self._dictionaries[extent["labels"]].add(ids, functools.partial(self._store_codes, extent))
 
     def _store_codes(self, extent: Extent, codes: np.ndarray) -> None:
-        extent["start"] = self._out.append(codes)
-        self._codes[extent["labels"]].append((extent["start"], len(codes)))
+        if self._bytes <= self._room:
+            extent["start"] = self._out.append(codes)
+            self._codes[extent["labels"]].append((extent["start"], len(codes)))
 
     def _sort(self, name: str, path: str) -> tuple[int, Place]:
         """Put a field's words in the order of a vocabulary, and renumber its codes to match."""
@@ -127,6 +127,39 @@ class Parser:
         for fault in _mangled_ids(dictionary.words, f"{key_of(name)}: {path}"):
             self._request.refuse(fault)
         return len(order), self._out.append_arrow(dictionary.words.take(order))
+
+
+def store_values(
+    out: Parsed, reader: FieldReader, values: Values, good: np.ndarray, encode: Callable[[Extent, words.Words], None]
+) -> Extent:
+    """Append the `good` rows. A category's ids go to `encode`, which stores their codes."""
+    config, flat, lengths, before = reader.config, values.flat, values.lengths, out.size
+    extent = Extent(kind="number", dtype="", shape=[], floating=values.is_floating, bytes=0)
+    if lengths is not None:
+        flat, lengths = flat if good.all() else flat.take(np.flatnonzero(good.repeat(lengths))), lengths[good]
+        extent["kind"], extent["shape"] = "ragged", [int(lengths.max())]
+        extent["bounds"] = out.append(np.concatenate([[0], lengths.cumsum()]).astype(np.int64))
+    elif isinstance(config.key, list):
+        extent["shape"] = [len(config.key)]
+        flat = flat.take(np.arange(len(flat)).reshape(-1, len(good)).T[good].reshape(-1))
+    elif not good.all():
+        flat = flat.take(np.flatnonzero(good))
+
+    if config.hash:
+        encoded = flat.dictionary_encode()
+        flat, extent["hashed"] = words.hashed(encoded.dictionary, config.hash)[encoded.indices.to_numpy()], True
+    elif config.is_category:
+        extent["dtype"], extent["labels"] = "<i4", config.owner(reader.name)
+        extent["bytes"] = out.size - before + 4 * len(flat)
+        encode(extent, flat)
+        return extent
+    elif not isinstance(flat, np.ndarray):
+        arrays = words.to_arrays(flat)
+        flat, extent["bounds"] = arrays["text"], out.append(arrays["offsets"])
+        extent["kind"], extent["shape"] = "text", [len(flat) // (8 * int(good.sum()))]
+    extent["dtype"], extent["start"] = flat.dtype.str, out.append(flat)
+    extent["bytes"] = out.size - before
+    return extent
 
 
 def _mangled_ids(ids: words.Words, where: str) -> list[str]:

@@ -29,9 +29,9 @@ class FieldReader:
     def __init__(self, name: str, config: FieldConfig, request: Request) -> None:
         self.name, self.config, self._skipped, self._rules = name, config, request.skipped, request.rules
         self._integers = config.dtype is not None and "int" in config.dtype
-        self._is_text: bool | None = None  # the first block decides, unless the settings do
+        self.is_text: bool | None = None  # the first block decides, unless the settings do
         if config.dtype or config.standardize or config.fill is not None or isinstance(config.key, list):
-            self._is_text = config.dtype == "str"
+            self.is_text = config.dtype == "str"
 
     def read(self, path: str, block: Block, good: np.ndarray) -> Values:
         """Turn a field's cells into values. Rows with a bad cell are cleared in `good`."""
@@ -40,13 +40,13 @@ class FieldReader:
         if self.config.is_category:
             ids = self._text(arrays, block, words.as_words)
             return Values(words.as_integers(ids) if self._rules.merges_spellings else ids, lengths)
-        if not self._is_text and any(test(kind) for kind in {each.type for each in arrays} for test in _NUMBERS):
+        if not self.is_text and any(test(kind) for kind in {each.type for each in arrays} for test in _NUMBERS):
             found = _concatenated([self._of_any_type(each) for each in arrays])
         else:
             text = self._text(arrays, block, _as_text)
-            if self._is_text is None:
-                self._is_text = not cells.looks_numeric(text)
-            if self._is_text and lengths is None and len(arrays) == 1:
+            if self.is_text is None:
+                self.is_text = not cells.looks_numeric(text)
+            if self.is_text and lengths is None and len(arrays) == 1:
                 return Values(text)
             found = self._of_text(text, block, path, names)
         fill = self.config.fill
@@ -84,7 +84,7 @@ class FieldReader:
                 arrow_types.require_flat(array, where)
                 if self._rules.decodes:
                     is_category = self.config.is_category
-                    array = arrow_types.in_one_unit(array, self._is_text is False and not is_category, is_category)
+                    array = arrow_types.in_one_unit(array, self.is_text is False and not is_category, is_category)
             arrays.append(array)
         return arrays, lengths
 
