@@ -1,4 +1,4 @@
-"""A shuffled epoch of chunked HDF5 in a bucket whose every reply takes 30 ms more; and memory as the data grows.
+"""A shuffled epoch from a bucket whose every reply takes 30 ms more; and memory and disk as the data grows.
 
 The server is a small one of our own that sends ranges with `sendfile`, since the tests' would be the bottleneck.
 Arguments choose parts.
@@ -11,14 +11,17 @@ import multiprocessing
 import os
 import statistics
 import sys
+import threading
 import time
 import urllib.parse
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import h5py
 import numpy as np
-import psutil
+import pyarrow as pa
+import pyarrow.parquet
 import s3fs
 from common import HERE, interleaved, ratios, report, scratch, seconds
 from hdf5 import opened
@@ -30,6 +33,7 @@ from s3 import environment
 
 DELAY = 0.03  # seconds
 ROWS, WIDTH, CHUNK_ROWS = 4_000_000, 64, 1024  # twice the default shuffle buffer
+COLUMNS = 16  # of the Parquet
 REPEATS = int(os.environ.get("REPEATS", 5))
 
 
@@ -78,6 +82,15 @@ def write_rows(path: str, rows: int) -> str:
         x = file.create_dataset("x", (rows, WIDTH), np.float32, chunks=(CHUNK_ROWS, WIDTH))
         for start in range(0, rows, len(block)):
             x[start : start + len(block)] = block + start
+    return f"s3://bucket/{path}"
+
+
+def write_table(path: str, rows: int) -> str:
+    block = np.random.default_rng(0).random((100_000, COLUMNS), np.float32)
+    table = pa.table(list(block.T), [f"x{index}" for index in range(COLUMNS)])
+    with pyarrow.parquet.ParquetWriter(path, table.schema, use_dictionary=False) as writer:
+        for _ in range(rows // len(block)):
+            writer.write_table(table)
     return f"s3://bucket/{path}"
 
 
@@ -132,31 +145,59 @@ def speed() -> None:
         report(f"buckets/a shuffled epoch, beside {peer}", ratios(rates["ours"], rates[peer]), target, detail)
 
 
-def footprint(address: str) -> tuple[int, int]:
-    """The peak of private memory, and the bytes of the cache, which is the only open file without a name."""
-    with PeakWatch() as watch:
-        source = opened(address, shuffle_buffer="64MiB", cache_size="128MiB", cache="cache")
-        for _ in source.batches(0, 0, 0, 1):
-            pass
-        peak = watch.peak()
-    nameless = []
-    for descriptor in range(psutil.Process().num_fds() + 64):
+def on_disk(folder: str) -> int:
+    """The bytes of the files in a folder, with those that are open and have no name."""
+    sizes = {}
+    for path in [*Path("/proc/self/fd").iterdir(), *Path(folder).glob("*")]:
         with contextlib.suppress(OSError):
-            if not (found := os.fstat(descriptor)).st_nlink:
-                nameless.append(found.st_blocks * 512)
-    return peak, max(nameless)
+            if os.path.realpath(path).startswith(folder):
+                sizes[path.stat().st_ino] = path.stat().st_size
+    return sum(sizes.values())
+
+
+def footprint(address: str, options: dict[str, object]) -> tuple[int, int, float]:
+    """The peaks of private memory and of the cache's folder, from opening on; and the epoch's rows a second."""
+    folder, sizes, ended = os.path.abspath(f"cache-{os.getpid()}"), [], threading.Event()
+
+    def watch_disk() -> None:
+        while not ended.wait(0.2):
+            sizes.append(on_disk(folder))
+
+    threading.Thread(target=watch_disk, daemon=True).start()
+    with PeakWatch() as watch:
+        source = opened(address, cache=folder, **options)
+        took = seconds(lambda: sum(batch[0].rows for batch in source.batches(0, 0, 0, 1)))
+        ended.set()
+        return watch.peak(), max(sizes), source.samples / took
+
+
+def report_growth(kind: str, addresses: list[str], **options: object) -> None:
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        few, many = pool.starmap(footprint, [(address, options) for address in addresses], 1)
+    for name, before, after in zip(("peak private memory", "the cache"), few, many, strict=False):
+        detail = f"{before / 1e6:.0f} to {after / 1e6:.0f} MB"
+        report(f"buckets/{name} with ten times the {kind}", after / before, "< 1.1", detail)
+    detail = f"{few[2]:,.0f} to {many[2]:,.0f}"
+    report(f"buckets/shuffled rows a second with ten times the {kind}", many[2] / few[2], detail=detail)
 
 
 def growth() -> None:
     addresses = [write_rows(f"{rows}.h5", rows) for rows in (600_000, 6_000_000)]
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        few, many = pool.map(footprint, addresses, 1)
-    for name, before, after in zip(("peak private memory", "the cache"), few, many, strict=True):
-        detail = f"{before / 1e6:.0f} to {after / 1e6:.0f} MB"
-        report(f"buckets/{name} with ten times the data", after / before, "< 1.1", detail)
+    report_growth("HDF5", addresses, shuffle_buffer="64MiB", cache_size="128MiB")
+
+
+def parquet() -> None:
+    addresses = [write_table(f"{rows}.parquet", rows) for rows in (600_000, 6_000_000)]
+    report_growth(
+        "Parquet",
+        addresses,
+        shuffle_buffer="16MiB",
+        cache_size="40MiB",
+        fields={"x": {"key": f"x{{0..{COLUMNS - 1}}}"}},
+    )
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["speed", "growth"]:
+    for part in sys.argv[1:] or ["speed", "growth", "parquet"]:
         with scratch(), serving():
             globals()[part]()

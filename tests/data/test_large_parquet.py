@@ -18,7 +18,7 @@ from trainkit import TrainkitError
 from trainkit.data.readers.tabular import parquet
 
 pytestmark = pytest.mark.slow
-ROWS, CACHE, DAYS = 24_000, 1_000_000, "memory://large/days"
+ROWS, CACHE, DAYS = 24_000, 1_100_000, "memory://large/days"
 BOUNDED = {"cache": "cache", "cache_size": CACHE, "batch_size": 500}
 SHUFFLED = BOUNDED | {"shuffle": True, "shuffle_buffer": 600_000}
 NUMBERS = {"row": "row", "x": {"key": "x{0..11}", "dtype": "float64"}}
@@ -97,10 +97,10 @@ def test_every_kind_of_field_and_split_is_as_on_a_disk(table):
         "price": "price",
         "day": "day",
     }
-    options = SHUFFLED | {"shuffle_buffer": 4_000_000, "val": {"fraction": 0.2, "by": "user"}, "on_error": "skip"}
+    options = SHUFFLED | {"shuffle_buffer": 3_000_000, "val": {"fraction": 0.2, "by": "user"}, "on_error": "skip"}
     remote, local = (splits(path, fields, **options) for path in (DAYS, "days"))
     assert remote.get("train").resume_conditions() == local.get("train").resume_conditions()
-    for split, start in (("train", 9), ("val", 0)):
+    for split, start in (("train", 30), ("val", 7)):
         found, wanted = (as_lists(each.get(split).batches(2, start, 1, 2)) for each in (remote, local))
         assert found == wanted
     for name, vocabulary in local.fitted().vocabularies.items():
@@ -121,11 +121,12 @@ def test_windows(table):
     assert read(DAYS, NUMBERS, **options)["x"].equal(read("days", NUMBERS, **options)["x"])
 
 
-def test_an_object_that_is_replaced_gives_none_of_its_new_rows(bucket):
+def test_an_object_that_is_replaced_gives_none_of_its_new_rows(bucket, monkeypatch):
     def upload(value):
-        pyarrow.parquet.write_table(pa.table({"x": np.full(300_000, value)}), "x.parquet", row_group_size=100_000)
+        pyarrow.parquet.write_table(pa.table({"x": np.full(120_000, value)}), "x.parquet", row_group_size=50_000)
         bucket["x.parquet"] = Path("x.parquet").read_bytes()
 
+    monkeypatch.setattr(parquet, "_ROWS", 5000)
     upload(1)
     source = splits(f"{bucket}/x.parquet", **SHUFFLED, on_error="skip").get("train")
     next(batches := source.batches(0, 0, 0, 1))

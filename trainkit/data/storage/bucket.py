@@ -31,7 +31,7 @@ T = TypeVar("T")
 _LEAST = 64 << 10  # bytes that a request gets when nothing says what will be read next
 _GAP = 8 << 10  # bytes that are cheaper to fetch than to make two requests for
 _SMALLEST_CACHE = 10**6  # bytes
-_FOR_TABLES = 1 / 8  # of the cache
+_FOR_TABLES = 1 / 4  # of the cache
 _COPIED = 4 << 20  # bytes at once
 
 

@@ -11,7 +11,7 @@ import functools
 import itertools
 import tempfile
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -133,19 +133,27 @@ class Excerpts:
         with self._lock:
             return search() or (self._parse_short(number, name), rows)
 
+    def _soon(self, missed: int, name: str) -> Iterator[tuple[int, set[str]]]:
+        """The fields of the parts that will be read next. A reading that goes from part to part will go on so."""
+        fetched = self._fetched.copy()
+        own = {name, *fetched.pop(missed, ())}
+        yield missed, own
+        yield from fetched.items()
+        if any((missed - 1, name) in excerpt.extents for excerpt in self._short):
+            yield from ((number, own) for number in range(missed + 1, len(self._entries)) if not fetched.get(number))
+
     def _parse_short(self, missed: int, name: str) -> _Excerpt:
-        """A field of one part, and as much as fits of what has been fetched."""
+        """A field of one part, and as much as fits of what will be read next."""
         wanted: dict[int, Collection[str]] = {}
         size = 0.0
-        for number in dict.fromkeys([missed, *self._fetched.copy()]):
-            names = {*self._fetched.get(number, ())}
-            names -= {each for excerpt in self._short for each in names if (number, each) in excerpt.extents}
-            names |= {name} if number == missed else set()
+        for number, soon in self._soon(missed, name):
+            names = [each for each in [*soon] if not any((number, each) in old.extents for old in self._short)]
             more = self._bytes(number, names, self._entries[number]["rows"])
             if wanted and size + more > self._short_room / 2:
                 break
             self._fetched.pop(number, None)
-            wanted, size = wanted | {number: names} if names else wanted, size + more
+            if names:
+                wanted[number], size = names, size + more
         room = self._short_room - size
         while self._short and (len(self._short) >= _MOST_SHORT or sum(e.parsed.size for e in self._short) > room):
             self._short.popleft()

@@ -23,14 +23,16 @@ _SLICE = 4 << 20  # bytes of a row group that are fetched together
 def blocks(file: File, request: Request, spans: Spans | None = None) -> Iterator[Block]:
     """With `spans`, which are in rising order, there is one block for each."""
     source = storage_of(file.path).for_library(file.path)
-    with pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as parquet:
+    with pyarrow.parquet.ParquetFile(source, buffer_size=1 << 16, pre_buffer=False) as parquet:
         header, rows = Header(file.path, parquet.schema_arrow.names, file.partition), parquet.metadata.num_rows
         used = header.used(wanted := header.positions(request))
         names = sorted(set(used.values()))
         reach = _fetcher(file.path, parquet.metadata, names, spans or [(0, rows)])
         batches = _within(parquet, names, spans, reach) if spans else _from_group(parquet, names, 0, reach)
         for row, batch in batches:
-            cells = header.cells(wanted, len(batch), {index: _without_view(batch[name]) for index, name in used.items()})
+            cells = header.cells(
+                wanted, len(batch), {index: _without_view(batch[name]) for index, name in used.items()}
+            )
             yield Block(cells, np.arange(row, row + len(batch)), size_of(file.path) * (row + len(batch)) // rows, "row")
 
 
@@ -48,11 +50,11 @@ def _from_group(
     parquet: Any, names: list[str], group: int, reach: Callable[[int], None], row: int = 0
 ) -> Iterator[tuple[int, Any]]:
     """The batches from a row group on, each with its first row. `row` is that of the group."""
-    reach(row)
+    reach(row + _ROWS)
     for batch in parquet.iter_batches(_ROWS, list(range(group, parquet.metadata.num_row_groups)), names):
-        reach(row + len(batch))
         yield row, batch
         row += len(batch)
+        reach(row + _ROWS)
 
 
 def _within(parquet: Any, names: list[str], spans: Spans, reach: Callable[[int], None]) -> Iterator[tuple[int, Any]]:
@@ -73,7 +75,7 @@ def _within(parquet: Any, names: list[str], spans: Spans, reach: Callable[[int],
 
 
 def _fetcher(path: str, metadata: Any, names: list[str], spans: Spans) -> Callable[[int], None]:
-    """A function that is told which row the reading has reached, and fetches the bytes that come after it."""
+    """A function that is told up to which row will be read next, and fetches those bytes and some more."""
     storage = storage_of(path)
     slices = _slices(metadata, names, spans) if storage.lookahead else iter(())
     ends = (end for end, _ in fetched_ahead(slices, lambda each: storage.fetch(path, each[1]), storage.lookahead))
