@@ -4,15 +4,17 @@ An order gives each process a run of loads, arrays of samples to read together, 
 belong to each batch.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from trainkit.base.world import share
 
 ORDER_VERSION = 1  # checkpoints record it; raise it if any seed would give another order
+Windows = np.ndarray  # a row of starts and a row of stops, in the shuffled sequence of blocks
 _STREAMS = (384, 192, 96, 48, 24)  # these deal out evenly to most numbers of processes
 
 
@@ -61,6 +63,20 @@ class Streams:
     window: int  # samples of each stream in memory at once
     seed: int
     version: int  # of the order
+    _drawn: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)  # by epoch
+
+    @functools.cached_property
+    def _edges(self) -> np.ndarray:
+        """Where each stream starts in the shuffled sequence of blocks, and where the last one stops."""
+        samples = int(self.bounds[-1])
+        return np.array([*(share(samples, each, self.streams).start for each in range(self.streams)), samples])
+
+    def _blocks(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The shuffled sequence of blocks, and where each of them ends in it."""
+        if epoch not in self._drawn:
+            blocks = np.random.default_rng([self.seed, epoch]).permutation(len(self.bounds) - 1)
+            self._drawn[epoch] = blocks, np.cumsum(np.diff(self.bounds)[blocks])
+        return self._drawn[epoch]
 
     def _owners(self, positions: np.ndarray, world: int) -> np.ndarray:
         return positions % self.streams % world if world <= self.streams else positions % world
@@ -81,8 +97,7 @@ class Streams:
 
     def load(self, at: Cursor, turn: int) -> tuple[np.ndarray, np.ndarray]:
         """The samples that a process reads for one window of each stream, in rising order, and their places in turn."""
-        streams = (share(int(self.bounds[-1]), each, self.streams) for each in range(self.streams))
-        windows = [stream[turn * self.window :][: self.window] for stream in streams]
+        windows = np.minimum(self._edges[:-1] + self.window * np.array([[turn], [turn + 1]]), self._edges[1:])
         shuffled = self._shuffled_apart if self.version == 1 else self._shuffled_together
         samples, places = shuffled(windows, at.epoch, turn)
         first = turn * self.streams * self.window
@@ -100,32 +115,32 @@ class Streams:
         """The samples of each turn, however many batches that is."""
         return (samples[places] for samples, places in (self.load(at, turn) for turn in self.turns(at)))
 
-    def _shuffled_together(self, windows: list[range], epoch: int, turn: int) -> tuple[np.ndarray, np.ndarray]:
+    def _shuffled_together(self, windows: Windows, epoch: int, turn: int) -> tuple[np.ndarray, np.ndarray]:
         """All windows share one permutation, and each is first rotated by a random amount of its own.
 
         Any two places then get their samples with the same odds as if each window were shuffled by itself.
         """
-        generator, common = np.random.default_rng([self.seed, epoch, turn, 0, 5]), len(windows[-1])
-        cuts = generator.integers(max(common, 1), size=self.streams).tolist()
-        rotated = [
-            piece for window, cut in zip(windows, cuts, strict=True) for piece in (window[cut:common], window[:cut])
-        ]
-        samples, places = self._located([*rotated, *(window[common:] for window in windows)], epoch)
+        firsts, stops = windows
+        generator, common = np.random.default_rng([self.seed, epoch, turn, 0, 5]), int(stops[-1] - firsts[-1])
+        cuts = firsts + generator.integers(max(common, 1), size=self.streams)
+        rotated = np.stack([[cuts, firsts + common], [firsts, cuts]], axis=2).reshape(2, -1)
+        samples, places = self._located(np.hstack([rotated, [firsts + common, stops]]), epoch)
         table = places[: self.streams * common].reshape(self.streams, common)
         table.reshape(common, self.streams)[:] = table.take(generator.permutation(common), axis=1).T
         return samples, places
 
-    def _shuffled_apart(self, windows: list[range], epoch: int, turn: int) -> tuple[np.ndarray, np.ndarray]:
+    def _shuffled_apart(self, windows: Windows, epoch: int, turn: int) -> tuple[np.ndarray, np.ndarray]:
         """Version 1, with a permutation for each window."""
         samples, places = self._located(windows, epoch)
-        shuffled, done = np.empty((self.streams, len(windows[0])), np.int64), 0
-        for stream, window in enumerate(windows):
-            own = shuffled[stream, : len(window)]
-            own[:], done = places[done : done + len(window)], done + len(window)
+        lengths = (windows[1] - windows[0]).tolist()
+        shuffled, done = np.empty((self.streams, lengths[0]), np.int64), 0
+        for stream, length in enumerate(lengths):
+            own = shuffled[stream, :length]
+            own[:], done = places[done : done + length], done + length
             np.random.default_rng([self.seed, epoch, turn, stream]).shuffle(own)
         return samples, shuffled.T.reshape(-1)[: len(samples)]
 
-    def _located(self, windows: list[range], epoch: int) -> tuple[np.ndarray, np.ndarray]:
+    def _located(self, windows: Windows, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The samples of some windows in rising order, and the places among them of one window after another."""
         starts, lengths = self._spans(windows, epoch)
         by_start = starts.argsort()
@@ -133,11 +148,10 @@ class Streams:
         held_at[by_start] = np.cumsum(lengths[by_start]) - lengths[by_start]
         return spanned(starts[by_start], lengths[by_start]), spanned(held_at, lengths)
 
-    def _spans(self, windows: list[range], epoch: int) -> tuple[np.ndarray, np.ndarray]:
+    def _spans(self, windows: Windows, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """Windows of the shuffled sequence of blocks, as the starts and lengths of runs of samples."""
-        blocks = np.random.default_rng([self.seed, epoch]).permutation(len(self.bounds) - 1)
-        ends = np.cumsum(np.diff(self.bounds)[blocks])
-        firsts, stops = np.array([(each.start, each.stop) for each in windows if each]).T
+        blocks, ends = self._blocks(epoch)
+        firsts, stops = windows[:, windows[0] < windows[1]]
         low, last = ends.searchsorted(np.array([firsts, stops - 1]), "right")
         high = last + 1
         touched, window = spanned(low, high - low), np.arange(len(low)).repeat(high - low)

@@ -199,6 +199,8 @@ class Field:
         is_checked = self.dtype.kind in "fc" or not np.can_cast(values.dtype, self.dtype)
         may_round = is_exact and self.dtype.kind != "c" and values.dtype != self.dtype
         with np.errstate(all="ignore"):
+            if not is_copy and self.dtype == np.float32 and np.isfinite(np.vdot(out, out)):
+                return {}  # no number is missing or infinite, and BLAS tells that twice as fast
             for start in range(0, len(out), step):
                 piece, source = out[start : start + step], values[start : start + step]
                 if is_copy:

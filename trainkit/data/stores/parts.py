@@ -297,11 +297,12 @@ class ConcatStore(PartStore):
 
     def _spans(self, rows: np.ndarray) -> Spans:
         """Where rows are scattered, a read goes on over small gaps. None crosses a multiple of the longest."""
-        steps, gap = np.diff(rows), max(_GAP // self.row_bytes, self.chunk_rows)
-        is_scattered = np.count_nonzero(steps > 1) * gap > 2 * len(rows)
-        after_gaps = np.flatnonzero(steps > (gap if is_scattered else 1)) + 1
-        limits = np.arange(rows[0] // self._longest, rows[-1] // self._longest + 2) * self._longest
-        bounds = np.union1d(after_gaps, rows.searchsorted(limits))
+        steps, gap = rows[1:] - rows[:-1], max(_GAP // self.row_bytes, self.chunk_rows)
+        before_gaps = (steps > 1).nonzero()[0]
+        if len(before_gaps) * gap > 2 * len(rows):
+            before_gaps = before_gaps[steps[before_gaps] > gap]
+        limits = range(rows.item(0) // self._longest * self._longest, rows.item(-1) + 1, self._longest)
+        bounds = np.array(sorted({*(before_gaps + 1).tolist(), *rows.searchsorted(limits).tolist(), len(rows)}))
         return list(zip(rows[bounds[:-1]].tolist(), (rows[bounds[1:] - 1] + 1).tolist(), strict=True))
 
 
