@@ -42,6 +42,7 @@ def table():
             "shop": pa.array(rows // 1000 % 7).cast(pa.string()).dictionary_encode(),
             "seen": [list(range(row % 50, row % 50 + row % 4)) for row in range(ROWS)],
             "note": ["7" if 9000 < row < 12_000 else f"note {row}" for row in range(ROWS)],
+            "stock": pa.array(rows, mask=rows % 500 == 7),
             "price": pa.array(rows * 0.5, mask=(rows % 997 == 5) | (rows // 1500 == 3)),
         }
     )
@@ -82,7 +83,7 @@ def test_the_disk_holds_no_more_than_the_cache(table, options):
     rows, x = (torch.cat([part[name] for part in parts]).numpy() for name in NUMBERS)
     assert np.array_equal(np.sort(rows), np.arange(ROWS))
     assert np.array_equal(x, np.stack([table[f"x{index}"] for index in range(12)], 1)[rows])
-    assert max(held) < 1.1 * CACHE < x.nbytes / 2
+    assert max(held) < 1.05 * CACHE < x.nbytes / 1.9
 
 
 def test_every_kind_of_field_and_split_is_as_on_a_disk(table):
@@ -95,6 +96,7 @@ def test_every_kind_of_field_and_split_is_as_on_a_disk(table):
         "counts": "seen",
         "note": "note",
         "price": "price",
+        "stock": {"fill": 0.5},
         "day": "day",
     }
     options = SHUFFLED | {"shuffle_buffer": 3_000_000, "val": {"fraction": 0.2, "by": "user"}, "on_error": "skip"}

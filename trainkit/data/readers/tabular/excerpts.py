@@ -25,7 +25,7 @@ from trainkit.data.readers.tabular import formats
 from trainkit.data.readers.tabular.blocks import Block, Request
 from trainkit.data.readers.tabular.parsed import Extent, Index, Parsed, Place
 from trainkit.data.readers.tabular.parser import store_values
-from trainkit.data.readers.tabular.values import FieldReader
+from trainkit.data.readers.tabular.values import FieldReader, is_number
 from trainkit.data.storage.cache import NO_ROOM
 from trainkit.data.stores.columns import Column, Handles, Part, Runs, Skipped, Spans
 
@@ -184,13 +184,17 @@ class Excerpts:
         if name in entry["kept"]:
             excerpt.kept[number, name] = out.append_arrow(block.cells[name][0][1].take(rows))
             return
-        if config.is_category:  # an id stands by itself, while all of a block's numbers decide how each is read
+        # Only text is read as numbers in a way that depends on the rest of its block.
+        if config.is_category or all(is_number(array.type) for _, array in block.cells[name]):
             with contextlib.suppress(NotImplementedError):  # Arrow cannot take rows of every type
                 cells = [(column, array.take(rows)) for column, array in block.cells[name]]
                 block, rows = dataclasses.replace(block, cells={name: cells}, lines=rows), np.arange(len(rows))
         reader, chosen = FieldReader(name, config, request), np.zeros(len(block.lines), bool)
-        reader.is_text, chosen[rows] = entry["fields"][name]["was_text"], True
+        first = entry["fields"][name]
+        reader.is_text, chosen[rows] = first["was_text"], True
         values = reader.read(entry["file"], block, np.ones(len(chosen), bool))
+        if isinstance(values.flat, np.ndarray):  # a fill in other rows may have widened the type
+            values = dataclasses.replace(values, flat=values.flat.astype(first["dtype"], copy=False))
         excerpt.extents[number, name] = store_values(out, reader, values, chosen, functools.partial(self._encode, out))
 
     def _encode(self, out: Parsed, extent: Extent, words: Any) -> None:

@@ -141,7 +141,9 @@ def store_values(
         extent["bounds"] = out.append(np.concatenate([[0], lengths.cumsum()]).astype(np.int64))
     elif isinstance(config.key, list):
         extent["shape"] = [len(config.key)]
-        flat = flat.take(np.arange(len(flat)).reshape(-1, len(good)).T[good].reshape(-1))
+        cells = flat if isinstance(flat, np.ndarray) else np.arange(len(flat))
+        cells = cells.reshape(-1, len(good)).T[good].reshape(-1)
+        flat = cells if isinstance(flat, np.ndarray) else flat.take(cells)
     elif not good.all():
         flat = flat.take(np.flatnonzero(good))
 

@@ -15,7 +15,9 @@ from trainkit.data.readers.tabular.cells import Numbers
 from trainkit.data.stores.columns import BadData, key_of
 from trainkit.errors import TrainkitError
 
-_NUMBERS = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
+
+def is_number(kind: Any) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class FieldReader:
         if self.config.is_category:
             ids = self._text(arrays, block, words.as_words)
             return Values(words.as_integers(ids) if self._rules.merges_spellings else ids, lengths)
-        if not self.is_text and any(test(kind) for kind in {each.type for each in arrays} for test in _NUMBERS):
+        if not self.is_text and any(map(is_number, {each.type for each in arrays})):
             found = _concatenated([self._of_any_type(each) for each in arrays])
         else:
             text = self._text(arrays, block, _as_text)
@@ -97,7 +99,7 @@ class FieldReader:
         return lists.flatten(), pc.list_value_length(lists).fill_null(0).to_numpy()
 
     def _of_any_type(self, array: Any) -> Numbers:
-        if not any(test(array.type) for test in _NUMBERS):
+        if not is_number(array.type):
             return cells.numbers(_as_text(array), None, "", self._integers)
         empty = array.is_null(nan_is_null=True)
         if empty.true_count:
