@@ -6,14 +6,15 @@ Arguments choose parts.
 
 import contextlib
 import functools
-import http.server
+import itertools
 import multiprocessing
 import os
+import re
+import socketserver
 import statistics
 import sys
 import threading
 import time
-import urllib.parse
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -37,31 +38,31 @@ COLUMNS = 16  # of the Parquet
 REPEATS = int(os.environ.get("REPEATS", 5))
 
 
-class Handler(http.server.BaseHTTPRequestHandler):
-    """HEAD and GET of the files in the working folder."""
+class Handler(socketserver.StreamRequestHandler):
+    """HEAD and GET of the files in the working folder. It shares the client's processors, so it does little."""
 
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    disable_nagle_algorithm = True
 
-    def do_HEAD(self) -> tuple[str, int, int]:
-        time.sleep(DELAY)
-        path = os.path.basename(urllib.parse.urlsplit(self.path).path)
-        found, wanted = os.stat(path), self.headers.get("Range")
-        first, last = map(int, wanted.removeprefix("bytes=").split("-")) if wanted else (0, found.st_size - 1)
-        self.send_response_only(206 if wanted else 200)
-        self.send_header("Content-Length", str(last + 1 - first))
-        self.send_header("Content-Range", f"bytes {first}-{last}/{found.st_size}")
-        self.send_header("ETag", f'"{found.st_mtime_ns}"')
-        self.end_headers()
-        return path, first, last + 1 - first
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            while request := b"".join(itertools.takewhile(bytes.strip, self.rfile)).decode():
+                time.sleep(DELAY)
+                self.reply(*request.split()[:2], re.search(r"bytes=(\d+)-(\d+)", request))
 
-    def do_GET(self) -> None:
-        path, first, count = self.do_HEAD()
-        with open(path, "rb") as file, contextlib.suppress(ConnectionError):
-            self.connection.sendfile(file, first, count)
+    def reply(self, method: str, url: str, wanted: re.Match[str] | None) -> None:
+        with open(os.path.basename(url.partition("?")[0]), "rb", 0) as file:
+            found = os.fstat(file.fileno())
+            first, last = map(int, wanted.groups()) if wanted else (0, found.st_size - 1)
+            self.wfile.write(
+                f"HTTP/1.1 {206 if wanted else 200} OK\r\nContent-Length: {last + 1 - first}\r\n"
+                f'Content-Range: bytes {first}-{last}/{found.st_size}\r\nETag: "{found.st_mtime_ns}"\r\n\r\n'.encode()
+            )
+            while method == "GET" and first <= last:
+                first += os.sendfile(self.connection.fileno(), file.fileno(), first, last + 1 - first)
 
 
-class Server(http.server.ThreadingHTTPServer):
-    request_queue_size = 256
+class Server(socketserver.ThreadingTCPServer):
+    request_queue_size, daemon_threads = 256, True
 
 
 @contextlib.contextmanager
@@ -69,7 +70,7 @@ def serving() -> Iterator[None]:
     with Server(("127.0.0.1", 0), Handler) as server:
         process = multiprocessing.get_context("fork").Process(target=server.serve_forever, daemon=True)
         process.start()
-        os.environ.update(environment(f"http://127.0.0.1:{server.server_port}"))
+        os.environ.update(environment(f"http://127.0.0.1:{server.server_address[1]}"))
         try:
             yield
         finally:

@@ -9,7 +9,7 @@ import queue
 import tempfile
 import threading
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -53,8 +53,8 @@ class Cache:
         with explaining(folder, NO_ROOM):
             folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        self._lock, self._written = threading.Condition(), 0
-        self._writing: set[int] = set()  # places
+        self._lock, self._written = threading.Lock(), 0
+        self._writing = threading.Lock()  # a file system takes one write to a file at a time, and spins on the others
         self._pieces: dict[Remote, list[_Piece]] = {}  # in the file's order; they do not overlap
         self._by_age: collections.deque[tuple[int, _Piece]] = collections.deque()
         self._wanted: queue.SimpleQueue[_Piece | None] = queue.SimpleQueue()
@@ -138,8 +138,10 @@ class Cache:
                 piece.downloading.release()
 
     def _store(self, piece: _Piece, contents: memoryview) -> None:
-        with self._room_for(len(contents)) as place, explaining(self._folder, NO_ROOM):
-            done = 0
+        with self._writing, explaining(self._folder, NO_ROOM):
+            room = self._size - self._written % self._size
+            place, done = self._written + (room if room < len(contents) else 0), 0
+            self._written = place + len(contents)
             while done < len(contents):
                 done += os.pwrite(self._file.fileno(), contents[done:], place % self._size + done)
         with self._lock:
@@ -147,23 +149,6 @@ class Cache:
             self._by_age.append((place, piece))
             while len(self._by_age) > _MOST_PIECES or (self._by_age and not self._holds(self._by_age[0][0])):
                 self._forget(self._by_age.popleft()[1])
-
-    @contextlib.contextmanager
-    def _room_for(self, length: int) -> Iterator[int]:
-        """Yields the next place, once no slower thread is still writing there from the round before."""
-        with self._lock:
-            room = self._size - self._written % self._size
-            place = self._written + (room if room < length else 0)
-            self._written = place + length
-            self._writing.add(place)
-        try:
-            with self._lock:
-                self._lock.wait_for(lambda: min(self._writing) >= place + length - self._size)
-            yield place
-        finally:
-            with self._lock:
-                self._writing.remove(place)
-                self._lock.notify_all()
 
     def _forget(self, piece: _Piece) -> None:
         pieces = self._pieces.get(piece.remote, [])

@@ -6,7 +6,8 @@ This is only a short cut. Whatever it does not get at once is left to the client
 import collections
 import contextlib
 import functools
-import http.client
+import itertools
+import socket
 import ssl
 import time
 import urllib.parse
@@ -16,11 +17,41 @@ from trainkit.addresses import Address
 
 _RENEWAL = 300  # seconds for which a signature is used, and for which a server that refuses one is left alone
 _TIMEOUT = 15  # seconds of silence
+_LONGEST_LINE, _MOST_LINES = 1 << 16, 100  # of a reply's head
+_Head = tuple["_Connection", str, dict[str, str]]  # where the body waits, the status, and the headers
+
+
+class _Connection:
+    """`http.client` reads headers with a parser for e-mail, which takes longer than a range takes to arrive."""
+
+    def __init__(self, url: urllib.parse.SplitResult) -> None:
+        is_secure = url.scheme == "https"
+        plain = socket.create_connection((url.hostname, url.port or (443 if is_secure else 80)), _TIMEOUT)
+        self._socket = _tls().wrap_socket(plain, server_hostname=url.hostname) if is_secure else plain
+        self.replies = self._socket.makefile("rb")
+
+    def ask(self, url: urllib.parse.SplitResult, wanted: str) -> _Head:
+        host = url.netloc.removesuffix(":443" if url.scheme == "https" else ":80")  # as it was signed
+        request = f"GET {url.path}?{url.query} HTTP/1.1\r\nHost: {host}\r\nRange: bytes={wanted}\r\n\r\n"
+        try:
+            self._socket.sendall(request.encode())
+            lines = iter(lambda: self.replies.readline(_LONGEST_LINE).decode("latin-1").strip(), "")
+            if not (head := list(itertools.islice(lines, _MOST_LINES))) or len(head) == _MOST_LINES:
+                raise ConnectionError("there is no reply")
+        except OSError:
+            self.close()
+            raise
+        pairs = (line.partition(":") for line in head[1:])
+        return self, head[0].partition(" ")[2][:3], {name.lower(): value.strip() for name, _, value in pairs}
+
+    def close(self) -> None:
+        self.replies.close()
+        self._socket.close()
 
 
 class SignedRequests:
     def __init__(self) -> None:
-        self._idle: dict[str, list[http.client.HTTPConnection]] = collections.defaultdict(list)  # by host
+        self._idle: dict[str, list[_Connection]] = collections.defaultdict(list)  # by host
         self._refused: set[tuple[str, int]] = set()  # hosts, each with the period in which it did
         self._url = functools.lru_cache(1024)(_signed_url)
 
@@ -30,27 +61,29 @@ class SignedRequests:
         url = self._url(address, period)
         if not url or (url.netloc, period) in self._refused:
             return False
+        wanted, connection = f"{start}-{start + len(memory) - 1}", None
         try:
-            connection = self._idle[url.netloc].pop()
-        except IndexError:
-            connection = _connection(url)
-        try:
-            wanted = f"{start}-{start + len(memory) - 1}"
-            reply = _reply(connection, url, f"bytes={wanted}")
-            is_range = reply.status == 206 and reply.getheader("Content-Range", "").startswith(f"bytes {wanted}/")
-            is_same = reply.getheader("ETag", "").strip('"') == tag
-            if is_range and is_same and reply.readinto(memory) == len(memory) and not reply.read():
-                self._idle[url.netloc].append(connection)
-                return True
-            if reply.status in (301, 307, 400, 401, 403):
+            connection, status, headers = self._ask(url, wanted)
+            is_range = status == "206" and headers.get("content-range", "").startswith(f"bytes {wanted}/")
+            is_plain = headers.get("content-length") == str(len(memory)) and "transfer-encoding" not in headers
+            if is_range and is_plain and headers.get("etag", "").strip('"') == tag:
+                if connection.replies.readinto(memory) == len(memory):
+                    self._idle[url.netloc].append(connection)
+                    return True
+            elif status in ("301", "307", "400", "401", "403"):
                 self._refused.add((url.netloc, period))
-            reply.close()
         except ssl.SSLCertVerificationError:  # the client may have been given other authorities
             self._refused.add((url.netloc, period))
-        except (OSError, http.client.HTTPException):
+        except OSError:
             pass
-        connection.close()
+        if connection:
+            connection.close()
         return False
+
+    def _ask(self, url: urllib.parse.SplitResult, wanted: str) -> _Head:
+        with contextlib.suppress(IndexError, ConnectionError, ssl.SSLEOFError):  # servers close idle connections
+            return self._idle[url.netloc].pop().ask(url, wanted)
+        return _Connection(url).ask(url, wanted)
 
     def close(self) -> None:
         for connections in self._idle.values():
@@ -73,23 +106,3 @@ def _needs_proxy(scheme: str, host: str) -> bool:
 @functools.cache
 def _tls() -> ssl.SSLContext:
     return ssl.create_default_context()
-
-
-def _connection(url: urllib.parse.SplitResult) -> http.client.HTTPConnection:
-    if url.scheme == "https":
-        return http.client.HTTPSConnection(url.netloc, timeout=_TIMEOUT, context=_tls())
-    return http.client.HTTPConnection(url.netloc, timeout=_TIMEOUT)
-
-
-def _reply(
-    connection: http.client.HTTPConnection, url: urllib.parse.SplitResult, wanted: str
-) -> http.client.HTTPResponse:
-    def ask() -> http.client.HTTPResponse:
-        connection.request("GET", f"{url.path}?{url.query}", headers={"Range": wanted})
-        return connection.getresponse()
-
-    if connection.sock:
-        with contextlib.suppress(ConnectionError):  # servers close connections that have been idle
-            return ask()
-        connection.close()
-    return ask()
