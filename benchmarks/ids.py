@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import os
 import shutil
 import statistics
 import sys
@@ -98,13 +99,13 @@ def growth() -> None:
     sides = {
         rows: functools.partial(measured, by_trainkit, write_criteo(f"{rows}.txt", rows * MILLION)) for rows in (10, 1)
     }
-    large, small = interleaved(sides, 3, 0).values()
+    large, small = interleaved(sides, int(os.environ.get("REPEATS", 3)), 0).values()
     _, ids, size, peak = large[0]
     detail = (
         f"{large[0][0]:.0f} s for {ids:,} ids, at a peak of {peak / 1e9:.1f} GB; {small[0][3] / 1e9:.1f} GB at a tenth"
     )
     report(
-        "ids/CPU time at ten times the size", [a[0] / b[0] for a, b in zip(large, small, strict=True)], "<= 12", detail
+        "ids/CPU time at ten times the size", [a[0] / b[0] for a, b in zip(large, small, strict=True)], "<= 11", detail
     )
     report("ids/bytes an id in the vocabularies", size / ids, "< 40")
 

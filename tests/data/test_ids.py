@@ -158,6 +158,7 @@ def test_ranks_share_one_parse(two_ranks):
 
 
 SPELLINGS = st.text("019", max_size=22) | st.text("a\0é", max_size=11) | st.just("9" * 400)
+SPELLINGS |= st.text("ab", max_size=2).map("same start {} and same end".format)
 
 
 @given(st.lists(st.lists(SPELLINGS, max_size=12), max_size=6))

@@ -12,6 +12,7 @@ Words = Any  # an Arrow array of TEXT, without nulls
 TEXT = pa.large_string()
 _AT_ONCE = 1 << 16  # words that are Python objects at one time
 _HASHED_TOGETHER = 1 << 18  # distinct words
+_MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Labels:
@@ -155,7 +156,7 @@ class Dictionary:
     def flush(self) -> None:
         waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
         everything, done = pa.concat_arrays([self.words, *(words for words, _ in waiting)]), len(self.words)
-        self.words, codes = _encoded(everything) if done < _HASHED_TOGETHER else _encoded_in_groups(everything)
+        self.words, codes = _encoded(everything) if done < _HASHED_TOGETHER else _encoded_by_sorting(everything)
         for words, take_codes in waiting:
             take_codes(codes[done : done + len(words)])
             done += len(words)
@@ -167,13 +168,36 @@ def _encoded(words: Words) -> tuple[Words, np.ndarray]:
     return encoded.dictionary, encoded.indices.to_numpy()
 
 
-def _encoded_in_groups(words: Words) -> tuple[Words, np.ndarray]:
-    """The same, with a hash table for each last byte. One for millions of words would outgrow the processor's cache."""
-    offsets, text = to_arrays(words).values()
-    groups = text[offsets[1:] - 1] * (offsets[1:] > offsets[:-1])
-    firsts, is_first = np.empty(len(words), np.int32), np.zeros(len(words), bool)
-    for places in filter(len, np.split(groups.argsort(kind="stable"), np.bincount(groups).cumsum())):
-        _, codes = _encoded(words.take(places))
-        own = places[np.diff(np.maximum.accumulate(codes), prepend=np.int32(-1)) > 0]
-        firsts[places], is_first[own] = own[codes], True
+def _encoded_by_sorting(words: Words) -> tuple[Words, np.ndarray]:
+    """The same, for so many distinct words that a hash table would outgrow the processor's cache."""
+    places = np.arange(len(words), dtype=np.int32)
+    firsts = _first_equal(_rough_hashes(words))
+    repeats = np.flatnonzero(firsts != places)
+    others = repeats[mask(pc.not_equal(words.take(repeats), words.take(firsts[repeats])))]  # whose hashes collide
+    _, codes = _encoded(words.take(others))
+    firsts[others] = others[np.diff(np.maximum.accumulate(codes), prepend=np.int32(-1)) > 0][codes]
+    is_first = firsts == places
     return words.filter(is_first), (is_first.cumsum(dtype=np.int32) - 1)[firsts]
+
+
+def _rough_hashes(words: Words) -> np.ndarray:
+    """Of the first and the last eight bytes of each word."""
+    offsets, text = to_arrays(words).values()
+    keys, long = _prefixes(words), np.flatnonzero(np.diff(offsets) > 8)
+    if len(long):
+        keys[long] ^= np.ndarray(len(text) - 7, "<u8", text, strides=(1,))[offsets[1:][long] - 8] * _MIX
+    keys ^= keys >> 32
+    keys *= _MIX
+    return keys
+
+
+def _first_equal(keys: np.ndarray) -> np.ndarray:
+    """The first place with the same high bits as each key. Places go in the low bits, as argsort is much slower."""
+    low = np.uint64((1 << len(keys).bit_length()) - 1)
+    keys &= ~low
+    keys |= np.arange(len(keys), dtype=np.uint64)
+    keys.sort()
+    order, is_new = (keys & low).astype(np.int32), np.concatenate([[True], keys[1:] ^ keys[:-1] > low])
+    firsts = np.empty(len(keys), np.int32)
+    firsts[order] = order[is_new][is_new.cumsum(dtype=np.int32) - 1]
+    return firsts
