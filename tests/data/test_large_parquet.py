@@ -118,6 +118,13 @@ def test_a_shuffled_epoch_is_parsed_as_often_as_the_warning_says(table, monkeypa
     assert len(opened) == 3 * 4
 
 
+def test_rows_so_large_that_they_are_shuffled_exactly(table, monkeypatch):
+    monkeypatch.setattr("trainkit.data.stores.parts._LARGE_ROW", 1)
+    monkeypatch.setattr("trainkit.data.sources.arrays._SLAB_ROWS", 500)
+    remote, local = (splits(path, NUMBERS, **SHUFFLED).get("train").batches(0, 45, 0, 1) for path in (DAYS, "days"))
+    assert as_lists(remote) == as_lists(local)
+
+
 def test_windows(table):
     options = SHUFFLED | {"window": {"length": 4, "stride": 3}}
     assert read(DAYS, NUMBERS, **options)["x"].equal(read("days", NUMBERS, **options)["x"])
@@ -146,7 +153,7 @@ def test_a_larger_cache_keeps_what_a_smaller_one_could_not(table):
     assert sum(part.rows for (part,) in source.batches(0, 0, 0, 1)) == ROWS
 
 
-def test_a_run_resumes_from_an_address_and_predicts(table):
+def test_a_run_resumes_from_an_address_as_if_unbroken(table):
     words = "model={_target_:torch.nn.Linear,in_features:12,out_features:1}", "task.loss=torch.nn.MSELoss"
     words += "task.target=y", "data.fields={x:{key:'x{0..11}'},y:{key:[x0]}}", "data.shuffle_buffer=600000"
     words += "data.batch_size=1000", "trainer.epochs=1", f"data.cache_size={CACHE}"
@@ -154,7 +161,9 @@ def test_a_run_resumes_from_an_address_and_predicts(table):
     begun = trainkit.run(*words, "data.train=days", "trainer.max_steps=9")
     resumed = trainkit.run(*words, f"data.train={DAYS}", f"checkpoint.load={begun['folder']}")
     close(weights(resumed), weights(unbroken), 0)
-    words = "command=predict", f"from_run={resumed['folder']}", "predict.keep=[user,price]", "output=out.parquet"
-    trainkit.run(*words, f"data.test={DAYS}")
-    kept = table.select(["user", "price"]).to_pydict()
-    assert pyarrow.parquet.read_table("out.parquet", columns=["user", "price"]).to_pydict() == kept
+
+
+def test_kept_columns(table):
+    source = splits("days", NUMBERS, test=DAYS, **BOUNDED).for_predicting([], [], ["user", "price"]).get("test")
+    kept = pa.concat_tables(pa.table(part.kept) for (part,) in source.batches(0, 0, 0, 1))
+    assert kept.to_pydict() == table.select(["user", "price"]).to_pydict()

@@ -141,7 +141,8 @@ class ArraySource(Source):
                 yield from ahead(lambda places: whole.result()(own(places)), batches, min(self.threads, 2))
         else:
             batches = plan.loads(at, self._batches_in(max(rows, store.chunk_rows), at))
-            yield from ahead(store.read, _fetched(store, map(self.in_store, map(own, batches))), self.threads)
+            fetched = _fetched(store, map(self.in_store, map(own, batches)))
+            yield from ahead(store.read, _prepared(store, fetched) if self.reading.shuffle else fetched, self.threads)
 
     def _held_turns(
         self, store: Store, plan: Streams, at: Cursor, drawn: np.ndarray | None
@@ -295,6 +296,16 @@ def _fetched(store: Store, loads: Iterator[np.ndarray], names: list[str] | None 
         return 0
 
     return in_background(fetched_ahead(loads, fetch, store.lookahead)) if store.lookahead else loads
+
+
+def _prepared(store: Store, loads: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """The same loads, each once the store is prepared for it."""
+    while (first := next(loads, None)) is not None:
+        loads, coming = itertools.tee(loads)
+        count = store.prepare(itertools.chain([first], coming))
+        del coming  # which would keep every load that it has not given
+        yield first
+        yield from itertools.islice(loads, count - 1)
 
 
 def _samples(rows: Rows, as_tensors: bool) -> list[dict[str, Any]]:

@@ -74,7 +74,7 @@ class Store(abc.ABC):
         return 0
 
     def prepare(self, loads: Iterable[np.ndarray]) -> int:
-        """Get ready to `hold` the next loads, where that is cheaper for many at once. Returns for how many it is."""
+        """Get ready to read the next loads, where that is cheaper for many at once. Returns how many, at least 1."""
         return sys.maxsize
 
     def in_epoch(self, epoch: int) -> "Store":
