@@ -61,16 +61,17 @@ class SignedRequests:
         url = self._url(address, period)
         if not url or (url.netloc, period) in self._refused:
             return False
-        wanted, connection = f"{start}-{start + len(memory) - 1}", None
+        wanted, connection, is_whole = f"{start}-{start + len(memory) - 1}", None, False
         try:
             connection, status, headers = self._ask(url, wanted)
             is_range = status == "206" and headers.get("content-range", "").startswith(f"bytes {wanted}/")
             is_plain = headers.get("content-length") == str(len(memory)) and "transfer-encoding" not in headers
-            if is_range and is_plain and headers.get("etag", "").strip('"') == tag:
-                if connection.replies.readinto(memory) == len(memory):
-                    self._idle[url.netloc].append(connection)
-                    return True
-            elif status in ("301", "307", "400", "401", "403"):
+            is_same = headers.get("etag", "").strip('"') == tag
+            is_whole = is_range and is_plain and is_same and connection.replies.readinto(memory) == len(memory)
+            if is_whole and "close" not in headers.get("connection", "").lower():
+                self._idle[url.netloc].append(connection)
+                return True
+            if status in ("301", "307", "400", "401", "403"):
                 self._refused.add((url.netloc, period))
         except ssl.SSLCertVerificationError:  # the client may have been given other authorities
             self._refused.add((url.netloc, period))
@@ -78,7 +79,7 @@ class SignedRequests:
             pass
         if connection:
             connection.close()
-        return False
+        return is_whole
 
     def _ask(self, url: urllib.parse.SplitResult, wanted: str) -> _Head:
         with contextlib.suppress(IndexError, ConnectionError, ssl.SSLEOFError):  # servers close idle connections
