@@ -7,7 +7,7 @@ import logging
 from torch import nn
 
 from trainkit.assemble.context import Context
-from trainkit.assemble.sharding import return_freed_tensors, shard_size
+from trainkit.assemble.sharding import make_builder
 from trainkit.assemble.vocabularies import match_tensors
 from trainkit.base import randomness
 from trainkit.checkpoint.reader import Checkpoint
@@ -20,7 +20,6 @@ from trainkit.lightning import setup as lightning
 from trainkit.plan.inventory import Inventory, take_inventory
 from trainkit.plan.shape_only import ShapeOnly
 from trainkit.probes.built import BuiltModel
-from trainkit.sharding.deferred import Deferred
 from trainkit.tables import setup
 from trainkit.tables.construct import Construction
 from trainkit.tasks.make import make_optimizer_tasks, make_task
@@ -44,18 +43,15 @@ def build_model(context: Context, given: nn.Module | None, whole: bool = False) 
         )
     is_real = config.command != "plan"
     construction = Construction(config.tables.init_scale is not None and is_real, context.hosts.neighbours * is_real)
-    is_sharded = config.command != "plan" and shard_size(config, context.world.size) > 1
-    if is_sharded and not context.machine.own:
-        return_freed_tensors()
-    is_unfilled = is_sharded and context.world.rank > 0 and given is None and not whole
-    deferred = Deferred()
+    builder = make_builder(context) if is_real and not whole else None
     randomness.seed_all(config.seed)
     # A model that its caller owns keeps real values, even if it is only planned for.
     with contextlib.nullcontext() if is_real or given is not None else ShapeOnly():
-        with construction.watching(config.tables.modules != [] and is_real):
-            with deferred.building() if is_unfilled else contextlib.nullcontext():
-                model = _transformed(config, given, targets)
-            deferred.finish(model)
+        with (
+            builder.building() if builder else contextlib.nullcontext(),
+            construction.watching(config.tables.modules != [] and is_real),
+        ):
+            model = _transformed(config, given, targets)
             own_task = lightning.make_task(
                 model,
                 config,
@@ -66,6 +62,8 @@ def build_model(context: Context, given: nn.Module | None, whole: bool = False) 
                 context.datamodule,
                 context.cleanup,
             )
+            if builder:
+                builder.finish(model)
         tables = setup.find(model, config.tables.modules)
         construction.finish([module.weight for module in tables.values()])
     match_tensors(context, model, functools.partial(_transformed, config, None) if given is None else None)

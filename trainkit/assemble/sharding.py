@@ -14,9 +14,12 @@ from trainkit.base.devices import CPU, simulator
 from trainkit.config.paths import label, within
 from trainkit.config.schema import Config
 from trainkit.errors import TrainkitError
+from trainkit.internals import pytorch
 from trainkit.parallel.ddp import broadcast
 from trainkit.parallel.lockstep import Lockstep
 from trainkit.probes.built import BuiltModel
+from trainkit.sharding.deferred import Deferred, is_borrowed
+from trainkit.sharding.scratch import Scratch
 from trainkit.sharding.units import Unit, choose_units, device_of, holders_of
 
 if TYPE_CHECKING:
@@ -34,6 +37,17 @@ def shard_size(config: Config, processes: int) -> int:
             f"of {processes}, or remove it to shard over all."
         )
     return size
+
+
+def make_builder(context: Context) -> Scratch | Deferred | None:
+    """What keeps the large weights out of this process's own memory until they are divided."""
+    if shard_size(context.config, context.world.size) == 1:
+        return None
+    if not context.machine.own:
+        _return_freed_tensors()
+    if "model" in context.given:
+        return None
+    return Deferred() if context.world.rank else Scratch(context.folder)
 
 
 def plan_units(context: Context, built: BuiltModel, processes: int) -> list[Unit]:
@@ -93,10 +107,15 @@ def sharded(
             "parallel.shard: the processes have built models of different shapes. Only the first has the initial "
             "weights, so let no shape depend on their values, or save the finished model and load that."
         )
+    for parameter in set(built.model.parameters()) - divided - {each.weight for each in built.tables.values()}:
+        _leave_file(parameter)
     broadcast([each for each in every if each not in divided])
 
     def fill(parameter: Tensor) -> None:
-        if not context.checkpoint:  # whose rows each process reads for itself
+        if context.checkpoint:  # whose rows each process reads for itself
+            parameter.data = torch.empty_like(parameter)
+        else:
+            _leave_file(parameter)
             broadcast([parameter])
 
     with contextlib.ExitStack() as stack:
@@ -105,7 +124,7 @@ def sharded(
         if device != CPU:
             stack.enter_context(torch.get_device_module(device).device(device))
         else:
-            return_freed_tensors()
+            _return_freed_tensors()
         modules = ShardedModules(built.model, device, shard_size(config, world.size), world, lockstep)
         modules.divide(units, fill)
         lockstep.in_training = lockstep.in_scoring = True
@@ -114,7 +133,13 @@ def sharded(
             modules.join()
 
 
-def return_freed_tensors() -> None:
+def _leave_file(parameter: Tensor) -> None:
+    """Give a mapped weight memory of its own. What is written to a mapping stays until all of its file is unused."""
+    if is_borrowed(parameter) and not pytorch.has_aliases(parameter):
+        parameter.data = parameter.data.clone()
+
+
+def _return_freed_tensors() -> None:
     """glibc would keep each gathered unit's memory, scattered over its heaps, until the process held them all."""
     if "MALLOC_MMAP_THRESHOLD_" in os.environ or "mmap_threshold" in os.environ.get("GLIBC_TUNABLES", ""):
         return

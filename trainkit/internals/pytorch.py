@@ -11,7 +11,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["TorchDispatchMode"]
 
@@ -105,6 +105,10 @@ def pop_mode(mode: TorchFunctionMode) -> bool:
 
 def without_modes() -> contextlib.AbstractContextManager[None]:
     return _C.DisableTorchFunction()
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    return _disable_current_modes()
 
 
 def without_subclasses() -> contextlib.AbstractContextManager[None]:

@@ -1,0 +1,104 @@
+"""Building a model with its large weights in a temporary file, in the process that hands them out to the others.
+
+They are ordinary tensors with their real values, but the system can take their memory back whenever it needs to.
+"""
+
+import contextlib
+import ctypes
+import logging
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from trainkit.internals import pytorch
+from trainkit.sharding.deferred import COPIES, aten, is_large, loading_in_turn, over
+
+log = logging.getLogger(__name__)
+_EMPTY = aten.empty, aten.empty_like
+_MAP_FIXED = 0x10
+
+
+class _Region(NamedTuple):
+    offset: int  # in the file
+    length: int
+    address: int
+    pages: "weakref.ref[mmap.mmap]"  # which live as long as a tensor uses them
+
+
+class Scratch(pytorch.TorchDispatchMode):
+    def __init__(self, folder: Path) -> None:
+        """The file has no name, and is gone once none of its weights is used."""
+        super().__init__()
+        self._folder, self._end, self._has_room = folder, 0, hasattr(os, "posix_fallocate")
+        self._regions: list[_Region] = []
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """Call `finish` at the end of the block."""
+        with tempfile.TemporaryFile(dir=self._folder) as self._file, loading_in_turn(), self:
+            yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        made, kind = func(*args, **kwargs or {}), func.overloadpacket
+        if kind not in (*_EMPTY, aten.zeros, *COPIES) or pytorch.mutates(func) or not is_large(made):
+            return made
+        if (pages := self._allocate(made.untyped_storage().nbytes())) is None:
+            return made
+        kept = over(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), made)
+        return kept if kind in _EMPTY else kept.copy_(made)
+
+    def _allocate(self, length: int) -> mmap.mmap | None:
+        if freed := next((each for each in self._regions if each.length == length and each.pages() is None), None):
+            self._regions.remove(freed)
+        elif not self._extend(length):
+            return None
+        offset = freed.offset if freed else self._end - _whole_pages(length)
+        pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        region = _Region(offset, length, ctypes.addressof(ctypes.c_char.from_buffer(pages)), weakref.ref(pages))
+        _remap(region, mmap.MAP_SHARED, self._file.fileno())
+        self._regions.append(region)
+        return pages
+
+    def _extend(self, length: int) -> bool:
+        """The room is reserved now, since a write to a mapping on a full disk would kill the process."""
+        try:
+            if self._has_room:
+                os.posix_fallocate(self._file.fileno(), self._end, _whole_pages(length))
+                self._end += _whole_pages(length)
+        except OSError as error:
+            log.info(f"The rest of the initial weights wait in memory, and not in {self._folder} ({error.strerror}).")
+            self._has_room = False
+        return self._has_room
+
+    def finish(self, model: nn.Module) -> None:
+        """From now on writes stay out of the file, or a probe's would reach its parent. Only weights keep it open."""
+        weights = {each.untyped_storage().data_ptr() for each in model.parameters() if is_large(each)}
+        for region in self._regions:
+            if (pages := region.pages()) is None:
+                continue
+            if region.address in weights:
+                _remap(region, mmap.MAP_PRIVATE, self._file.fileno())
+            else:
+                values = pages[:]
+                _remap(region._replace(offset=0), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+                pages[:] = values
+
+
+def _whole_pages(length: int) -> int:
+    return -(-length // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+def _remap(region: _Region, flags: int, descriptor: int) -> None:
+    """Put other pages at the region's address, where all views of its tensor then find them."""
+    address, length, offset = map(ctypes.c_size_t, (region.address, region.length, region.offset))
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.restype = ctypes.c_size_t
+    if call(address, length, mmap.PROT_READ | mmap.PROT_WRITE, flags | _MAP_FIXED, descriptor, offset) != address.value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
