@@ -325,6 +325,47 @@ def test_what_would_be_wrong_is_stopped(make, words, expected, two_ranks):
         two_ranks(lambda: trained(make, vectors(), *words))
 
 
+class BeforeStep:
+    def __init__(self, work):
+        self.work = work
+
+    def on_start(self, run):
+        parameters = run.optimizer.param_groups[0]["params"]
+        run.optimizer.register_step_pre_hook(lambda *_: self.work(run, parameters) and None)
+
+
+def hooked(work, *words):
+    model, callbacks = seeded(Tower), {"hook": BeforeStep(work)}
+    trainkit.run(*SGD, MSE, "optimizer.momentum=0.9", *words, model=model, train=vectors(17), callbacks=callbacks)
+    return on_cpu(model)
+
+
+@pytest.mark.parametrize(
+    ("work", "expected"),
+    [
+        (lambda run, own: nn.utils.clip_grad_norm_(own, 0.1), "calls .*norm on what the optimizer has of blocks.0"),
+        (lambda run, own: [each.data.abs().max() for each in own], "calls abs on what the optimizer has"),
+        (lambda run, own: [each["momentum_buffer"].sum() for each in run.optimizer.state.values()], "calls sum"),
+        (lambda run, own: [each.grad.norm().item() for each in run.model.parameters()], "reads a number"),
+        (lambda run, own: nn.utils.clip_grad_norm_(run.model.parameters(), 0.1), "takes a sharded weight"),
+    ],
+)
+def test_a_hook_that_takes_some_rows_for_all_is_stopped(work, expected, two_ranks):
+    with pytest.raises(trainkit.TrainkitError, match=rf":\d+ {expected}"):
+        two_ranks(lambda: hooked(work, *SHARD))
+
+
+def test_a_hook_that_needs_no_other_rows_or_asks_for_them(two_ranks):
+    def work(run, own):
+        nn.utils.clip_grad_value_(own, 0.05)
+        gradient = run.model.blocks[0].up.weight.grad
+        norm = (gradient.full_tensor() if dist.is_initialized() else gradient).norm().item()
+        for each in own:
+            each.grad.data.mul_(norm * each.numel() ** 0.5)
+
+    close(two_ranks(lambda: hooked(work, *SHARD)), hooked(work))
+
+
 @pytest.mark.parametrize(
     ("make", "words", "expected"),
     [

@@ -96,7 +96,7 @@ def sharded(
     context: Context, built: BuiltModel, units: Sequence[Unit], layout: Mapping[str, torch.device], lockstep: Lockstep
 ) -> Iterator["ShardedModules"]:
     """Give every process the first one's model, and of the units only its own rows."""
-    from trainkit.sharding.sharded import ShardedModules  # which imports DTensor
+    from trainkit.sharding.sharded import ShardedModules, refusing_partial_values  # which imports DTensor
 
     config, world, inventory = context.config, context.world, built.inventory
     device, divided = device_of(inventory, units, layout), {each for unit in units for each in unit.parameters}
@@ -128,7 +128,8 @@ def sharded(
         modules = ShardedModules(built.model, device, shard_size(config, world.size), world, lockstep)
         modules.divide(units, fill)
         lockstep.in_training = lockstep.in_scoring = True
-        yield modules
+        with refusing_partial_values():
+            yield modules
         if "model" in context.given:
             modules.join()
 

@@ -10,6 +10,10 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
 
 
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS) and not is_users(filename)
+
+
 def is_users(filename: str) -> bool:
     """Recipes and libraries of models count as the user's."""
     if filename.startswith((_OURS, _TORCH)):

@@ -52,10 +52,9 @@ class DenseOptimizer:
     def _hold(self, parameters: Mapping[str, nn.Parameter]) -> None:
         self.parameters, self._listed = parameters, list(parameters.values())
         self._offloaded = OffloadedState(parameters)
-        is_sharded = any(map(division_of, self._listed))
-        if is_sharded:
+        self._is_sharded = any(map(division_of, self._listed))
+        if self._is_sharded:
             divided.check_optimizer(self.optimizer, self._make, self.key)
-        self._takes_whole_matrices = is_sharded and type(self.optimizer) in divided.TAKE_WHOLE_MATRICES
         self._has_quick_check = all(each.is_cpu for each in self._listed)
         self._small = [each for each in self._listed if each.numel() < _SMALL]
         self._large = {name: each for name, each in parameters.items() if each.numel() >= _SMALL}
@@ -112,8 +111,8 @@ class DenseOptimizer:
     def step(self, scale: Tensor | None = None) -> None:
         if scale is not None:
             norms.multiply(self.gradients(), scale)
-        if self._takes_whole_matrices:
-            divided.step_on_whole_matrices(self.optimizer, self._listed, lambda: self._offloaded.step(self.optimizer))
+        if self._is_sharded:
+            divided.step(self.optimizer, self._listed, lambda: self._offloaded.step(self.optimizer))
         else:
             self._offloaded.step(self.optimizer)
 
@@ -135,7 +134,7 @@ class DenseOptimizer:
         """A line for the log, with its size, for each group that has parameters."""
         return [
             f"{self.key} ({type(self.optimizer).__name__}){'' if name == 'default' else f', group {name}'}: "
-            f"{sum(each.numel() for each in own):,} parameters in {len(own):,} tensors"
+            f"{sum(map(divided.whole_size, own)):,} parameters in {len(own):,} tensors"
             for name, group in self._groups().items()
             if (own := group["params"])
         ]

@@ -12,7 +12,7 @@ from trainkit.base import randomness
 from trainkit.base.devices import CPU
 from trainkit.base.nested import leaves, map_tensors
 from trainkit.base.shards import StateRows, division_of
-from trainkit.engine.divided import REPLICATED_STATE, is_divided
+from trainkit.engine.divided import REPLICATED_STATE, guard_state, is_divided
 from trainkit.errors import TrainkitError, one_line
 from trainkit.internals import pytorch
 from trainkit.offload.state import place_loaded_state
@@ -107,6 +107,7 @@ class DenseState:
             self._inner[name].load_state_dict(saved["inner"][name], decode)
         for name, value in self._placed(decode(saved.get("attributes", {})), vars(optimizer)).items():
             setattr(optimizer, name, value)
+        guard_state(optimizer)
 
     def _attributes(self) -> dict[str, Any]:
         """The optimizer's attributes that hold only numbers and tensors, and none of the parameters."""

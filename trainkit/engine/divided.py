@@ -1,6 +1,7 @@
 """Optimizers on parameters of which each process holds only some rows."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from trainkit.base.shards import division_of
 from trainkit.errors import TrainkitError
 from trainkit.internals import pytorch
 from trainkit.offload.slices import ELEMENTWISE
+from trainkit.sharding.guard import guarded
 
 TAKE_WHOLE_MATRICES = torch.optim.Adafactor, torch.optim.Muon
 REPLICATED_STATE = "row_var", "col_var"  # Adafactor's, which is small
@@ -21,6 +23,10 @@ REPLICATED_STATE = "row_var", "col_var"  # Adafactor's, which is small
 def is_divided(parameter: Tensor, key: str, state: Any) -> bool:
     """Whether this entry of a sharded parameter's optimizer state has a number for each of its numbers."""
     return isinstance(state, Tensor) and state.shape == parameter.shape and key not in REPLICATED_STATE
+
+
+def whole_size(parameter: Tensor) -> int:
+    return math.prod(division.shape) if (division := division_of(parameter)) else parameter.numel()
 
 
 def check_optimizer(optimizer: Any, make: Callable[..., Any], key: str) -> None:
@@ -62,7 +68,31 @@ def _is_elementwise(make: Callable[..., Any], group: dict[str, Any]) -> bool:
     return False
 
 
-def step_on_whole_matrices(optimizer: Any, parameters: Sequence[nn.Parameter], step: Callable[[], None]) -> None:
+def step(optimizer: Any, parameters: Sequence[nn.Parameter], plain_step: Callable[[], None]) -> None:
+    is_watched, takes_whole = pytorch.is_step_watched(optimizer), type(optimizer) in TAKE_WHOLE_MATRICES
+    if is_watched and takes_whole:
+        raise TrainkitError(
+            f"parallel.shard steps {type(optimizer).__name__} once for each matrix, so a hook on its step would see "
+            "one gradient at a time. Remove the hook; to clip, set trainer.clip_norm."
+        )
+    with contextlib.nullcontext() if is_watched else pytorch.without_subclasses():  # the guard is for the hooks
+        if takes_whole:
+            _step_on_whole_matrices(optimizer, parameters, plain_step)
+        else:
+            plain_step()
+    guard_state(optimizer)
+
+
+def guard_state(optimizer: Any) -> None:
+    with pytorch.without_subclasses():
+        for parameter, state in (getattr(optimizer, "state", None) or {}).items():
+            if division := division_of(parameter):
+                for key, each in state.items():
+                    if type(each) is Tensor and is_divided(parameter, key, each):
+                        guarded(each, division)
+
+
+def _step_on_whole_matrices(optimizer: Any, parameters: Sequence[nn.Parameter], step: Callable[[], None]) -> None:
     """Every process steps each divided matrix whole, one at a time, and keeps its own rows of the result."""
     gradients = {each: each.grad for each in parameters if each.grad is not None}
     divided = [each for each in gradients if division_of(each)]

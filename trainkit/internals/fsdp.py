@@ -1,11 +1,14 @@
 """What `fully_shard` has no public interface for, or has under other names in some releases of torch."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.tensor import DTensor
 
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -15,6 +18,17 @@ _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_load
 def local_rows(tensor: Any) -> Tensor:
     """A DTensor's own rows, without the call into autograd that `to_local` makes."""
     return tensor._local_tensor.detach()
+
+
+@contextlib.contextmanager
+def reading_numbers(read: Callable[[DTensor], Any]) -> Iterator[None]:
+    """Inside, `item`, `float` and `bool` of a DTensor go through `read`."""
+    handlers, operator = DTensor._op_dispatcher._custom_op_handlers, torch.ops.aten._local_scalar_dense.default
+    handlers[operator] = lambda _, args, kwargs: read(args[0])
+    try:
+        yield
+    finally:
+        del handlers[operator]
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:

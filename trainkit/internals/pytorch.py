@@ -257,6 +257,11 @@ def is_step_watched(optimizer: Any) -> bool:
     return is_replaced or any((*own, module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks))
 
 
+def allow_foreach(kind: type) -> None:
+    """Optimizers would step a subclass of Parameter one tensor at a time."""
+    sys.modules[torch.optim.Optimizer.__module__]._foreach_supported_types.append(kind)
+
+
 def mark_stepped(optimizer: Any) -> None:
     """Mark an optimizer as stepped, or its scheduler would warn that it has not been."""
     optimizer._opt_called = True

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
-from trainkit.base.shards import DIVISION, division_of
+from trainkit.base.shards import division_of
 from trainkit.base.world import World
 from trainkit.internals import fsdp
 from trainkit.parallel.ddp import ReplicatedReducer
+from trainkit.sharding.guard import guarded
 from trainkit.sharding.sharded import ShardedModules
 
 
@@ -51,5 +52,5 @@ class ShardedReducer(ReplicatedReducer):
             if gradient is not self._handed_over.get(parameter):
                 self._handed_over[parameter] = gradient
                 parameter.grad = None if gradient is None else fsdp.local_rows(gradient)
-                if parameter.grad is not None:
-                    setattr(parameter.grad, DIVISION, division_of(parameter))
+                if parameter.grad is not None and (division := division_of(parameter)):
+                    guarded(parameter.grad, division)

@@ -15,21 +15,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
 
 from trainkit.base.frames import is_users
 from trainkit.base.nested import map_tensors
-from trainkit.base.shards import DIVISION, OWN_ROWS, Division, division_of
+from trainkit.base.shards import OWN_ROWS, Division, division_of
 from trainkit.base.world import World
 from trainkit.config.paths import label
 from trainkit.errors import TrainkitError
 from trainkit.internals import fsdp, pytorch
 from trainkit.parallel.lockstep import Lockstep, backend_for
-from trainkit.sharding import collectives
+from trainkit.sharding import collectives, guard
 from trainkit.sharding.units import Unit
 
 T = TypeVar("T")
 # Where torch can send zeros for a parameter that this process has not used, processes may branch within a unit.
 _FILLS_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+_MIXED = "DTensor", "its data is not allocated"  # in torch's errors
 
 
 class _Root(nn.Module):
@@ -94,7 +96,7 @@ class ShardedModules:
         start = min(group.rank() * -(-shape[0] // group.size()), shape[0])
         parameter.data, parameter.grad = own, None
         division = Division(name, shape, range(start, start + len(own)), self._world.rank < group.size(), group)
-        setattr(parameter, DIVISION, division)
+        guard.guarded(parameter, division)
         setattr(dtensor, OWN_ROWS, parameter)
         self.dtensors[parameter] = dtensor
         dtensor.requires_grad_().register_hook(functools.partial(_refuse_direct_use, name))
@@ -139,7 +141,7 @@ class ShardedModules:
         except RuntimeError as error:
             if "DTensor" not in str(error):
                 raise
-            raise _direct_use(_reader_of(error)) from None
+            raise _direct_use(f"A sharded weight, at {_place(traceback.extract_tb(error.__traceback__))},") from None
         finally:
             self._is_in_forward = False
         return results.pop()
@@ -162,8 +164,33 @@ class ShardedModules:
             division = division_of(parameter)
             assert division
             parameter.grad, parameter.data = None, division.whole(parameter)
-            delattr(parameter, DIVISION)
+            guard.release(parameter)
             self._put(parameter, parameter.requires_grad_(dtensor.requires_grad))
+
+
+@contextlib.contextmanager
+def refusing_partial_values() -> Iterator[None]:
+    """For callbacks and hooks, which find DTensors among the model's parameters and gradients."""
+    try:
+        with fsdp.reading_numbers(_number):
+            yield
+    except RuntimeError as error:
+        if not any(each in str(error) for each in _MIXED):
+            raise
+        raise TrainkitError(
+            f"parallel.shard: {_place(traceback.extract_tb(error.__traceback__))} takes a sharded weight or gradient "
+            f"for an ordinary tensor. {guard.ADVICE}"
+        ) from None
+
+
+def _number(tensor: DTensor) -> Any:
+    """torch would give this process's part of a norm, a sum or a maximum as if it were the result."""
+    if not all(each.is_replicate() for each in tensor.placements):
+        raise TrainkitError(
+            f"parallel.shard: {_place(traceback.extract_stack())} reads a number from a sharded weight or gradient, "
+            f"which would be that of this process's rows alone. {guard.ADVICE}"
+        )
+    return fsdp.local_rows(tensor).item()
 
 
 def _mesh(device: torch.device, size: int, world: World) -> DeviceMesh:
@@ -190,9 +217,9 @@ def _note(used: set[str], name: str, _: Tensor) -> None:
     used.add(name)
 
 
-def _reader_of(error: BaseException) -> str:
-    lines = [each for each in traceback.extract_tb(error.__traceback__) if is_users(each.filename)]
-    return f"A sharded weight, at {lines[-1].filename}:{lines[-1].lineno}," if lines else "A sharded weight"
+def _place(stack: traceback.StackSummary) -> str:
+    lines = [each for each in stack if is_users(each.filename)]
+    return f"{lines[-1].filename}:{lines[-1].lineno}" if lines else "the step"
 
 
 def _refuse_direct_use(name: str, _: Tensor) -> None:
