@@ -330,8 +330,10 @@ class BeforeStep:
         self.work = work
 
     def on_start(self, run):
-        parameters = run.optimizer.param_groups[0]["params"]
-        run.optimizer.register_step_pre_hook(lambda *_: self.work(run, parameters) and None)
+        def hook(optimizer, args, kwargs):
+            self.work(run, optimizer.param_groups[0]["params"])
+
+        run.optimizer.register_step_pre_hook(hook)
 
 
 def hooked(work, *words):
@@ -351,8 +353,11 @@ def hooked(work, *words):
     ],
 )
 def test_a_hook_that_takes_some_rows_for_all_is_stopped(work, expected, two_ranks):
-    with pytest.raises(trainkit.TrainkitError, match=rf":\d+ {expected}"):
-        two_ranks(lambda: hooked(work, *SHARD))
+    def is_stopped():
+        with pytest.raises(trainkit.TrainkitError, match=rf":\d+ {expected}"):
+            hooked(work, *SHARD)
+
+    two_ranks(is_stopped)
 
 
 def test_a_hook_that_needs_no_other_rows_or_asks_for_them(two_ranks):
