@@ -12,6 +12,7 @@ from trainkit.errors import TrainkitError, one_line
 
 T = TypeVar("T")
 _PAUSES = 0.2, 1.0, 3.0  # seconds between attempts, in each of which the client may retry by itself
+_PART = 8 << 20  # bytes. s3fs holds ten parts of each file at once, by default of 50 MB. S3 takes up to 10,000.
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _OBJECT_STORES = {*_EXTRAS, "az", "abfs", "memory"}  # where a file appears only once it is whole
 
@@ -144,10 +145,19 @@ class Address:
         self.attempt("write", lambda client, path: client.pipe_file(path, contents))
 
     def download(self, file: Path) -> None:
-        self.attempt("download", lambda client, path: client.get_file(path, str(file)))
+        parts = {"chunksize": _PART} if self._is_s3 else {}
+        self.attempt("download", lambda client, path: client.get_file(path, str(file), **parts))
 
     def upload(self, file: Path) -> None:
-        self.attempt("write", lambda client, path: client.put_file(str(file), path))
+        parts = {"chunksize": max(_PART, file.stat().st_size // 9_999)} if self._is_s3 else {}
+
+        def send(client: Any, path: str) -> None:
+            try:
+                client.put_file(str(file), path, **parts)
+            except FileNotFoundError as error:  # the client repeats a slow upload's last request, which then fails
+                raise ConnectionError(error) if "NoSuchUpload" in str(error.__cause__) else error from None
+
+        self.attempt("write", send)
 
     def remove(self) -> None:
         try:

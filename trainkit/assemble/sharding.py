@@ -14,11 +14,10 @@ from trainkit.base.devices import CPU, simulator
 from trainkit.config.paths import label, within
 from trainkit.config.schema import Config
 from trainkit.errors import TrainkitError
-from trainkit.internals import pytorch
 from trainkit.parallel.ddp import broadcast
 from trainkit.parallel.lockstep import Lockstep
 from trainkit.probes.built import BuiltModel
-from trainkit.sharding.deferred import Deferred, is_borrowed
+from trainkit.sharding.deferred import Deferred, leave_mapping
 from trainkit.sharding.scratch import Scratch
 from trainkit.sharding.units import Unit, choose_units, device_of, holders_of
 
@@ -30,7 +29,7 @@ _M_MMAP_THRESHOLD = -3
 
 def shard_size(config: Config, processes: int) -> int:
     """The processes that share one copy of the sharded modules. With 1, nothing is divided."""
-    size = (config.parallel.shard_size or processes) if config.parallel.shard else 1
+    size = (config.parallel.shard_size or processes) if config.parallel.shard and processes > 1 else 1
     if processes % size:
         raise TrainkitError(
             f"parallel.shard_size={size} does not divide the {processes} processes into equal groups. Give a divisor "
@@ -108,14 +107,14 @@ def sharded(
             "weights, so let no shape depend on their values, or save the finished model and load that."
         )
     for parameter in set(built.model.parameters()) - divided - {each.weight for each in built.tables.values()}:
-        _leave_file(parameter)
+        leave_mapping(parameter)
     broadcast([each for each in every if each not in divided])
 
     def fill(parameter: Tensor) -> None:
         if context.checkpoint:  # whose rows each process reads for itself
             parameter.data = torch.empty_like(parameter)
         else:
-            _leave_file(parameter)
+            leave_mapping(parameter)
             broadcast([parameter])
 
     with contextlib.ExitStack() as stack:
@@ -132,12 +131,6 @@ def sharded(
             yield modules
         if "model" in context.given:
             modules.join()
-
-
-def _leave_file(parameter: Tensor) -> None:
-    """Give a mapped weight memory of its own. What is written to a mapping stays until all of its file is unused."""
-    if is_borrowed(parameter) and not pytorch.has_aliases(parameter):
-        parameter.data = parameter.data.clone()
 
 
 def _return_freed_tensors() -> None:

@@ -1,6 +1,7 @@
 """`export.format=pretrained` and `adapter`: folders that transformers and peft load by themselves."""
 
 import collections
+import contextlib
 import logging
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from trainkit.checkpoint.adapters import outermost
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.errors import TrainkitError, listing, one_line
 from trainkit.outputs import protection
+from trainkit.sharding.deferred import leave_mapping
+from trainkit.sharding.scratch import Scratch
 from trainkit.tables import setup
 from trainkit.tables.unseen import UnseenRows
 
@@ -38,7 +41,16 @@ def write(context: Context, checkpoint: Checkpoint) -> Path:
             f"The folder would describe another model than was trained: {listing(changes, 4)}. "
             "Use from_run=<run folder>, which takes the run's own settings."
         )
-    built = build_model(context, context.given.get("model"))
+    is_large = bool(config.parallel.shard) and "model" not in context.given
+    with Scratch(context.folder).building() if is_large else contextlib.nullcontext():
+        _write(context, checkpoint, output, is_large)
+    return output
+
+
+def _write(context: Context, checkpoint: Checkpoint, output: Path, is_large: bool) -> None:
+    config, built = context.config, build_model(context, context.given.get("model"))
+    for parameter in built.model.parameters() if is_large else ():
+        leave_mapping(parameter)  # for the scratch file, since what is loaded into a pretrained file's pages stays
     path, part = _part(built.model, config.export.format)
     setup.make_rows(built.tables, config.tables.init_scale, config.seed, context.world, fill=False)
     if lacking := _trained_outside(built.model, _exported(part, config.export.format), checkpoint):
@@ -55,7 +67,6 @@ def write(context: Context, checkpoint: Checkpoint) -> Path:
     with replacing_together([output], are_folders=True) as (aside,):
         part.save_pretrained(aside)
         _copy_tokenizer(part, aside)
-    return output
 
 
 def _part(model: nn.Module, kind: str) -> tuple[str, Any]:

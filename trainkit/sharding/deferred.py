@@ -16,7 +16,7 @@ from trainkit.internals import pytorch
 
 _LARGE = 1 << 14  # elements
 aten: Any = torch.ops.aten
-COPIES = pytorch.TO_COPY.overloadpacket, aten.clone, aten.cat, aten.stack  # how loaders convert and merge weights
+_COPIES = pytorch.TO_COPY.overloadpacket, aten.clone, aten.cat, aten.stack  # how loaders convert and merge weights
 _OVERWRITES = aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_
 _EXPORTS = "numpy", "tolist", "__array__", "__dlpack__", "__deepcopy__", "__reduce_ex__"  # which read with no operator
 Writes = tuple[Callable[[UntypedStorage], object], ...]  # which give a storage its values, whatever it held before
@@ -54,8 +54,8 @@ class Deferred(pytorch.TorchDispatchMode):
         if pytorch.mutates(func):
             if self._holds_back(func, args, kwargs):
                 return args[0]
-        elif (made := self._unwritten_result(func, args, kwargs)) is not None:
-            compute = self._later(func, args, kwargs)
+        elif self._are_free(args) and (like := large_copy(func, args, kwargs)) is not None:
+            made, compute = _blank(like), self._later(func, args, kwargs)
             self._add(made, (), lambda out: out.copy_(compute()))
             return made
         elif (unwritten := list(filter(self._writes, inputs))) and all(map(_is_whole, unwritten)):
@@ -81,17 +81,9 @@ class Deferred(pytorch.TorchDispatchMode):
         self._add(target, () if starts_afresh else self._writes(target), write)
         return True
 
-    def _unwritten_result(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        if func.overloadpacket not in COPIES or str(kwargs.get("device") or "cpu") != "cpu":
-            return None
-        if not any(map(is_large, tensors(args))) or not self._are_free(args):
-            return None
-        like = func(*map_tensors(_on_meta, args), **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
-        return _blank(like) if like.is_floating_point() and like.numel() else None
-
     def _are_free(self, arguments: Any) -> bool:
         """Whether keeping these for later takes no memory."""
-        return all(self._writes(each) or is_borrowed(each) for each in tensors(arguments))
+        return all(self._writes(each) or _is_borrowed(each) for each in tensors(arguments))
 
     def _later(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
         """The call on the values that its arguments have now. What it is given comes before those."""
@@ -159,9 +151,25 @@ def is_large(tensor: Tensor) -> bool:
     return _is_plain(tensor) and tensor.is_floating_point() and tensor.numel() >= _LARGE
 
 
-def is_borrowed(tensor: Tensor) -> bool:
+def _is_borrowed(tensor: Tensor) -> bool:
     """Whether its memory is not torch's own, as that of a mapped file is not."""
     return _is_plain(tensor) and not tensor.untyped_storage().resizable()
+
+
+def large_copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """If the call converts, copies or joins large tensors on the host: its result, on the meta device."""
+    if func.overloadpacket not in _COPIES or pytorch.mutates(func) or not all(map(_is_plain, tensors(args))):
+        return None
+    if not any(map(is_large, tensors(args))) or str(kwargs.get("device") or "cpu") != "cpu" or kwargs.get("pin_memory"):
+        return None
+    like = func(*map_tensors(_on_meta, args), **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+    return like if like.is_floating_point() else None
+
+
+def leave_mapping(parameter: Tensor) -> None:
+    """Give a mapped weight memory of its own. What is written to a mapping stays until all of its file is unused."""
+    if _is_borrowed(parameter) and not pytorch.has_aliases(parameter):
+        parameter.data = parameter.data.clone()
 
 
 def over(storage: UntypedStorage, like: Tensor) -> Tensor:

@@ -15,13 +15,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainkit.internals import pytorch
-from trainkit.sharding.deferred import COPIES, aten, is_large, loading_in_turn, over
+from trainkit.sharding.deferred import aten, is_large, large_copy, loading_in_turn, over
 
 log = logging.getLogger(__name__)
-_EMPTY = aten.empty, aten.empty_like
 _MAP_FIXED = 0x10
 
 
@@ -46,15 +45,16 @@ class Scratch(pytorch.TorchDispatchMode):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        made, kind = func(*args, **kwargs or {}), func.overloadpacket
-        if kind not in (*_EMPTY, aten.zeros, *COPIES) or pytorch.mutates(func) or not is_large(made):
-            return made
-        if (pages := self._allocate(made.untyped_storage().nbytes())) is None:
-            return made
-        kept = over(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), made)
-        return kept if kind in _EMPTY else kept.copy_(made)
+        kwargs, kind = kwargs or {}, func.overloadpacket
+        if kind in (aten.empty, aten.empty_like) and not pytorch.mutates(func):
+            made = func(*args, **kwargs)
+            return kept if is_large(made) and (kept := self._empty_like(made)) is not None else made
+        if (like := large_copy(func, args, kwargs)) is None or (kept := self._empty_like(like)) is None:
+            return func(*args, **kwargs)
+        return kind(*args, **kwargs, out=kept) if kind in (aten.cat, aten.stack) else kept.copy_(args[0])
 
-    def _allocate(self, length: int) -> mmap.mmap | None:
+    def _empty_like(self, like: Tensor) -> Tensor | None:
+        length = like.untyped_storage().nbytes()
         if freed := next((each for each in self._regions if each.length == length and each.pages() is None), None):
             self._regions.remove(freed)
         elif not self._extend(length):
@@ -64,7 +64,7 @@ class Scratch(pytorch.TorchDispatchMode):
         region = _Region(offset, length, ctypes.addressof(ctypes.c_char.from_buffer(pages)), weakref.ref(pages))
         _remap(region, mmap.MAP_SHARED, self._file.fileno())
         self._regions.append(region)
-        return pages
+        return over(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), like)
 
     def _extend(self, length: int) -> bool:
         """The room is reserved now, since a write to a mapping on a full disk would kill the process."""
