@@ -142,3 +142,20 @@ def test_machines_without_a_shared_folder(tmp_path, new_interpreters):
         ranks = [subprocess.Popen(command, env=os.environ | meeting | {"RANK": n, "GROUP_RANK": n}) for n in "01"]
         assert [rank.wait(200) for rank in ranks] == [0, 0]
     close(weights("a"), weights(trainkit.run(*RUN, "trainer.max_steps=7", "model.dropout=0")))
+
+
+def test_an_upload_that_the_server_no_longer_knows_is_made_again(bucket, monkeypatch):
+    from s3fs import S3FileSystem
+
+    from trainkit.addresses import Address
+
+    call, lost = S3FileSystem._call_s3, iter([{"UploadId": "lost"}] * 2)
+
+    def forgetful(self, method, *args, **keywords):
+        is_last = method in ("complete_multipart_upload", "abort_multipart_upload")
+        return call(self, method, *args, **keywords | (next(lost, {}) if is_last else {}))
+
+    monkeypatch.setattr(S3FileSystem, "_call_s3", forgetful)
+    Path("large").write_bytes(sent := os.urandom(17 << 20))
+    Address(f"{bucket}/large", "checkpoint.mirror").upload(Path("large"))
+    assert bucket["large"] == sent

@@ -107,5 +107,9 @@ def test_the_first_process_needs_no_room_on_the_disk(monkeypatch):
 def test_the_chat_recipe_with_validation_and_a_sample(words, two_ranks):
     write(lopsided(21))
     words = recipe(make_model("tiny"), "optimizer={_target_:torch.optim.SGD,lr:0.1}", "trainer.max_steps=3", *words)
-    found, expected = two_ranks(lambda: trainkit.run(*words, *DDP, "parallel.shard=auto")), trainkit.run(*words)
+    sharding = *DDP, "parallel.shard=auto", "parallel.shard_size=2"
+    found, expected = two_ranks(lambda: trainkit.run(*words, *sharding)), trainkit.run(*words)
     close((weights(found), found["metrics"]["val/loss"]), (weights(expected), expected["metrics"]["val/loss"]))
+    for name, run in ("found", found), ("expected", expected):
+        trainkit.run(f"from_run={run['folder']}", "command=export", "export.format=pretrained", f"output={name}")
+    close(*(transformers.AutoModelForCausalLM.from_pretrained(name).state_dict() for name in ("found", "expected")))
