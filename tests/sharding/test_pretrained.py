@@ -5,6 +5,7 @@ import errno
 import os
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -70,7 +71,7 @@ def test_no_process_holds_a_pretrained_model(architecture, dtype, kind, two_rank
 class Reads(nn.Module):
     """Its constructor keeps, outside any tensor, what it has read of its weights and drawn after them."""
 
-    def __init__(self):
+    def __init__(self, changes_its_file=False):
         super().__init__()
         self.first = nn.Linear(1024, 1024)
         self.copied, self.converted = copy.deepcopy(self.first), nn.Linear(1024, 1024).double()
@@ -78,21 +79,27 @@ class Reads(nn.Module):
         self.first.weight.data[0] = 0
         self.seen = [each.weight.sum().item() for each in self.children()], torch.randperm(9).tolist()
         self.numbers = nn.Linear(200, 200).weight.detach().numpy().tolist(), nn.Linear(200, 200).weight[3].tolist()
-        self.kept = nn.Linear(200, 200).weight.data.double()
+        array, mapped = np.ones((200, 200)), torch.load("ones.pt", mmap=True)
+        self.kept = [nn.Linear(200, 200).weight.data.double(), torch.from_numpy(array).float(), mapped.double()]
+        array += 1
+        if changes_its_file:
+            mapped += 1
 
 
-def built_by(builder, make):
+def built_by(builder, *arguments):
+    torch.save(torch.ones(200, 200), "ones.pt")
     with builder.building():
-        builder.finish(model := seeded(make))
+        builder.finish(model := seeded(Reads, *arguments))
     return model
 
 
 @pytest.mark.parametrize("builder", [Deferred, lambda: Scratch(Path())], ids=["others", "first"])
 def test_a_constructor_sees_true_values(builder):
-    found, expected = built_by(builder(), Reads), seeded(Reads)
+    found, expected = built_by(builder()), seeded(Reads)
     assert (found.seen, found.numbers) == (expected.seen, expected.numbers)
-    assert found.kept.equal(expected.kept)
+    close(found.kept, expected.kept, 0)
     assert memory.resident(found.copied.weight) < found.copied.weight.nbytes / 10
+    close(built_by(builder(), True).kept, expected.kept, 0)
 
 
 def test_the_first_process_needs_no_room_on_the_disk(monkeypatch):
@@ -100,7 +107,7 @@ def test_the_first_process_needs_no_room_on_the_disk(monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "posix_fallocate", full)
-    close(built_by(Scratch(Path()), Reads).state_dict(), seeded(Reads).state_dict(), 0)
+    close(built_by(Scratch(Path())).state_dict(), seeded(Reads).state_dict(), 0)
 
 
 @pytest.mark.parametrize("words", [(), ("transforms=[]",)], ids=["LoRA", "all weights"])

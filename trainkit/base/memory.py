@@ -94,6 +94,16 @@ def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, huge_pages: bool = True
     return torch.frombuffer(pages, dtype=dtype, count=count).view(tuple(shape)).detach()
 
 
+def is_in_file(tensor: Tensor) -> bool:
+    """Whether a host tensor lies in a private mapping of a file, as what safetensors and `torch.load` map does."""
+    address = tensor.data_ptr()
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for span, rights, _, _, inode, *_ in map(bytes.split, maps):
+            if address < int(span.partition(b"-")[2], 16):
+                return rights.endswith(b"p") and inode != b"0"
+    return False
+
+
 def resident(tensor: Tensor) -> int:
     """The bytes of a host tensor that are in private memory, judged by a sample of its pages."""
     length = nbytes(tensor)

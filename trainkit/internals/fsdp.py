@@ -23,7 +23,8 @@ def local_rows(tensor: Any) -> Tensor:
 @contextlib.contextmanager
 def reading_numbers(read: Callable[[DTensor], Any]) -> Iterator[None]:
     """Inside, `item`, `float` and `bool` of a DTensor go through `read`."""
-    handlers, operator = DTensor._op_dispatcher._custom_op_handlers, torch.ops.aten._local_scalar_dense.default
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+    operator = torch.ops.aten._local_scalar_dense.default
     handlers[operator] = lambda _, args, kwargs: read(args[0])
     try:
         yield

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
+from trainkit.base.memory import is_in_file
 from trainkit.base.nested import map_tensors, tensors
 from trainkit.internals import pytorch
 
@@ -31,6 +32,7 @@ class Deferred(pytorch.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._waiting: dict[int, tuple[Tensor, Writes]] = {}  # by storage, with a tensor over it
+        self._sources: set[int] = set()  # the storages that those writes will read
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -52,9 +54,11 @@ class Deferred(pytorch.TorchDispatchMode):
         if func.is_view or not inputs:
             return func(*args, **kwargs)
         if pytorch.mutates(func):
+            if self._sources.intersection(map(pytorch.storage_key, tensors(pytorch.written(func, args, kwargs)))):
+                self._fill_all()
             if self._holds_back(func, args, kwargs):
                 return args[0]
-        elif self._are_free(args) and (like := large_copy(func, args, kwargs)) is not None:
+        elif (like := large_copy(func, args, kwargs)) is not None and self._are_free(args):
             made, compute = _blank(like), self._later(func, args, kwargs)
             self._add(made, (), lambda out: out.copy_(compute()))
             return made
@@ -82,8 +86,11 @@ class Deferred(pytorch.TorchDispatchMode):
         return True
 
     def _are_free(self, arguments: Any) -> bool:
-        """Whether keeping these for later takes no memory."""
-        return all(self._writes(each) or _is_borrowed(each) for each in tensors(arguments))
+        """Whether keeping these for later takes no memory. If so, they count as kept."""
+        real = [each for each in tensors(arguments) if not self._writes(each)]
+        if are_free := all(_is_borrowed(each) and is_in_file(each) for each in real):
+            self._sources.update(map(pytorch.storage_key, real))
+        return are_free
 
     def _later(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
         """The call on the values that its arguments have now. What it is given comes before those."""
@@ -110,6 +117,11 @@ class Deferred(pytorch.TorchDispatchMode):
         _, writes = self._waiting.pop(pytorch.storage_key(tensor), (None, ()))
         if writes:
             _written(tensor, writes)
+
+    def _fill_all(self) -> None:
+        self._sources.clear()
+        for tensor, _ in list(self._waiting.values()):
+            self._fill(tensor)
 
     def finish(self, model: nn.Module) -> None:
         """Fill what has not become a parameter of the model after all, unless nothing uses it any more."""

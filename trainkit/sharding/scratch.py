@@ -22,6 +22,7 @@ from trainkit.sharding.deferred import aten, is_large, large_copy, loading_in_tu
 
 log = logging.getLogger(__name__)
 _MAP_FIXED = 0x10
+_MOST_MAPPINGS = 8192  # Linux allows a process 65,530
 
 
 class _Region(NamedTuple):
@@ -55,27 +56,30 @@ class Scratch(pytorch.TorchDispatchMode):
 
     def _empty_like(self, like: Tensor) -> Tensor | None:
         length = like.untyped_storage().nbytes()
-        if freed := next((each for each in self._regions if each.length == length and each.pages() is None), None):
-            self._regions.remove(freed)
-        elif not self._extend(length):
+        if (offset := self._reserve(length)) is None:
             return None
-        offset = freed.offset if freed else self._end - _whole_pages(length)
         pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         region = _Region(offset, length, ctypes.addressof(ctypes.c_char.from_buffer(pages)), weakref.ref(pages))
         _remap(region, mmap.MAP_SHARED, self._file.fileno())
         self._regions.append(region)
         return over(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), like)
 
-    def _extend(self, length: int) -> bool:
-        """The room is reserved now, since a write to a mapping on a full disk would kill the process."""
+    def _reserve(self, length: int) -> int | None:
+        """Take room in the file now, since a write to a mapping on a full disk would kill the process."""
+        slot = _slot(length)
+        if freed := next((each for each in self._regions if each.pages() is None and _slot(each.length) == slot), None):
+            self._regions.remove(freed)
+        if not self._has_room or len(self._regions) >= _MOST_MAPPINGS:
+            return None
+        offset = freed.offset if freed else self._end
         try:
-            if self._has_room:
-                os.posix_fallocate(self._file.fileno(), self._end, _whole_pages(length))
-                self._end += _whole_pages(length)
+            os.posix_fallocate(self._file.fileno(), offset, length)
         except OSError as error:
             log.info(f"The rest of the initial weights wait in memory, and not in {self._folder} ({error.strerror}).")
             self._has_room = False
-        return self._has_room
+            return None
+        self._end = max(self._end, offset + slot)
+        return offset
 
     def finish(self, model: nn.Module) -> None:
         """From now on writes stay out of the file, or a probe's would reach its parent. Only weights keep it open."""
@@ -91,8 +95,9 @@ class Scratch(pytorch.TorchDispatchMode):
                 pages[:] = values
 
 
-def _whole_pages(length: int) -> int:
-    return -(-length // mmap.PAGESIZE) * mmap.PAGESIZE
+def _slot(length: int) -> int:
+    """A power of two, so that tensors of about one size take turns in it. What they leave free takes no room."""
+    return max(1 << (length - 1).bit_length(), mmap.PAGESIZE)
 
 
 def _remap(region: _Region, flags: int, descriptor: int) -> None:
