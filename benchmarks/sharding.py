@@ -40,8 +40,9 @@ def rows(width: int) -> torch.utils.data.TensorDataset:
 
 def save_llama(width: int) -> int:
     """In bfloat16 and several files, with a tied head, as on the hub. Returns its number of parameters."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import LlamaConfig, LlamaForCausalLM, logging
 
+    logging.disable_progress_bar()
     sizes = {"hidden_size": (narrow := max(1, round(width / 32)) * 8), "intermediate_size": 4 * narrow}
     config = LlamaConfig(
         vocab_size=256, num_hidden_layers=LAYERS, num_attention_heads=4, tie_word_embeddings=True, **sizes

@@ -1,6 +1,8 @@
 """Sharded training against a plain loop, and what it refuses."""
 
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -358,6 +360,25 @@ def test_a_hook_that_takes_some_rows_for_all_is_stopped(work, expected, two_rank
             hooked(work, *SHARD)
 
     two_ranks(is_stopped)
+
+
+def test_gradients_are_freed_without_the_collector(two_ranks):
+    def train():
+        seen, model = [], seeded(Tower)
+
+        class Notes:
+            def on_step(self, run):
+                seen.append(weakref.ref(run.optimizer.param_groups[0]["params"][-1].grad))
+                assert [each() is None for each in seen[:-1]] == [True] * (run.step - 1)
+
+        gc.disable()
+        try:
+            words = *SGD, MSE, *SHARD, "trainer.clip_norm=0.5"
+            trainkit.run(*words, model=model, train=vectors(17), callbacks={"notes": Notes()})
+        finally:
+            gc.enable()
+
+    two_ranks(train)
 
 
 def test_a_hook_that_needs_no_other_rows_or_asks_for_them(two_ranks):

@@ -77,7 +77,7 @@ def _name(func: Any) -> str:
 
 def _users_frame() -> FrameType | None:
     """The user's code that has called the operator, unless trainkit or a method of an optimizer has."""
-    frames, found = list(_stack()), None
+    frames, found = list(_callers(inspect.currentframe())), None
     last_mode = max(at for at, each in enumerate(frames) if each.f_code.co_name == "__torch_function__")
     for frame in frames[last_mode + 1 :]:
         if is_ours(frame.f_code.co_filename):
@@ -88,8 +88,8 @@ def _users_frame() -> FrameType | None:
     return found
 
 
-def _stack() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """Without the frame itself, which would be in a cycle with a list of them, and keep their gradients alive."""
     while frame := frame and frame.f_back:
         yield frame
 
