@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def build_model(context: Context, given: nn.Module | None, whole: bool = False) -> BuiltModel:
-    """Under `parallel.shard` only the first process gets the large weights' values, unless `whole` is set."""
+    """Under `parallel.shard` only the first process has the large weights' values, in a file, unless `whole` is set."""
     config, targets = context.config, context.targets
     if given is None and config.model is None:
         raise TrainkitError(
