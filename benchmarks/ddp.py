@@ -18,7 +18,7 @@ from torch import nn
 ROWS = 100 * small.BATCH
 MODELS = {  # width, steps in a turn, target
     "8M parameters": (1984, 10, "<= 1.03"),
-    "40,000 parameters": (128, 200, ""),
+    "40,000 parameters": (128, 200, "<= 1.1"),
 }
 
 

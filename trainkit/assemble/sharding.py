@@ -17,6 +17,8 @@ from trainkit.errors import TrainkitError
 from trainkit.parallel.ddp import broadcast
 from trainkit.parallel.lockstep import Lockstep
 from trainkit.probes.built import BuiltModel
+from trainkit.sharding.deferred import Deferred, leave_mapping
+from trainkit.sharding.scratch import Scratch
 from trainkit.sharding.units import Unit, choose_units, device_of, holders_of
 
 if TYPE_CHECKING:
@@ -27,13 +29,24 @@ _M_MMAP_THRESHOLD = -3
 
 def shard_size(config: Config, processes: int) -> int:
     """The processes that share one copy of the sharded modules. With 1, nothing is divided."""
-    size = (config.parallel.shard_size or processes) if config.parallel.shard else 1
+    size = (config.parallel.shard_size or processes) if config.parallel.shard and processes > 1 else 1
     if processes % size:
         raise TrainkitError(
             f"parallel.shard_size={size} does not divide the {processes} processes into equal groups. Give a divisor "
             f"of {processes}, or remove it to shard over all."
         )
     return size
+
+
+def make_builder(context: Context) -> Scratch | Deferred | None:
+    """What keeps the large weights out of this process's own memory until they are divided."""
+    if shard_size(context.config, context.world.size) == 1:
+        return None
+    if not context.machine.own:
+        _return_freed_tensors()
+    if "model" in context.given:
+        return None
+    return Deferred() if context.world.rank else Scratch(context.folder)
 
 
 def plan_units(context: Context, built: BuiltModel, processes: int) -> list[Unit]:
@@ -82,7 +95,7 @@ def sharded(
     context: Context, built: BuiltModel, units: Sequence[Unit], layout: Mapping[str, torch.device], lockstep: Lockstep
 ) -> Iterator["ShardedModules"]:
     """Give every process the first one's model, and of the units only its own rows."""
-    from trainkit.sharding.sharded import ShardedModules  # which imports DTensor
+    from trainkit.sharding.sharded import ShardedModules, refusing_partial_values  # which imports DTensor
 
     config, world, inventory = context.config, context.world, built.inventory
     device, divided = device_of(inventory, units, layout), {each for unit in units for each in unit.parameters}
@@ -93,10 +106,15 @@ def sharded(
             "parallel.shard: the processes have built models of different shapes. Only the first has the initial "
             "weights, so let no shape depend on their values, or save the finished model and load that."
         )
+    for parameter in set(built.model.parameters()) - divided - {each.weight for each in built.tables.values()}:
+        leave_mapping(parameter)
     broadcast([each for each in every if each not in divided])
 
     def fill(parameter: Tensor) -> None:
-        if not context.checkpoint:  # whose rows each process reads for itself
+        if context.checkpoint:  # whose rows each process reads for itself
+            parameter.data = torch.empty_like(parameter)
+        else:
+            leave_mapping(parameter)
             broadcast([parameter])
 
     with contextlib.ExitStack() as stack:
@@ -105,16 +123,17 @@ def sharded(
         if device != CPU:
             stack.enter_context(torch.get_device_module(device).device(device))
         else:
-            return_freed_tensors()
+            _return_freed_tensors()
         modules = ShardedModules(built.model, device, shard_size(config, world.size), world, lockstep)
         modules.divide(units, fill)
         lockstep.in_training = lockstep.in_scoring = True
-        yield modules
+        with refusing_partial_values():
+            yield modules
         if "model" in context.given:
             modules.join()
 
 
-def return_freed_tensors() -> None:
+def _return_freed_tensors() -> None:
     """glibc would keep each gathered unit's memory, scattered over its heaps, until the process held them all."""
     if "MALLOC_MMAP_THRESHOLD_" in os.environ or "mmap_threshold" in os.environ.get("GLIBC_TUNABLES", ""):
         return

@@ -17,7 +17,7 @@ from torch.overrides import (
     _pop_mode,
     _push_mode,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["TorchDispatchMode"]
 
@@ -116,6 +116,10 @@ def running_mode(kind: type[TorchFunctionMode]) -> Any:
 
 def without_modes() -> contextlib.AbstractContextManager[None]:
     return _C.DisableTorchFunction()
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    return _disable_current_modes()
 
 
 def without_subclasses() -> contextlib.AbstractContextManager[None]:
@@ -262,6 +266,11 @@ def is_step_watched(optimizer: Any) -> bool:
     own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     is_replaced = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
     return is_replaced or any((*own, module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks))
+
+
+def allow_foreach(kind: type) -> None:
+    """Optimizers would step a subclass of Parameter one tensor at a time."""
+    sys.modules[torch.optim.Optimizer.__module__]._foreach_supported_types.append(kind)
 
 
 def mark_stepped(optimizer: Any) -> None:
