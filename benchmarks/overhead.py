@@ -16,6 +16,7 @@ from common import HERE, interleaved, quietly, ratios, report, scratch, seconds,
 from torch.utils.data import DataLoader
 
 WORDS = "model=small.model", "task.loss=torch.nn.MSELoss"
+TARGETS = {"HDF5": "<= 1.02", "a Dataset": "<= 1.03"}
 TURN = 50  # steps, one of which is logged
 
 
@@ -54,7 +55,7 @@ def bare_start() -> float:
 
 
 def steps() -> None:
-    x, y = small.data(2000).tensors
+    x, y = small.data(1000).tensors
     with h5py.File("rows.h5", "w") as file:
         file.update(x=x.numpy(), y=y.numpy())
     dataset = small.Samples(x[: 400 * small.BATCH], y)
@@ -66,7 +67,7 @@ def steps() -> None:
         torch.set_num_threads(threads)
         found, bare = zip(*(measure() for _ in range(7)), strict=True)
         detail = f"bare {statistics.median(bare) * 1e6:.0f} us"
-        report(f"overhead/step time over a bare loop's, {name}, {threads} threads", found, "<= 1.05", detail)
+        report(f"overhead/step time over a bare loop's, {name}, {threads} threads", found, TARGETS[name], detail)
 
 
 def start() -> None:

@@ -74,6 +74,13 @@ def bytes_on_disk():
     return sum(found.values())
 
 
+def test_by_default_a_table_that_fits_the_disk_is_kept_whole(table, monkeypatch):
+    monkeypatch.setattr("trainkit.data.storage.bucket._USUAL_CACHE", CACHE)
+    source = splits(DAYS, NUMBERS, cache="cache", batch_size=500).get("train")
+    assert source.samples == ROWS
+    assert sum(path.stat().st_size for path in Path("cache").glob("*.parsed")) > ROWS * 12 * 8
+
+
 @pytest.mark.parametrize("options", [BOUNDED, SHUFFLED], ids=["in order", "shuffled"])
 def test_the_disk_holds_no_more_than_the_cache(table, options):
     source, parts, held = splits(DAYS, NUMBERS, **options).get("train"), [], []

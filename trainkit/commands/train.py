@@ -74,7 +74,7 @@ def _check_without_validation(context: Context, step: Step, callbacks: dict[str,
         )
     log.info("There is no data.val, so no validation and no best checkpoint. data.val=0.1 holds out a tenth.")
     for name in overriding(callbacks, "on_validate"):
-        log.warning(f"callbacks.{name} has on_validate, which is never called without data.val.")
+        log.warning(f"callbacks.{name} has on_validate, which trainkit does not call without data.val.")
 
 
 def _best(context: Context, built: BuiltModel, metrics: Metrics) -> Best:

@@ -111,7 +111,7 @@ class DataConfig:
     locking: bool = True
     csv: CsvConfig = CsvConfig()
     cache: Literal[False] | str = "auto"
-    cache_size: Bytes = 2 * 2**30
+    cache_size: Literal["auto"] | Bytes = "auto"
     file_order: Literal["name", "natural"] | None = None
     augment: Target | None = None
     balance: Key | None = None

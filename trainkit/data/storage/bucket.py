@@ -31,6 +31,7 @@ T = TypeVar("T")
 _LEAST = 64 << 10  # bytes that a request gets when nothing says what will be read next
 _GAP = 8 << 10  # bytes that are cheaper to fetch than to make two requests for
 _SMALLEST_CACHE = 10**6  # bytes
+_USUAL_CACHE = 2 << 30
 _FOR_TABLES = 1 / 4  # of the cache
 _COPIED = 4 << 20  # bytes at once
 
@@ -56,7 +57,8 @@ class Bucket(Storage):
 
     def __init__(self) -> None:
         self._objects: dict[str, _Object] = {}
-        self._settings, self._share = (DataConfig.cache, DataConfig.cache_size), 1.0
+        self._settings, self._share = (DataConfig.cache, _USUAL_CACHE), 1.0
+        self.has_set_size = False
         self._start_anew()
         os.register_at_fork(after_in_child=self._start_anew)
 
@@ -67,7 +69,8 @@ class Bucket(Storage):
         self._signed: SignedRequests | None = None
 
     def use_cache(self, config: DataConfig) -> None:
-        self._change((config.cache, config.cache_size), 1.0)
+        self.has_set_size = config.cache_size != "auto"
+        self._change((config.cache, int(config.cache_size) if self.has_set_size else _USUAL_CACHE), 1.0)
 
     def share_cache(self) -> int:
         """A table's ranges are read only once, so they need little of the cache. Returns the bytes that are left."""

@@ -41,7 +41,8 @@ def parts_of(files: Sequence[File], request: Request, cache: str | bool) -> tupl
     room = _room(files)
     if folder := _folder(cache):
         with explaining(folder, "Free some space there, or set data.cache to another folder."):
-            parsed, index = _cached(files, request, folder, room)
+            spare = 0 if BUCKET.has_set_size else shutil.disk_usage(folder).free / 2  # for a copy that processes share
+            parsed, index = _cached(files, request, folder, max(room, spare))
     else:
         with explaining(Path(tempfile.gettempdir()), "Free some space there, or set TMPDIR to another folder."):
             parsed = Parsed(tempfile.TemporaryFile())  # noqa: SIM115 - `Parsed` closes it
