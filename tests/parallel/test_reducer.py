@@ -139,7 +139,7 @@ def test_a_small_model_sends_its_gradients_once_and_no_unchanged_buffers(two_ran
 class ScalesOnFirstRank:
     def on_step(self, run):
         if run.step == 1 and run.rank == 0:
-            run.model.scale.mul_(2)
+            run.model.scale.data.mul_(2)
 
 
 def test_a_buffer_that_changes_follows_the_first_rank(two_ranks):

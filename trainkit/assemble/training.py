@@ -167,7 +167,6 @@ def _reducer(context: Context, planned: Planned, engine: Engine) -> GradReducer:
         from trainkit.sharding.reducer import ShardedReducer  # which imports DTensor
 
         reducer = ShardedReducer(built.model, context.world, overlaps, engine.sharded)
-    reducer.sends_buffers_always = context.config.parallel.allow_coupled or engine.shared_statistics is None
     context.cleanup.callback(reducer.close)
     return reducer
 

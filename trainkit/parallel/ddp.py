@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import Tensor, nn
 
 from trainkit.base import mapped
@@ -21,6 +22,7 @@ from trainkit.parallel.reducer import GradReducer
 from trainkit.parallel.small import OneRound, are_small
 
 _SMALL = 1 << 20  # bytes; smaller tensors travel together
+_DIGITS = 6  # of five bits each, so that the sums of their squares are exact in float32
 
 
 def overlappable(devices: Mapping[nn.Parameter, torch.device]) -> list[nn.Parameter]:
@@ -39,10 +41,7 @@ class ReplicatedReducer(GradReducer):
         self._model, self._world, self._overlaps = model, world, overlaps
         self._group_for = functools.cache(lambda backend: dist.new_group(backend=backend, timeout=world.timeout))
         self._buckets: Buckets | OneRound | None = None
-        self._buffers_seen: list[tuple[int, int]] = []
-        self._modules: list[nn.Module] = []
-        self._have_buffers_changed = False  # in any process
-        self.sends_buffers_always = False  # for a forward pass that may change them unseen, through `.data`
+        self._may_buffers_differ = False  # between the processes
 
     def set_parameters(self, parameters: Sequence[nn.Parameter]) -> None:
         if self._buckets and list(map(id, parameters)) == list(map(id, self.parameters)):
@@ -52,7 +51,8 @@ class ReplicatedReducer(GradReducer):
         known, self.parameters = set(self.parameters), parameters
         self.make_equal([each for each in parameters if each not in known])
         self._send_buffers()
-        numbers, backend = 2 + 3 * len(parameters), backend_for(overlapped[0].device) if overlapped else "gloo"
+        numbers = 2 + _DIGITS + 3 * len(parameters)
+        backend = backend_for(overlapped[0].device) if overlapped else "gloo"
         if are_small(overlapped, self._world):
             self._buckets = OneRound(overlapped, numbers, self._world)
         else:
@@ -72,9 +72,11 @@ class ReplicatedReducer(GradReducer):
             (each in in_buckets, each.grad is not None, each.grad is not None and each.grad.is_sparse)
             for each in self.parameters
         ]
-        numbers = [loss, self._buffer_versions() != self._buffers_seen, *(flag for three in flags for flag in three)]
-        (loss, changes, *counts), sums = self._buckets.finish(numbers)
-        self._have_buffers_changed = changes > 0
+        digits = self._digits()
+        numbers = [loss, sum(each**2 for each in digits), *digits, *(flag for three in flags for flag in three)]
+        (loss, squares, *counts), sums = self._buckets.finish(numbers)
+        totals, counts = counts[:_DIGITS], counts[_DIGITS:]
+        self._may_buffers_differ = squares * self._world.size != sum(each**2 for each in totals)  # they have a variance
         bucketed, left, sparse = (  # in any process
             [each for each, count in zip(self.parameters, counts[start::3], strict=True) if count] for start in range(3)
         )
@@ -97,23 +99,25 @@ class ReplicatedReducer(GradReducer):
         _through_host(dense, dist.all_reduce)
 
     def after_update(self) -> None:
-        if self._have_buffers_changed or self.sends_buffers_always:
+        if self._may_buffers_differ:
             self._send_buffers()
+
+    def _buffers(self) -> list[Tensor]:
+        holders = filter(pytorch.buffer_slots, self._model.modules())
+        return [buffer for module in holders for buffer in pytorch.persistent_buffers(module)]
 
     def _send_buffers(self) -> None:
         """As in torch's DDP, buffers are the first rank's."""
-        self._modules = list(self._model.modules())
-        broadcast([buffer for module in self._modules for buffer in pytorch.persistent_buffers(module)])
-        self._buffers_seen, self._have_buffers_changed = self._buffer_versions(), False
+        broadcast(self._buffers())
+        self._may_buffers_differ = False
 
-    def _buffer_versions(self) -> list[tuple[int, int]]:
-        """Batch norms that share their statistics stay equal, and update all but their counter through `.data`."""
-        return [
-            (id(buffer), pytorch.version(buffer))
-            for module in self._modules
-            for name, buffer in pytorch.buffer_slots(module).items()
-            if buffer is not None and name != "num_batches_tracked"
-        ]
+    def _digits(self) -> list[int]:
+        """Of a checksum of the buffers. Those on a card are taken to differ, since reading them costs as much."""
+        checksum, own = xxhash.xxh3_64(), str(self._world.rank).encode()
+        for each in self._buffers():
+            is_readable = each.is_cpu and each.layout == torch.strided and each.is_contiguous() and each.numel()
+            checksum.update(each.data.view(-1).view(torch.uint8).numpy().data if is_readable else own)
+        return [byte % 32 for byte in checksum.digest()[:_DIGITS]]
 
     def close(self) -> None:
         if self._buckets:
