@@ -97,6 +97,8 @@ def _passed_on(
     name: str, marks: list[tuple[Any, _Mark]], args: Sequence[Any], meets_rows: bool, result: Tensor
 ) -> _Mark | None:
     """What becomes of the batch's statistics among an operator's arguments."""
+    if name == "grad":  # the derivative of a sum over the rows, as of energies, is each row's own
+        return None
     is_arithmetic = any(each in name for each in _ARITHMETIC)
     for value, mark in marks:
         is_whole_number = isinstance(value, Tensor) and not value.is_floating_point()
