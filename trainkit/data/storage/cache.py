@@ -20,7 +20,7 @@ from trainkit.base.files import explaining
 
 REQUESTS = 64  # at once
 _LONGEST_REQUEST = 1 << 20  # bytes
-_LOOKAHEAD = 64 << 20  # bytes
+_LOOKAHEAD = 128 << 20  # bytes
 _MOST_PIECES = 1 << 16  # so that the index too is bounded
 _PATIENCE = 5  # seconds that a reader waits for another thread's request, before it makes its own
 NO_ROOM = "Free some space there, lower data.cache_size, or set data.cache to another folder."
