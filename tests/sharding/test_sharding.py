@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from models import ids, seeded, vectors
 from support import DDP, SGD, close, on_cpu, plain_loop, plan_of, weights
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 import trainkit
 
@@ -111,6 +112,10 @@ def test_uneven_and_empty_shares_with_clipping(name, two_ranks):
 
 
 def test_branches_within_a_module_leave_unused_weights_alone(two_ranks):
+    if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        with pytest.raises(trainkit.TrainkitError, match="different paths"):
+            two_ranks(lambda: trained(branching, vectors(17)))
+        return
     found = two_ranks(lambda: trained(branching, vectors(17), "optimizer.weight_decay=0.1"))
     close(found, plainly(branching, vectors(17), functools.partial(torch.optim.SGD, lr=0.1, weight_decay=0.1)))
 

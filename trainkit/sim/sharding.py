@@ -17,12 +17,14 @@ from trainkit.sim.streams import GARBAGE
 @functools.cache
 def support_fully_shard() -> None:
     """Call this before sharding a module that is on a simulated card."""
-    from torch.distributed.fsdp._fully_shard import _fsdp_param, _fsdp_param_group
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param, _fsdp_param_group
 
     for module in (_fsdp_param, _fsdp_param_group):
         for name, is_held in (("alloc_storage", True), ("free_storage", False)):
             if name in vars(module):
                 setattr(module, name, functools.partial(_resize, getattr(module, name), is_held))
+    if "record_grad_output_stream" in vars(_fsdp_collectives):  # it wants a real stream, and does nothing under CUDA
+        vars(_fsdp_collectives)["record_grad_output_stream"] = lambda buffer, stream: None
     torch.accelerator.current_stream = functools.partial(_current_stream, torch.accelerator.current_stream)
 
 
