@@ -41,6 +41,7 @@ def parts_of(files: Sequence[File], request: Request, cache: str | bool) -> tupl
     room = _room(files)
     if folder := _folder(cache):
         with explaining(folder, "Free some space there, or set data.cache to another folder."):
+            folder.mkdir(parents=True, exist_ok=True)
             spare = 0 if BUCKET.has_set_size else shutil.disk_usage(folder).free / 2  # for a copy that processes share
             parsed, index = _cached(files, request, folder, max(room, spare))
     else:
@@ -91,7 +92,6 @@ def _cached(files: Sequence[File], request: Request, folder: Path, room: float) 
     name = _digest(files, [storage_of(file.path).identity(file.path) for file in files], settings)
     versions = [storage_of(file.path).version(file.path) for file in files]
     path, source = folder / f"{name}.parsed", _digest(_version(), versions)
-    folder.mkdir(parents=True, exist_ok=True)
     with _locked(path.with_suffix(".lock"), files[0].path):
         with contextlib.suppress(FileNotFoundError):
             parsed = Parsed(open(path, "rb"))  # noqa: SIM115
