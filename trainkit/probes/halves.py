@@ -106,13 +106,14 @@ class _Comparison:
         loss = torch.tensor(sum(share_of_loss(each, counts, rows) for each in parts)).to(dtype)
         return _Pass(outputs, loss, *seen, parts, {key: each.to(dtype) for key, each in means.items()})
 
-    def _have_drawn(self, names: Collection[str]) -> bool:
+    def _used_generators(self) -> set[str]:
         now = generators.states_of(self._generators)
-        return any(pickle.dumps(now[name]) != pickle.dumps(self._first_states[name]) for name in names)
+        return {name for name, first in self._first_states.items() if pickle.dumps(now[name]) != pickle.dumps(first)}
 
     def values(self) -> Finding:
         whole = self.run(self.whole)
-        draws, draws_outside_torch = map(self._have_drawn, (self._generators, self._generators.keys() - {"torch"}))
+        used = self._used_generators()
+        draws_outside_torch = bool(used - {"torch"})
         if not whole.agrees_with(self.run(self.whole)):
             return Finding(is_random=True)
         try:
@@ -124,7 +125,7 @@ class _Comparison:
         if difference := split.difference_from(whole):
             return Finding(difference, is_random=draws_outside_torch)
         self.cleared |= row_wise(whole.shapes, split.shapes) | set(active_sums(split.parts))
-        return Finding(draws=draws)
+        return Finding(draws=bool(used))
 
     def mixing(self) -> str | None:
         """Where the rows affect each other although the values did not show it."""

@@ -19,7 +19,7 @@ class Means(NamedTuple):
     over: int
 
 
-class Sums(NamedTuple):
+class ColumnSums(NamedTuple):
     """A sum over the rows for each column, perhaps with a floor by now."""
 
     values: Tensor  # without the floor

@@ -19,7 +19,7 @@ from trainkit.tasks import stock_losses
 from trainkit.tasks.calls import axes, site
 from trainkit.tasks.mixing import Mixing
 from trainkit.tasks.terms import SUMS, Kind, Number, Site, Term, Terms
-from trainkit.tasks.vectors import Means, Ratios, Stack, Sums
+from trainkit.tasks.vectors import ColumnSums, Means, Ratios, Stack
 
 T = TypeVar("T")
 _COPIES = {
@@ -149,9 +149,9 @@ class LossWatch(TorchFunctionMode):
         if name == "sum":
             shape = args[0].shape
             has_rows_first = axes(args, kwargs) == [0] and shape[0] == self._rows and shape[1] != self._rows
-            return Sums(args[0].sum(0)) if has_rows_first and shape[1:].numel() <= _MOST_COLUMNS else None
+            return ColumnSums(args[0].sum(0)) if has_rows_first and shape[1:].numel() <= _MOST_COLUMNS else None
         found = [self._recall(each) for each in tensors((args, kwargs))]
-        if not found or not all(isinstance(each, Sums) for each in found):
+        if not found or not all(isinstance(each, ColumnSums) for each in found):
             return None
         if len(found) == 2 and _ARITHMETIC.get(name) == "div":
             return Ratios(found[1].values, site(name))
