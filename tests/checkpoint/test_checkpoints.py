@@ -365,3 +365,17 @@ def test_a_dataset_with_its_own_randomness_resumes():
     words = "model=models.mlp", "task.loss=torch.nn.MSELoss", HERE, "checkpoint.load=auto"
     trainkit.run(*words, train=Jittered())
     assert trainkit.run(*words, "trainer.epochs=2", train=Jittered())["steps"] == 2
+
+
+def sloped(slope=0.5):
+    return torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.LeakyReLU(slope), torch.nn.Linear(3, 1))
+
+
+@pytest.mark.parametrize("key", ["load", "weights"])
+def test_a_forgotten_model_setting_is_refused_in_scoring(key):
+    data = torch.utils.data.TensorDataset(torch.randn(8, 4), torch.randn(8, 1))
+    words = "model._target_=test_checkpoints.sloped", "task.loss=torch.nn.MSELoss"
+    run = trainkit.run(*words, "model.slope=0.1", "hydra.run.dir=run", train=data, val=data)
+    words += "command=evaluate", f"checkpoint.{key}=run"
+    assert "trained with other settings" in refusal(*words, val=data)
+    assert trainkit.run(*words, "model.slope=0.1", val=data)["metrics"]["val/loss"] == run["metrics"]["val/loss"]

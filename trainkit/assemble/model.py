@@ -100,7 +100,7 @@ def _check_settings(context: Context) -> None:
     if not (edits := changed_settings(context, "model") + changed_settings(context, "transforms")):
         return
     cause = f"The checkpoint's weights were trained with other settings: {listing(edits, 4)}."
-    is_used_as_it_is = config.command in ("evaluate", "predict", "export") and context.checkpoint
+    is_used_as_it_is = config.command in ("evaluate", "predict", "export")
     if is_used_as_it_is and not config.from_run and context.splits.encoding.rules.refuses:
         raise TrainkitError(f"{cause} Use from_run=<run folder>, and override what is meant to differ.")
     log.warning(f"{cause} The new ones apply. To keep the run's own, use from_run=<run folder> without overrides.")
