@@ -1,13 +1,12 @@
 """Torch's `fully_shard` runs on simulated cards."""
 
-import os
-
 import torch
-import torch.distributed as dist
 from models import mlp, seeded
 from support import close
 
 from trainkit import sim
+from trainkit.parallel.group import process_group
+from trainkit.parallel.seats import Seat
 
 WIDTH, DEPTH = 64, 4
 
@@ -19,19 +18,15 @@ def sharded_pass():
 
     sim.start(2, strict=True)
     sim.support_fully_shard()
-    rank = int(os.environ["RANK"])
-    dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
-    try:
-        with torch.sim.device(rank):
-            model, mesh = seeded(mlp, WIDTH, DEPTH).to(f"sim:{rank}"), init_device_mesh("sim", (2,))
-            for module in (*model, model):
-                fully_shard(module, mesh=mesh)
-            loss = model(torch.ones(1, 4, device=f"sim:{rank}")).sum()
-            used = sim.counters.used[rank]
-            loss.backward()
-            return [weight.grad.full_tensor().cpu() for weight in model.parameters()], used
-    finally:
-        dist.destroy_process_group()
+    with process_group(Seat.of_torchrun(), 60) as world, torch.sim.device(world.rank):
+        card = f"sim:{world.rank}"
+        model, mesh = seeded(mlp, WIDTH, DEPTH).to(card), init_device_mesh("sim", (2,))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        loss = model(torch.ones(1, 4, device=card)).sum()
+        used = sim.counters.used[world.rank]
+        loss.backward()
+        return [weight.grad.full_tensor().cpu() for weight in model.parameters()], used
 
 
 def test_gradients_are_plain_and_gathered_weights_are_freed(two_ranks):
