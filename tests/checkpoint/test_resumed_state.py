@@ -143,6 +143,8 @@ class Collects(nn.Linear):
         (("command=evaluate", "data.val=0.2"), "val"),
         (("command=evaluate", "data.val=0.2", "data.test=other.csv"), "val"),
         (("command=predict", "data.test=0.1", "output=out.csv"), "test"),
+        (("command=predict", "data.test=0.2", "output=out.csv"), "val"),
+        (("command=predict", "data.val=0.2", "data.test=${data.val}", "output=out.csv"), "val"),
     ],
 )
 def test_a_trained_model_is_scored_on_what_its_run_held_out(command, expected):

@@ -1,5 +1,7 @@
 """Scores on patches are those of the whole samples that `predict` puts together."""
 
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pytest
@@ -63,6 +65,31 @@ def test_processes_share_the_stitching(two_ranks):
 def test_the_output_of_a_step_is_stitched_for_its_metrics():
     expected = scans()
     assert scores("task.step=test_stitched_scores.step")["val/dice"] == pytest.approx(expected["val/dice"])
+
+
+def test_a_limit_on_batches_scores_whole_samples_or_is_refused():
+    scans()
+    loss = "task.loss=torch.nn.CrossEntropyLoss"
+    with pytest.raises(TrainkitError, match=r"val_batches=2 would score nothing.* has 12\. Set it to at least 3"):
+        scores(loss, "trainer.val_batches=2")  # 7 x 13 is 3 x 4 patches
+    assert scores(loss, "trainer.val_batches=3") == pytest.approx(scores(loss, "data.val=[scans/0.h5,scans/1.h5]"))
+
+
+def test_each_fold_predicts_the_samples_that_it_held_out():
+    scans()
+    predicted = []
+    for fold in range(3):
+        words = "data.train=scans", f"data.val={{folds:3,fold:{fold},by:file}}", "data.fields={scan:scan,mask:mask}"
+        run = trainkit.run(*SCANS, *words, "task.target=mask", "task.loss=torch.nn.CrossEntropyLoss")
+        trainkit.run(f"from_run={run['folder']}", "command=predict", "data.test=${data.val}", f"output={fold}.h5")
+        with h5py.File(f"{fold}.h5") as file:
+            ((name, logits),) = ((name, each[()]) for name, each in file["output"].items())
+        with h5py.File(f"scans/{name}.h5") as file:
+            loss = F.cross_entropy(torch.tensor(logits[None]), torch.tensor(file["mask"][()][None]))
+        assert run["metrics"]["val/loss"] == pytest.approx(loss.item(), rel=1e-5)
+        assert f"data.val holds out 1 of 3 groups by file: {name}" in Path(run["folder"], "trainkit.log").read_text()
+        predicted.append(name)
+    assert sorted(predicted) == ["0", "1", "2"]
 
 
 def test_a_sample_with_a_bad_voxel_is_left_out_whole():

@@ -115,6 +115,13 @@ def test_rows_move_between_slices_and_large_histories_are_stored_once(monkeypatc
     close(new["users.weight"][rows], old["users.weight"][[users.index(ids["user"][row]) for row in rows]], 0)
 
 
+def test_a_day_that_is_counted_again_gets_a_warning():
+    train, first = runner("tables", None, "data.fields.user.evict_after=2"), day("abcd")
+    second = train(day("abce"), train(first))
+    assert "counted again" not in Path(second, "trainkit.log").read_text()
+    assert "ids of user are counted again" in Path(train(first, second), "trainkit.log").read_text()
+
+
 def test_resuming_counts_a_day_once():
     train = runner("tables", None, "data.fields.user.min_count=3", "data.fields.user.evict_after=2")
     first, today = train(day("aaabbbZ")), day("aaaaaaaZ")

@@ -192,7 +192,7 @@ def _draw(config: Config, start: weights.Weights | None, knows_rows: bool) -> Dr
         return asked.with_seed(runs.seed)
     if runs.seed != asked.seed:
         log.info(f"Splitting data.train with the run's own seed, {runs.seed}.")
-    is_subset = all(mine in (None, theirs) for mine, theirs in ((asked.val, runs.val), (asked.test, runs.test)))
+    is_subset = all(runs.part_for(split, holdout) for split, holdout in asked.holdouts.items())
     if is_subset and asked.fraction in (1, runs.fraction) and then["data"]["train"] == config.data.train:
         return runs
     asked = asked.with_seed(runs.seed)

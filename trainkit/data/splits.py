@@ -195,8 +195,8 @@ class Splits:
         whole = source.samples or 0
         for name in (name for name in draw.holdouts if name not in self.given):
             mask = Divider(name, draw, self.encoding.division, self._start == "extend").held_out(source, whole)
-            if self._holdout(name):
-                self._rows[name] = source.subset(mask, self._held_out_reading(name, source.reading))
+            for split in (split for split in ("val", "test") if draw.part_for(split, self._holdout(split)) == name):
+                self._rows[split] = source.subset(mask, self._held_out_reading(split, source.reading))
             source = source.subset(~mask, source.reading)
         self.encoding.division.draws_by_size = False  # what was drawn so has now been noted
         source.fit(self._start == "extend")

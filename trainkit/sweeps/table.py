@@ -44,7 +44,7 @@ def report(folder: Path) -> list[dict[str, Any]]:
     if not trials:
         return []
     common = set.intersection(*(set(trial["overrides"]) for trial in trials)) if len(trials) > 1 else set()
-    rows = [["rank", "overrides", trials[0]["metric"] or "metric", "samples/s", "peak memory", "folder"]]
+    rows = [["rank", "overrides", f"best {trials[0]['metric'] or 'metric'}", "samples/s", "peak memory", "folder"]]
     for place, trial in enumerate(trials, 1):
         own = [each for each in trial["overrides"] if each not in common]
         value = "failed" if trial["error"] else "" if trial["value"] is None else f"{trial['value']:.4g}"

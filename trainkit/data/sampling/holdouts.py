@@ -22,6 +22,7 @@ _PURPOSES = {"test": 2, "val": 3}  # of the random streams
 _STEPS = {"test": 0x6A09E667F3BCC909, "val": 0x9E3779B97F4A7C15}  # √2 - 1 and the golden ratio, as parts of 2⁶⁴
 _ROUNDS = 8  # after so many, the turns shift by one, or ids in steps of five would share one of five folds
 _NOTED_GROUPS = 512
+_NAMED_GROUPS = 8  # in the log
 _LAST_NUMBER = r"(?s)^(?P<before>.*?)(?P<number>[0-9]{0,18})(?P<after>[^0-9]*)$"
 
 
@@ -48,6 +49,10 @@ class Draw:
     def holdouts(self) -> dict[str, Holdout]:
         """In the order in which they are taken."""
         return {name: holdout for name, holdout in (("test", self.test), ("val", self.val)) if holdout}
+
+    def part_for(self, split: str, holdout: Holdout | None) -> str | None:
+        """Which of its `holdouts` a split asks for. data.test may ask for the one that was validated on."""
+        return next((name for name in (split, "val") if holdout and self.holdouts.get(name) == holdout), None)
 
     def describe(self) -> str:
         return " ".join(f"data.{name}={getattr(self, name) or 'null'}" for name in ("fraction", "val", "test"))
@@ -177,6 +182,7 @@ class Divider:
             held = versions.groups_drawn_by_size(source.groups(setting), share, self._draw.seed, _PURPOSES[self._name])
             sides = np.where(held, 0, 1)
         mask, by, val = self._whole_groups(names, numbers, sides), str(holdout.by), self._draw.val
+        self._announce(names.take(np.flatnonzero(np.bincount(numbers[mask]))), count)
         if self._extending and by != "file" and self._are_trained(names, numbers[mask]):  # each day has a part-0.csv
             raise self._leak(f"groups of {_origin(source)}")
         if self._name == "val" or not val or val.by != holdout.by:  # no more of these groups will be held out
@@ -184,6 +190,10 @@ class Divider:
             trained = np.union1d(noted, _hashes_of(names, numbers[~mask]))
             self._division.groups[by] = landmarks.packed(trained[:_NOTED_GROUPS])
         return mask
+
+    def _announce(self, held: Any, groups: int) -> None:
+        names = listing(held[:_NAMED_GROUPS].to_pylist()) + (", ..." if len(held) > _NAMED_GROUPS else "")
+        log.info(f"{self._key} holds out {len(held):,} of {groups:,} groups by {self._holdout.by}: {names}")
 
     def _related_samples(self, source: Source, related: np.ndarray) -> np.ndarray:
         from trainkit.data.ids import words

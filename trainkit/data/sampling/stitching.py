@@ -21,6 +21,12 @@ class Stitcher:
         self._sums: Rows = {}
         self._counts = np.zeros(0)
 
+    @property
+    def first_patches(self) -> int:
+        """How many patches complete the first input."""
+        firsts = self._store.firsts
+        return int(firsts[(firsts > 0).argmax()])
+
     def fits(self, shape: tuple[int, ...]) -> bool:
         """Whether an array of this shape has a patch in each row."""
         return tuple(shape[1:][-len(self.size) :]) == self.size
