@@ -136,3 +136,31 @@ def test_tables_on_the_host_and_on_a_card_cost_no_overlap():
 def test_a_host_module_after_a_card_makes_the_host_wait():
     plan = planned(Stack(*map(Repeats, [1, 1, 1])), "simulate.devices=2", "placement.2=cpu", ONLY_PRODUCTS)
     assert plan["pipeline"]["host_waits"] == ["2 is on the cpu, and needs a result of sim:1"]
+
+
+class WithBuffers(nn.Module):
+    """Its own buffers are used before, between and after its stages."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.middle, self.last = (Repeats(8) for _ in range(3))
+        for name, shape in {"mean": [4], "mask": [1, 4], "weights": [4]}.items():
+            self.register_buffer(name, torch.rand(shape))
+
+    def forward(self, x, target):
+        logits = self.last(self.middle(self.first(x - self.mean)) * self.mask)
+        return nn.functional.cross_entropy(logits, target, self.weights)
+
+
+@pytest.mark.parametrize("home", ["cpu", "cuda:0"])
+def test_a_parents_small_buffers_cost_no_overlap(home):
+    words = *SGD, "simulate.devices=3", "trainer.micro_batches=4", "data.batch_size=2048", ONLY_PRODUCTS
+    words += (f"placement={{default:{home},first:cuda:0,middle:cuda:1,last:cuda:2}}",)
+    data = torch.utils.data.TensorDataset(torch.randn(2048, 4), torch.randint(4, [2048]))
+    in_turn, run = (
+        trainkit.run(*words, f"parallel.pipeline={on}", model=WithBuffers(), train=data) for on in (False, True)
+    )
+    assert in_turn["simulated_seconds"] / run["simulated_seconds"] == pytest.approx(2)  # 4 * 3 over 4 + 2
+    for card, in_flight in {"sim:0": 3, "sim:1": 2, "sim:2": 1}.items():
+        assert plan_of(run)["pipeline"]["stages"][card]["in_flight"] == in_flight
+        assert plan_of(run)["peak_bytes"][card] == pytest.approx(run["peak_bytes"][card], rel=0.2)

@@ -25,6 +25,7 @@ _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "pow", "where", "masked_fill", "cat", "concat", "stack", "lerp"),
     *(f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "div", "pow") for side in ("", "r")),
 }
+_LOSSES = "_loss", "cross_entropy", "cross_entropy_with_logits"  # the ends of their names
 _HEAVY = {"matmul", "__matmul__", "mm", "bmm", "baddbmm", "einsum", "scaled_dot_product_attention"}
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "and", "or", "pow"))}
 _READ_ON_HOST = {"numpy", "__array__"}
@@ -212,7 +213,7 @@ class Router(TorchFunctionMode):
 
         largest = max(map(nbytes, operands))
         weights = [tensor for tensor in operands if _is_weight(tensor) and (tensor.is_cpu or not frame.is_single)]
-        if name in _ELEMENTWISE:  # a small weight, such as a scale, comes to the data
+        if name in _ELEMENTWISE or name.endswith(_LOSSES):  # a scale, or a loss's class weights, comes to the data
             weights = [tensor for tensor in weights if nbytes(tensor) == largest and tensor.dim() > 1]
         if weights:
             return max(weights, key=nbytes).device

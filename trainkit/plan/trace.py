@@ -82,6 +82,8 @@ class _Recorder(ShapeOnly):
         super().__init__()
         self.inventory, self.trace, self.time = inventory, Trace(), 0
         self.weights = {storage_key(tensor): path for path, own in inventory.tensors.items() for tensor in own}
+        parents = {above for path in inventory.holders for above in lineage(path) if above != path}
+        self.leaves = set(inventory.holders) - parents
         self.live: dict[int, Block] = {}
         self.scopes, self.latest = [HOST[0]], HOST[1]
         self.site = HOST
@@ -119,8 +121,9 @@ class _Recorder(ShapeOnly):
         inputs = [] if func.is_view else tensors((args, kwargs))
         node = pytorch.running_node()
         if node is None or len(self.scopes) > 1:  # the forward pass, or a recomputation
-            is_leaf = self.scopes[-1] in self.inventory.holders
-            used = (self._holder_in_use(key) for key in map(storage_key, inputs) if key in self.weights)
+            is_leaf = self.scopes[-1] in self.leaves
+            weights = (each for each in inputs if storage_key(each) in self.weights)
+            used = (self._holder_in_use(storage_key(each)) for each in weights if self._attracts(each, func, inputs))
             self.latest = next(used, self.scopes[-1] if is_leaf else self.latest)
             self.site = self.scopes[-1], self.latest
             self.by_node.setdefault(pytorch.latest_node(), self.site)
@@ -135,6 +138,12 @@ class _Recorder(ShapeOnly):
         for tensor in tensors(result):
             self._born(tensor, self.site)
         return result
+
+    def _attracts(self, weight: Tensor, operator: Any, inputs: list[Tensor]) -> bool:
+        """Whether the data goes to this weight. As in routing, a scale or a loss's class weights come to the data."""
+        is_scale = torch.Tag.pointwise in operator.tags and weight.numel() < max(map(Tensor.numel, inputs))
+        is_vector = weight.dim() <= 1 and not isinstance(weight, nn.Parameter)
+        return self.latest == HOST[1] or not (is_scale or is_vector)
 
     def _holder_in_use(self, key: int) -> str:
         return self.scopes[-1] if self.scopes[-1] in self.sharers.get(key, ()) else self.weights[key]

@@ -81,7 +81,8 @@ def memory(plan: Plan) -> str:
 
 
 def pipeline(plan: Plan) -> str:
-    rows = [[str(card), str(stage.in_flight), f"{stage.idle:.0%}"] for card, stage in plan.estimate.stages.items()]
+    stages = sorted(plan.estimate.stages.items(), key=lambda item: (-item[1].in_flight, str(item[0])))
+    rows = [[str(card), str(stage.in_flight), f"{stage.idle:.0%}"] for card, stage in stages]
     lines = [
         columns([["pipeline", "micro-batches in flight", "idle"], *rows], right=(1, 2)),
         "Idle shares show the shape of the schedule, from each card's arithmetic and bytes, if the host never waits.",
