@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import trainkit
+from trainkit.base.world import World
 from trainkit.parallel.ddp import ReplicatedReducer
 from trainkit.parallel.group import process_group
 from trainkit.parallel.seats import Seat
@@ -108,9 +109,14 @@ def exchanges(make=Wide):
             events.append(tensor.numel()) or collective(tensor, *others, **options)
         )
 
+    def exchange(world, sent, received, real=World.exchange):
+        events.append(memoryview(sent).nbytes // 4)
+        real(world, sent, received)
+
     model.first.bias.register_hook(lambda _: events.append("first layer"))
     model.register_forward_pre_hook(lambda *_: events.append("forward"))
-    with mock.patch.multiple(dist, **{name: counted(getattr(dist, name)) for name in COLLECTIVES}):
+    collectives = {name: counted(getattr(dist, name)) for name in COLLECTIVES}
+    with mock.patch.multiple(dist, **collectives), mock.patch.object(World, "exchange", exchange):
         trainkit.run(*SGD, MSE, *DDP, model=model, train=vectors(24))
     starts = [index for index, event in enumerate(events) if event == "forward"]
     return events[: starts[0]], events[starts[1] + 1 : starts[2]]

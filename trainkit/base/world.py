@@ -1,6 +1,7 @@
 """The processes of a job, and the few things that they tell each other outside of gradients."""
 
 import pickle
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from trainkit.base.wires import Wires, connect
 from trainkit.errors import TrainkitError
 
 T = TypeVar("T")
@@ -24,29 +26,38 @@ class World:
     node: int = 0
     timeout: timedelta | None = None  # for any one exchange
     group: Any = None  # the process group, if it is not the default one
+    wires: Wires | None = None
 
-    def for_a_thread(self) -> "World":
+    def wired(self) -> "World":
+        """The same world, with a quicker way for small messages if there is one. Every process calls this."""
+        assert self.timeout
+        return replace(self, wires=connect(self.rank, self.gather, self.timeout.total_seconds()))
+
+    def apart(self) -> "World":
         """The same processes, in a group of their own, whose exchanges may overlap with this one's."""
-        return replace(self, group=dist.new_group(backend="gloo", timeout=self.timeout)) if self.size > 1 else self
+        if self.size == 1:
+            return self
+        return replace(self, group=dist.new_group(backend="gloo", timeout=self.timeout), wires=None).wired()
+
+    def exchange(self, sent: Any, received: Any) -> None:
+        """Fill a buffer with every rank's bytes, in one round. gloo's all_gather and all_reduce take many."""
+        sent, received = memoryview(sent).cast("B"), memoryview(received).cast("B")
+        if self.wires:
+            self.wires.exchange(sent, received)
+        else:
+            target, source = (torch.frombuffer(e, dtype=torch.uint8) for e in (received, bytearray(sent) * self.size))
+            dist.all_to_all_single(target, source, group=self.group)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.group)
-        return values
-
-    def gather_small(self, value: T) -> list[T]:
-        """As `gather`, but in one round if all values are small."""
+        """Every rank's value, on every rank. It takes one round if all are small."""
         if self.size == 1:
             return [value]
-        packed = pickle.dumps(value)
-        sent = bytearray(packed if len(packed) <= _SMALL else b"").ljust(_SMALL, b"\0") * self.size
-        received = bytearray(len(sent))
-        target, source = (torch.frombuffer(each, dtype=torch.uint8) for each in (received, sent))
-        dist.all_to_all_single(target, source, group=self.group)
+        packed, received = pickle.dumps(value), bytearray(_SMALL * self.size)
+        self.exchange((packed if len(packed) <= _SMALL else b"").ljust(_SMALL, b"\0"), received)
         parts = [received[start : start + _SMALL] for start in range(0, len(received), _SMALL)]
-        return list(map(pickle.loads, parts)) if all(each[0] for each in parts) else self.gather(value)
+        if not all(each[0] for each in parts):
+            dist.all_gather_object(parts, packed, self.group)
+        return list(map(pickle.loads, parts))
 
     def among(self, key: object) -> tuple[int, int]:
         """This rank's place among those with the same key, and their number."""
@@ -59,12 +70,12 @@ class World:
         return list(values) if self.size == 1 else list(map(sum, self.columns(*values)))
 
     def columns(self, *values: float) -> list[list[float]]:
-        """For each of a few numbers, every rank's. They go to all at once; gloo's all_reduce takes many rounds."""
+        """For each of a few numbers, every rank's."""
         if self.size == 1:
             return [[each] for each in values]
-        sent = torch.tensor([values] * self.size, dtype=torch.float64)
-        dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self.group)
-        return received.T.tolist()
+        sent = array("d", values)
+        self.exchange(sent, received := sent * self.size)
+        return [received[index :: len(values)].tolist() for index in range(len(values))]
 
     def together(self, action: Callable[[], T]) -> list[T]:
         """Run an action on every rank and gather the results. Bad input on one rank is an error on all."""

@@ -127,7 +127,7 @@ class Shares:
 
     def _gathered(self) -> list[Part]:
         own = [Part(rows, read()) for rows, read in self._own if rows]
-        return [part for parts in self._world.gather_small(own) for part in parts]
+        return [part for parts in self._world.gather(own) for part in parts]
 
     def _check(self, parts: Sequence[Part]) -> None:
         if not self._is_strict or len(parts) == 1 == self._rows:

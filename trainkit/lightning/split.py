@@ -110,7 +110,7 @@ class SplitBatch:
         own, before, self._noted, self._before = self._noted, self._before, _Noted(), {}
         own.parts = [(key, _on_host(part)) for key, part in own.parts]
         found: dict[tuple[int, Any, int], list[Part]] = {}
-        noted, wholes = self._world.gather_small(own), []
+        noted, wholes = self._world.gather(own), []
         for key, part in (item for each in noted for item in each.parts):
             found.setdefault(key, []).append(part)
         for (batch, key, _), parts in sorted(found.items(), key=lambda item: item[0][0]):

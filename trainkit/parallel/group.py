@@ -15,6 +15,7 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
+from trainkit.base import wires
 from trainkit.base.world import World
 from trainkit.errors import TrainkitError, one_line, suggest
 from trainkit.internals import pytorch
@@ -35,7 +36,7 @@ def process_group(seat: Seat, timeout: float, address: str | None = None) -> Ite
         yield World()
         return
     if _UNFINISHED and dist.is_initialized():  # the caller has caught that error, and runs another job
-        dist.destroy_process_group()
+        _leave()
     limit = datetime.timedelta(seconds=timeout)
     long_limit = max(limit, datetime.timedelta(minutes=5))  # processes start at different speeds
     world = World(seat.rank, seat.size, node=seat.node, timeout=limit)
@@ -64,7 +65,7 @@ def process_group(seat: Seat, timeout: float, address: str | None = None) -> Ite
             "GLOO_SOCKET_IFNAME on its machine, and whether another rank has failed."
         ) from None
     local_rank, local_size = world.among((socket.gethostname(), seat.node))
-    world = dataclasses.replace(world, local_rank=local_rank, local_size=local_size)
+    world = dataclasses.replace(world, local_rank=local_rank, local_size=local_size).wired()
     _UNFINISHED.add(job)
     with environment:
         yield world
@@ -73,8 +74,13 @@ def process_group(seat: Seat, timeout: float, address: str | None = None) -> Ite
     # are collected now, because a gloo thread that is still busy when Python shuts down aborts the process.
     _barrier(store, "finished", world, long_limit)
     _barrier(store, "leaving", world, long_limit, waits=world.rank == 0)  # it may be the store's host
-    dist.destroy_process_group()
+    _leave()
     gc.collect()
+
+
+def _leave() -> None:
+    wires.close_all()
+    dist.destroy_process_group()
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,7 +25,7 @@ class Lockstep:
     """
 
     def __init__(self, world: World) -> None:
-        self._world = world
+        self._apart = functools.cache(world.apart)
         self.finish_lookups: Callable[[], None] = lambda: None  # serves the tables' rows until nobody wants any more
         self.in_training = self.in_scoring = False  # whether every process must then take part in every pass
         self.is_running = False  # they do now
@@ -47,16 +46,13 @@ class Lockstep:
             if not is_backward and pytorch.running_backward() is None:
                 with torch.enable_grad():  # or the tables forget the rows that a recomputation needs
                     self.finish_lookups()
-            sent = torch.tensor([[zlib.crc32(place.encode()), count]] * self._world.size, device="cpu")
-            dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self._group_for("gloo"))
-            places, counts = received.T.tolist()
+            places, counts = self._apart().columns(zlib.crc32(place.encode()), count)
         if len(set(places)) > 1:
             self._stop(place)
-        return sum(counts)
+        return int(sum(counts))
 
     def _stop(self, place: str) -> None:
-        places: list[Any] = [None] * self._world.size
-        dist.all_gather_object(places, place, self._group_for("gloo"))
+        places = self._apart().gather(place)
         found = listing(f"rank {places.index(each)} is at {each}" for each in dict.fromkeys(places))
         raise TrainkitError(
             f"The processes take different paths through the model: {found}. A batch norm in training mode and a "

@@ -3,11 +3,11 @@
 A backward pass this short has nothing to overlap with, and gloo's all_reduce takes several rounds.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from trainkit.base.world import World
@@ -27,8 +27,8 @@ class OneRound:
 
     def __init__(self, parameters: Sequence[Tensor], numbers: int, world: World) -> None:
         sizes = [*(each.numel() for each in parameters), numbers]
-        self._sent, self._received = torch.zeros(2, world.size, sum(sizes))
-        self._sum, rows = torch.zeros(sum(sizes)), self._received.unbind()
+        self._sum, received = torch.zeros(sum(sizes)), torch.zeros(world.size, sum(sizes))
+        self._exchange, rows = functools.partial(world.exchange, self._sum.numpy(), received.numpy()), received.unbind()
         self._first_two, self._others = rows[:2], rows[2:]
         *parts, self._numbers = self._sum.split(sizes)
         self._sums = {each: part.view_as(each).data for each, part in zip(parameters, parts, strict=True)}
@@ -46,7 +46,7 @@ class OneRound:
 
     def finish(self, numbers: list[float]) -> tuple[list[float], dict[Tensor, Any]]:
         self._numbers.numpy()[:] = numbers
-        dist.all_to_all_single(self._received, self._sent.copy_(self._sum))
+        self._exchange()
         torch.add(*self._first_two, out=self._sum)
         for each in self._others:
             self._sum += each

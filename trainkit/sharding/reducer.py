@@ -38,7 +38,7 @@ class ShardedReducer(ReplicatedReducer):
         names = {
             division.name: each for each in self._divided if each.requires_grad and (division := division_of(each))
         }
-        unused = self._world.gather_small([index for index, name in enumerate(names) if name not in self._sharded.used])
+        unused = self._world.gather([index for index, name in enumerate(names) if name not in self._sharded.used])
         listed = list(names.values())
         for index in set(unused[0]).intersection(*unused):
             self._sharded.dtensors[listed[index]].grad = None

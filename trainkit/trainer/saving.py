@@ -54,7 +54,7 @@ class Saving:
         engine = self._engine = step.engine
         self._state, self._world, self._splits = step.state, engine.world, splits
         self._source, self._callbacks, self._config = splits.get("train"), callbacks, config
-        store = _store(run_folder, config.checkpoint, engine.world.for_a_thread())
+        store = _store(run_folder, config.checkpoint, engine.world.apart())
         # On the host, a copy to write from would cost as much memory as sharding has saved.
         is_sharded_on_host = engine.sharded and all(each.is_cpu for each in engine.sharded.dtensors)
         room = (lambda: 0.0) if is_sharded_on_host else functools.partial(_room, planned, engine.world)
