@@ -74,6 +74,7 @@ def scans():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not hasattr(torch.jit, "interface"), reason="MONAI needs torch.jit.interface to be imported")
 def test_a_monai_pipeline_with_workers(stopped_and_resumed):
     pytest.importorskip("monai")
     loader = scans()
