@@ -120,6 +120,21 @@ class Centred(nn.Module):
         return self.scale * (output - target + self.centre).square().mean()
 
 
+def with_a_scalar(model, batch):
+    output = model(batch[0])
+    return {"loss": (output - batch[1]).square().mean(), "size": output.abs().mean()}
+
+
+def test_a_finished_run_that_is_resumed_keeps_its_closing_line():
+    words = *SGD, "task.step=test_resumed_state.with_a_scalar", "hydra.run.dir=run", "checkpoint.load=auto"
+    lines = []
+    for _ in range(2):
+        trainkit.run(*words, "trainer.log_every=2", "trainer.max_steps=3", model=seeded(mlp), train=vectors())
+        lines.append(Path("run/metrics.jsonl").read_text().splitlines())
+    assert lines[1] == lines[0]
+    assert all(name in lines[1][-1] for name in ('"step": 3', "train/lr", "train/grad_norm", "train/size"))
+
+
 def test_a_loss_keeps_its_state_and_takes_new_settings():
     words = *SGD, "model=models.mlp", "task.loss={_target_:test_resumed_state.Centred,scale:1.0}", "trainer.log_every=1"
     first = trainkit.run(*words, "trainer.max_steps=2", train=vectors())

@@ -172,12 +172,14 @@ class Trainer:
         rates = self._step.state.optimizers.rates() if measures else {}
         outcome = self._audited_step(weighed, measures)
         at.metrics["train/loss"], self._measured = outcome.loss, rates | outcome.norms
-        at.step, at.samples = at.step + 1, at.samples + weighed.rows
+        at.step, at.samples, at.unlogged = at.step + 1, at.samples + weighed.rows, {}
         self._gauges.samples += weighed.rows
         self._progress.advance(at.step)
         self._run.call("on_step")
         if logs:
             self._log_training()
+        elif measures:  # the last step, whose line is written after its checkpoint
+            at.unlogged = self._step_values()
         validates = config.val_every and at.step % config.val_every == 0
         saves = self._saving.is_due(at.step)
         if validates or saves:
@@ -199,10 +201,12 @@ class Trainer:
         self._audit.count_step()
         return outcome
 
+    def _step_values(self) -> dict[str, float]:
+        return {name: float(each) for name, each in self._measured.items()} | self._step.logged_values()
+
     def _log_training(self) -> None:
         at, (gauges, words) = self._at, self._gauges.read()
-        measured = {name: float(each) for name, each in self._measured.items()}
-        values = {"train/loss": at.metrics["train/loss"], **measured, **self._step.logged_values()}
+        values = {"train/loss": at.metrics["train/loss"], **(at.unlogged or self._step_values())}
         loss = f"loss {values['train/loss']:.4g}"
         epoch = at.epoch - (not at.batch)  # the closing line may come after the epoch's end
         self._progress.note(f"step {at.step}  epoch {epoch}  {loss}  {words}", loss)
