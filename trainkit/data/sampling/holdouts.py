@@ -182,7 +182,7 @@ class Divider:
             held = versions.groups_drawn_by_size(source.groups(setting), share, self._draw.seed, _PURPOSES[self._name])
             sides = np.where(held, 0, 1)
         mask, by, val = self._whole_groups(names, numbers, sides), str(holdout.by), self._draw.val
-        self._announce(names.take(np.flatnonzero(np.bincount(numbers[mask]))), count)
+        self._announce(_names_of(names, numbers[mask]), count)
         if self._extending and by != "file" and self._are_trained(names, numbers[mask]):  # each day has a part-0.csv
             raise self._leak(f"groups of {_origin(source)}")
         if self._name == "val" or not val or val.by != holdout.by:  # no more of these groups will be held out
@@ -254,10 +254,14 @@ def _origin(source: Source) -> str:
     return listing(source.reading.paths or ["data.train"], 3)
 
 
+def _names_of(names: Any, numbers: np.ndarray) -> Any:
+    return names.take(np.flatnonzero(np.bincount(numbers)))
+
+
 def _hashes_of(names: Any, numbers: np.ndarray) -> np.ndarray:
     from trainkit.data.ids import words
 
-    return words.hashes(names.take(np.flatnonzero(np.bincount(numbers))))
+    return words.hashes(_names_of(names, numbers))
 
 
 def _stems_and_numbers(names: Any, salt: str) -> tuple[np.ndarray, np.ndarray]:
