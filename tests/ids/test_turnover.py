@@ -115,11 +115,14 @@ def test_rows_move_between_slices_and_large_histories_are_stored_once(monkeypatc
     close(new["users.weight"][rows], old["users.weight"][[users.index(ids["user"][row]) for row in rows]], 0)
 
 
-def test_a_day_that_is_counted_again_gets_a_warning():
-    train, first = runner("tables", None, "data.fields.user.evict_after=2"), day("abcd")
-    second = train(day("abce"), train(first))
-    assert "counted again" not in Path(second, "trainkit.log").read_text()
-    assert "ids of user are counted again" in Path(train(first, second), "trainkit.log").read_text()
+@pytest.mark.parametrize("option", ["evict_after", "min_count"])
+def test_extending_with_the_last_runs_own_data_is_refused(option):
+    train, today = runner("tables", None, f"data.fields.user.{option}=2"), day("aabbce")
+    second = train(today, train(day("aabbdd")))
+    with pytest.raises(trainkit.TrainkitError, match="would count that day twice for user"):
+        train(today, second)
+    Path(today).write_text(Path(day("aaff")).read_text())  # the next day, under the same name
+    assert "f" in exported(train(today, second))[1]["user"]
 
 
 def test_resuming_counts_a_day_once():

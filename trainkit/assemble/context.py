@@ -19,9 +19,10 @@ from trainkit.config.data_schema import FieldConfig
 from trainkit.config.schema import Config
 from trainkit.config.targets import Targets
 from trainkit.data.encoding import Encoding
+from trainkit.data.sampling import landmarks
 from trainkit.data.sampling.holdouts import Draw
 from trainkit.data.splits import Splits, Start
-from trainkit.errors import TrainkitError
+from trainkit.errors import TrainkitError, listing
 from trainkit.lightning.data import set_up_datamodule
 from trainkit.parallel.hosts import Hosts
 
@@ -65,6 +66,8 @@ def opened(config: Config, folder: Path, run_folder: Path, world: World, given: 
         start = checkpoint or _starting_weights(config)
         splits = _splits(config, start, given)
         cleanup.callback(splits.close)
+        if isinstance(start, Grown):
+            _require_a_new_day(config, start, splits)
         targets = Targets(
             {
                 "vocab": lambda name: splits.fitted().vocab(name),
@@ -131,6 +134,20 @@ def _require_known_split(config: Config, start: Checkpoint, encoding: Encoding) 
     runs, asked = Draw.of(then["data"], then["seed"]), Draw.of(vars(config.data), config.seed)
     if any(each != runs.holdouts.get(name) and not each.last for name, each in asked.holdouts.items()):
         raise _other_split(runs, asked, "may have")
+
+
+def _require_a_new_day(config: Config, start: Checkpoint, splits: Splits) -> None:
+    """`from_run` brings the last run's data.train along. Counted again, that would drop ids and admit rare ones."""
+    counted = [name for name, field in config.data.fields.items() if field.evict_after or field.min_count]
+    noted = splits.encoding.division.rows
+    if not (counted and noted and config.data.train) or start.config()["data"]["train"] != config.data.train:
+        return
+    if "train" not in splits.given and landmarks.are_of_same_rows(noted[-1], splits.fitted().division.rows[-1]):
+        raise TrainkitError(
+            f"checkpoint.extend: data.train is still {config.data.train}, with the same rows, so evict_after and "
+            f"min_count would count that day twice for {listing(counted, 4)}. Set data.train to the new day's files, "
+            "or train longer on these with checkpoint.load."
+        )
 
 
 def _other_split(runs: Draw, asked: Draw, verb: str) -> TrainkitError:

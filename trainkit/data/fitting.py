@@ -17,7 +17,7 @@ from trainkit.data.sources.arrays import ArraySource
 from trainkit.data.stores.fields import Field
 from trainkit.data.stores.parts import PartStore
 from trainkit.data.stores.scaling import Moments
-from trainkit.errors import TrainkitError, listing
+from trainkit.errors import TrainkitError
 
 if TYPE_CHECKING:
     from trainkit.data.ids.vocabularies import Tally, Vocabulary
@@ -128,12 +128,7 @@ def fit(source: ArraySource, store: PartStore, extending: bool) -> None:
     scaled = [name for name, field in numeric.items() if field.config.standardize is True]
     if scaled := [name for name in scaled if name not in encoding.statistics]:
         encoding.statistics |= _measure(ArraySource(store.unscaled(scaled), source.reading, source.chosen), scaled)
-    is_known = landmarks.note(store, source.chosen, encoding.division)
-    if is_known and extending and (limited := [name for name, field in fields.items() if field.config.is_limited]):
-        log.warning(
-            f"checkpoint.extend: the run has been trained on this data before, so the ids of {listing(limited, 4)} "
-            "are counted again, as for a new day. Set data.train to the new day's files, or use checkpoint.load."
-        )
+    landmarks.note(store, source.chosen, encoding.division)
 
 
 def _require_room_for_lengths(store: PartStore) -> None:

@@ -28,8 +28,8 @@ _MIX, _TRAINED = np.uint64(0x9E3779B97F4A7C15), np.uint64(1)  # a noted hash's l
 _found: weakref.WeakKeyDictionary[PartStore, np.ndarray] = weakref.WeakKeyDictionary()  # both splits ask
 
 
-def note(store: PartStore, trained: np.ndarray | None, division: Division) -> bool:
-    """`trained` are rows of the store in rising order, or None for all. Returns whether a run has noted the same."""
+def note(store: PartStore, trained: np.ndarray | None, division: Division) -> None:
+    """`trained` are rows of the store in rising order, or None for all."""
     if store.starts is None or store.row_bytes > 4 * _WIDE:
         stretches = list(np.unique(np.linspace(0, store.samples - 1, _STRETCH, dtype=np.int64))[:, None])
     elif store.samples <= _STRETCHES * _STRETCH:
@@ -41,9 +41,7 @@ def note(store: PartStore, trained: np.ndarray | None, division: Division) -> bo
     is_trained = trained is None or trained.take(trained.searchsorted(rows), mode="clip") == rows
     marks = _hashes(store, rows) | (_TRAINED * is_trained)
     noted = {"rows": store.samples, "firsts": [int(each[0]) for each in stretches], "marks": packed(marks)}
-    is_known = noted in division.rows
     division.rows = [*(each for each in division.rows if each != noted), noted][-_MOST_RUNS:]
-    return is_known
 
 
 def trained_rows(store: PartStore, division: Division, is_settled: bool) -> np.ndarray:
@@ -56,6 +54,12 @@ def trained_rows(store: PartStore, division: Division, is_settled: bool) -> np.n
         hashes = _hashes(store, np.arange(store.samples))
         _found[store] = np.concatenate([_search(hashes, each) for each in division.rows])
     return _found[store]
+
+
+def are_of_same_rows(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether two runs' notes are of the same data, however each divided it."""
+    marks = (unpacked(each["marks"]) | _TRAINED for each in (one, other))
+    return one["rows"] == other["rows"] and np.array_equal(*marks)
 
 
 def packed(hashes: np.ndarray) -> str:
