@@ -125,14 +125,25 @@ def with_a_scalar(model, batch):
     return {"loss": (output - batch[1]).square().mean(), "size": output.abs().mean()}
 
 
-def test_a_finished_run_that_is_resumed_keeps_its_closing_line():
-    words = *SGD, "task.step=test_resumed_state.with_a_scalar", "hydra.run.dir=run", "checkpoint.load=auto"
+@pytest.mark.parametrize(
+    "end",
+    [
+        ["trainer.max_steps=3"],
+        ["trainer.patience=2", "trainer.val_every=1", "optimizer.lr=0", "trainer.clip_norm=1"],
+        ["trainer.patience=2", "trainer.val_every=1", "optimizer.lr=0", "trainer.clip_norm=1", "checkpoint.every=1"],
+    ],
+    ids=["at its last step", "early", "early, at a save"],
+)
+def test_a_finished_run_that_is_resumed_keeps_its_closing_line(end):
+    words = *SGD, "task.step=test_resumed_state.with_a_scalar", "hydra.run.dir=run", "checkpoint.load=auto", *end
     lines = []
     for _ in range(2):
-        trainkit.run(*words, "trainer.log_every=2", "trainer.max_steps=3", model=seeded(mlp), train=vectors())
+        trainkit.run(*words, "trainer.log_every=2", model=seeded(mlp), train=vectors(), val=vectors())
         lines.append(Path("run/metrics.jsonl").read_text().splitlines())
     assert lines[1] == lines[0]
-    assert all(name in lines[1][-1] for name in ('"step": 3', "train/lr", "train/grad_norm", "train/size"))
+    closing = [each for each in lines[1] if "train/loss" in each][-1]
+    assert all(name in closing for name in ('"step": 3', "train/grad_norm", "train/size"))
+    assert "train/lr" in closing or "trainer.max_steps=3" not in end
 
 
 def test_a_loss_keeps_its_state_and_takes_new_settings():

@@ -5,6 +5,7 @@ import lit
 import pytest
 import torch
 from lit import Adversarial, Clicks, ClosedOver, Data, Hooked, by_lightning, loaders
+from models import seeded
 from support import DDP, close, lines, logged, on_cpu, refusal, warnings_of, weights
 from torch.utils.data import DataLoader
 
@@ -63,6 +64,24 @@ def test_micro_batches_log_and_return_the_whole_batchs_values(words):
 def test_processes_log_and_return_the_whole_batchs_values(name, parts, two_ranks):
     run = two_ranks(lambda: fit(name, *DDP, f"trainer.micro_batches={parts}"))
     agrees(run, by_lightning(lit.Tokens, loaders()))
+
+
+@pytest.mark.parametrize("words", [("trainer.log_every=50",), ("trainer.log_every=3", "checkpoint.every=2")])
+def test_a_value_of_steps_and_epochs_is_the_epochs_once_that_has_ended(words):
+    class Plateau(Clicks):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.5)
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+            return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "train_loss"}
+
+        def on_train_epoch_start(self):
+            self.head.bias.data[0] += self.trainer.callback_metrics.get("train_loss", 0)
+
+        on_train_end = on_train_epoch_start
+
+    model = seeded(Plateau)
+    trainkit.run("trainer.epochs=5", *words, model=model, **loaders())
+    close(on_cpu(model), by_lightning(Plateau, loaders(), epochs=5)[0])
 
 
 def test_a_monitored_value_that_the_parts_do_not_give_is_refused():

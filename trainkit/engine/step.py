@@ -47,8 +47,8 @@ class Step(abc.ABC):
     def train_phase(self, phase: Phase, batch: WeighedBatch, number: int, measure: bool) -> LossAndNorm:
         """Update the phase's parameters. Returns the whole batch's loss, and the gradients' norm if it is known."""
 
-    def logged_values(self) -> dict[str, float]:
-        """The values that the last step logged, besides its loss."""
+    def logged_values(self, keep: bool) -> dict[str, float]:
+        """The values that the last step logged, besides its loss. With `keep`, they can be asked for again."""
         return {
             f"train/{phase.prefix}{name}": value
             for phase in self.state.phases

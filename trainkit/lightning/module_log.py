@@ -125,7 +125,7 @@ class ModuleLog:
     def read_step(self, stage: str, keep: bool = False) -> dict[str, float]:
         """The last value of each name since the last reading. Every process calls this, and the next."""
         logged = self._steps.get(stage) if keep else self._steps.pop(stage, None)
-        return self._set_latest((logged or Accumulator()).read(self._world))
+        return self._set_latest((logged or Accumulator()).read(self._world), is_news=self.rows is not None)
 
     def read_epoch(self, stage: str) -> dict[str, float]:
         """What was logged since the last reading. Its metrics are not reset until `reset_metrics`."""
@@ -142,9 +142,12 @@ class ModuleLog:
         while self._computed:
             self._computed.pop().reset()
 
-    def _set_latest(self, values: dict[str, float]) -> dict[str, float]:
+    def _set_latest(self, values: dict[str, float], is_news: bool = True) -> dict[str, float]:
+        """A name that is logged for both steps and epochs has the value of whichever ended last."""
         for name, value in values.items():
-            self._latest[name] = self._latest[self._forked.get(name, name)] = torch.tensor(value)
+            self._latest[name] = torch.tensor(value)
+            if is_news:
+                self._latest[self._forked.get(name, name)] = self._latest[name]
         return values
 
     def to_write(self, values: dict[str, float]) -> dict[str, float]:

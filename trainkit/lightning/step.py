@@ -88,5 +88,5 @@ class LightningStep(Step):
         shares = self.engine.world.gather(batch.own)
         return batch.own or next(filter(None, shares))
 
-    def logged_values(self) -> dict[str, float]:
-        return super().logged_values() | self.task.log.to_write(self.task.log.read_step("train"))
+    def logged_values(self, keep: bool) -> dict[str, float]:
+        return super().logged_values(keep) | self.task.log.to_write(self.task.log.read_step("train", keep))

@@ -60,7 +60,6 @@ class Trainer:
         self._total_steps = config.trainer.total_steps(splits.get("train").steps)
         with gauges.paused():
             self._saving = Saving(run.folder, step, splits, run.callbacks, config, planned)
-        self._measured: dict[str, Any] = {}  # the rates and norms of the last step, if it was asked for them
         self._signal, self._signalled = 0, 0.0
 
     @property
@@ -171,15 +170,13 @@ class Trainer:
         measures = logs or at.step + 1 == self._total_steps
         rates = self._step.state.optimizers.rates() if measures else {}
         outcome = self._audited_step(weighed, measures)
-        at.metrics["train/loss"], self._measured = outcome.loss, rates | outcome.norms
-        at.step, at.samples, at.unlogged = at.step + 1, at.samples + weighed.rows, {}
+        at.metrics["train/loss"], at.measured = outcome.loss, rates | outcome.norms
+        at.step, at.samples = at.step + 1, at.samples + weighed.rows
         self._gauges.samples += weighed.rows
         self._progress.advance(at.step)
         self._run.call("on_step")
         if logs:
             self._log_training()
-        elif measures:  # the last step, whose line is written after its checkpoint
-            at.unlogged = self._step_values()
         validates = config.val_every and at.step % config.val_every == 0
         saves = self._saving.is_due(at.step)
         if validates or saves:
@@ -201,12 +198,12 @@ class Trainer:
         self._audit.count_step()
         return outcome
 
-    def _step_values(self) -> dict[str, float]:
-        return {name: float(each) for name, each in self._measured.items()} | self._step.logged_values()
+    def _step_values(self, keep: bool = False) -> dict[str, float]:
+        return {name: float(each) for name, each in self._at.measured.items()} | self._step.logged_values(keep)
 
     def _log_training(self) -> None:
         at, (gauges, words) = self._at, self._gauges.read()
-        values = {"train/loss": at.metrics["train/loss"], **(at.unlogged or self._step_values())}
+        values = {"train/loss": at.metrics["train/loss"], **self._step_values()}
         loss = f"loss {values['train/loss']:.4g}"
         epoch = at.epoch - (not at.batch)  # the closing line may come after the epoch's end
         self._progress.note(f"step {at.step}  epoch {epoch}  {loss}  {words}", loss)
@@ -242,6 +239,7 @@ class Trainer:
         return bool(is_needed) or "val/loss" in values
 
     def _save(self) -> Path:
+        self._at.measured = self._step_values(keep=True)  # a run that ends here writes its closing line after this
         path = self._saving.save(self._at, self._best, self._run.records.marks() if self._run.records else None)
         self._saving.arrange(self._best)
         return path

@@ -33,7 +33,7 @@ class Position:
     samples: int = 0
     validated: int | None = None  # the step of the last scheduled validation
     metrics: dict[str, float] = field(default_factory=dict)  # the latest of each
-    unlogged: dict[str, float] = field(default_factory=dict)  # of the run's last step, kept for its closing line
+    measured: dict[str, Any] = field(default_factory=dict)  # for the last step's line, such as its rates and norms
 
 
 def make_callbacks(
