@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from models import mlp, seeded, vectors
-from support import DDP, SGD, close, like_plain, on_cpu, plan_of, refusal, warnings_of, weights
+from support import DDP, SGD, close, like_plain, on_cpu, plain_loop, plan_of, refusal, warnings_of, weights
 from torch import nn
 
 import trainkit
@@ -254,6 +254,93 @@ def test_state_that_each_call_changes_is_right_in_processes_with_empty_shares(ma
         return model.state_dict()
 
     torch.testing.assert_close(two_ranks(lambda: train(*DDP)), train())
+
+
+class Late(nn.Linear):
+    """A callback sets its `step`."""
+
+    def __init__(self, how):
+        super().__init__(4, 1)
+        self.how, self.step = how, 0
+        self.register_buffer("shift", torch.zeros(4))
+        self.register_buffer("bank", torch.zeros(50_000, 4))
+        self.register_buffer("unset", torch.tensor([torch.nan]).double())
+
+    def forward(self, x):
+        if self.how == "schedule":
+            self.shift = torch.full_like(self.shift, self.step / 10)
+        output = super().forward(x + self.shift)
+        if self.step >= 1 and self.how == "average":
+            self.shift.data.lerp_(x.mean(0), 0.1)
+        if self.step >= 1 and self.how == "large":
+            self.bank += x.mean(0)
+        return output
+
+
+class Steps(trainkit.Callback):
+    def on_step(self, run):
+        run.model.step = run.step
+
+
+def late(how, *words):
+    model = seeded(lambda: Late(how))
+    trainkit.run(*SGD, MSE, *words, model=model, train=vectors(17), callbacks=[Steps()])
+    return on_cpu(model)
+
+
+@pytest.mark.parametrize(("how", "name"), [("average", "shift"), ("large", "bank")])
+def test_a_buffer_that_starts_to_follow_the_rows_later_stops_the_run(how, name, two_ranks):
+    for words in ([HALVES], [HALVES, "simulate.devices=1", "placement=sim:0"], DDP):
+        with pytest.raises(trainkit.TrainkitError, match=f"step 2 is split, .* changes {name}, which"):
+            two_ranks(lambda: late(how, *words)) if words is DDP else late(how, *words)  # noqa: B023
+    assert late(how, HALVES, "parallel.allow_coupled=true")[name].any()
+
+
+def test_a_buffer_that_follows_a_schedule_may_be_split(two_ranks):
+    plain = seeded(lambda: Late("schedule"))
+
+    def loss(model, batch):
+        value = nn.functional.mse_loss(model(batch[0]), batch[1])
+        model.step += 1
+        return value
+
+    plain_loop(plain, vectors(17), [torch.optim.SGD(plain.parameters(), 0.1)], loss, 8)
+    for found in (late("schedule", HALVES), two_ranks(lambda: late("schedule", *DDP, HALVES))):
+        torch.testing.assert_close(found, plain.state_dict(), equal_nan=True)
+
+
+class CentredLoss(nn.Module):
+    def __init__(self, reads, least):
+        super().__init__()
+        self.reads, self.least = reads, least
+        self.register_buffer("centre", torch.zeros(()))
+
+    def forward(self, output, target):
+        loss = (output - target + self.centre * self.reads).square().mean()
+        if target.max() >= self.least:
+            self.centre = 0.9 * self.centre + 0.1 * target.mean()
+        return loss
+
+
+@pytest.mark.parametrize(("reads", "after"), [(0, 0), (1, 0), (1, 10)])
+def test_state_of_the_loss_is_held_to_the_same(reads, after, two_ranks):
+    loss = f"task.loss={{_target_:test_probes.CentredLoss,reads:{reads},least:{after}}}"
+    data = torch.utils.data.TensorDataset(vectors().tensors[0], torch.arange(20.0)[:, None])
+    assert "changes task.loss.centre, which" in refusal(*SGD, loss, HALVES, model=mlp(), train=data)
+    with pytest.raises(trainkit.TrainkitError, match=r"changes task.loss.centre, which"):
+        two_ranks(lambda: trainkit.run(*SGD, loss, *DDP, model=mlp(), train=data))
+
+
+def test_max_norm_is_right_in_micro_batches_and_refused_in_processes(two_ranks):
+    def make():
+        model = nn.Sequential(nn.Embedding(12, 4, max_norm=0.3), nn.Linear(4, 1))
+        model[0].weight.data *= 0.02  # no row is too long yet
+        return model
+
+    data = torch.utils.data.TensorDataset(torch.arange(48) % 12, torch.arange(48.0)[:, None] % 12)
+    like_plain(make, data, HALVES)
+    with pytest.raises(trainkit.TrainkitError, match="0 has max_norm"):
+        two_ranks(lambda: like_plain(make, data, *DDP))
 
 
 class Keeps(nn.Linear):

@@ -65,6 +65,11 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return result
 
 
+def sample(tensor: Tensor) -> Tensor:
+    """A few thousand of its numbers, evenly spaced."""
+    return tensor.detach().flatten()[:: max(1, tensor.numel() // 4096)]
+
+
 def nbytes(tensor: Tensor) -> int:
     """For a sparse tensor, its values and about an index for each of their dimensions."""
     if tensor.layout == torch.strided:

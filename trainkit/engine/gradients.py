@@ -35,6 +35,7 @@ class Gradients:
             if is_watched and math.isnan(loss):  # it may be a mean over nothing, as when no row has a label
                 loss = self._by_terms(phase, batch, number, is_strict=False)
         engine.finite.loss(loss, number)
+        self._state.buffers.check(number, phase.reducer.may_buffers_differ)
         return loss
 
     def _by_shares(self, phase: Phase, batch: WeighedBatch, number: int) -> float:
@@ -104,6 +105,8 @@ class Gradients:
         def forward(index: int) -> Tensor:
             lockstep.is_padding = index >= len(batch.parts)
             loss = weighted_loss(*parts[index])
+            if index in (0, last):
+                self._state.buffers.look()
             if lockstep.is_running:
                 lockstep.meet("the loss")
             if index == last:
@@ -118,6 +121,7 @@ class Gradients:
                 lockstep.meet("the end of the backward pass", is_backward=True)
 
         self._state.keep_in_eval()
+        self._state.buffers.start()
         phase.optimizers.zero_grad()
         phase.reducer.before_forward()
         phase.logged, phase.task.batch_info = Accumulator(), BatchInfo(number - 1, batch.whole)

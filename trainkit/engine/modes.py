@@ -56,4 +56,4 @@ def frozen_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _has_statistics(module: nn.Module) -> bool:
-    return any(each.is_floating_point() for each in pytorch.persistent_buffers(module))
+    return any(each.is_floating_point() for each in pytorch.persistent_buffers(module).values())

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from trainkit.engine.accumulator import Accumulator
+from trainkit.engine.buffers import BufferWatch
 from trainkit.engine.dense import DenseOptimizer
 from trainkit.engine.ema import EMA
 from trainkit.engine.engine import Engine
@@ -75,6 +76,7 @@ class TrainingState:
         for phase in self.phases:
             own = [each for each in self.dense if each.key in phase.optimizers.named]
             phase.reducer.set_parameters(list(dict.fromkeys(p for each in own for p in each.parameters.values())))
+        self.buffers = BufferWatch(self.engine)
         if self.ema:
             self.ema.set_parameters(self.parameters.values())
 

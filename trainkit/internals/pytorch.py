@@ -235,10 +235,10 @@ def child_slots(module: nn.Module) -> list[dict[str, Any]]:
     return [each for each in (module._modules, module._parameters) if isinstance(each, dict)]
 
 
-def persistent_buffers(module: nn.Module) -> list[Tensor]:
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
     """Its own buffers that are part of its state dict."""
     own = module.named_buffers(recurse=False)
-    return [buffer for name, buffer in own if name not in module._non_persistent_buffers_set]
+    return {name: buffer for name, buffer in own if name not in module._non_persistent_buffers_set}
 
 
 def list_parameters(replica: nn.Module) -> None:

@@ -42,8 +42,11 @@ class ManualStep(LightningStep):
         rows, tested = batch.own[0].rows, self.engine.tested
         self._watch = LossWatch(self.task.model, rows, tested and Mixing(rows, tested.cleared)) if is_watched else None
         self.task.returned = []
+        self.state.buffers.start()
         with self.part(batch.own[0], self._rows), self._watch or contextlib.nullcontext():
             loss = self.engine.forward(self.task, batch.own[0]).loss.item()
+        self.state.buffers.look()
+        self.state.buffers.check(number)
         self.settle()
         self._reducer.after_update()
         return self._sum_of_shares(loss), None

@@ -41,7 +41,6 @@ class ReplicatedReducer(GradReducer):
         self._model, self._world, self._overlaps = model, world, overlaps
         self._group_for = functools.cache(lambda backend: dist.new_group(backend=backend, timeout=world.timeout))
         self._buckets: Buckets | OneRound | None = None
-        self._may_buffers_differ = False  # between the processes
 
     def set_parameters(self, parameters: Sequence[nn.Parameter]) -> None:
         if self._buckets and list(map(id, parameters)) == list(map(id, self.parameters)):
@@ -76,7 +75,7 @@ class ReplicatedReducer(GradReducer):
         numbers = [loss, sum(each**2 for each in digits), *digits, *(flag for three in flags for flag in three)]
         (loss, squares, *counts), sums = self._buckets.finish(numbers)
         totals, counts = counts[:_DIGITS], counts[_DIGITS:]
-        self._may_buffers_differ = squares * self._world.size != sum(each**2 for each in totals)  # they have a variance
+        self.may_buffers_differ = squares * self._world.size != sum(each**2 for each in totals)  # they have a variance
         bucketed, left, sparse = (  # in any process
             [each for each, count in zip(self.parameters, counts[start::3], strict=True) if count] for start in range(3)
         )
@@ -99,17 +98,17 @@ class ReplicatedReducer(GradReducer):
         _through_host(dense, dist.all_reduce)
 
     def after_update(self) -> None:
-        if self._may_buffers_differ:
+        if self.may_buffers_differ:
             self._send_buffers()
 
     def _buffers(self) -> list[Tensor]:
         holders = filter(pytorch.buffer_slots, self._model.modules())
-        return [buffer for module in holders for buffer in pytorch.persistent_buffers(module)]
+        return [buffer for module in holders for buffer in pytorch.persistent_buffers(module).values()]
 
     def _send_buffers(self) -> None:
         """As in torch's DDP, buffers are the first rank's."""
         broadcast(self._buffers())
-        self._may_buffers_differ = False
+        self.may_buffers_differ = False
 
     def _digits(self) -> list[int]:
         """Of a checksum of the buffers. Those on a card are taken to differ, since reading them costs as much."""

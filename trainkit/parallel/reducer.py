@@ -9,6 +9,7 @@ class GradReducer:
     """The interface, and all that one process needs. Every process makes the same calls, but for `before_backward`."""
 
     parameters: Sequence[nn.Parameter] = ()  # those whose gradients are exchanged
+    may_buffers_differ = False  # between the processes, as of the last `reduce`
 
     def set_parameters(self, parameters: Sequence[nn.Parameter]) -> None:
         """Reduce these from now on. Call it between steps."""

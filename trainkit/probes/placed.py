@@ -43,13 +43,14 @@ class ModelInPlace(BuiltModel):
     @contextlib.contextmanager
     def _rewound(self) -> Iterator[None]:
         """Weights are left out, since a copy might not fit."""
-        found = [*self.model.buffers(), *(each for module in self.model.modules() for each in vars(module).values())]
+        holder = self.with_loss
+        found = [*holder.buffers(), *(each for module in holder.modules() for each in vars(module).values())]
         values = [each for each in found if type(each) is Tensor and each.layout == torch.strided]
         with (
             randomness.preserved(self.engine.devices),
             randomness.seeded(self.config.seed),
             Generators(task=vars(self.task)).preserved(),
-            Snapshot(self.model, values, [vars(self.task)]).rewound(),
+            Snapshot(holder, values, [vars(self.task)]).rewound(),
         ):
             yield
 

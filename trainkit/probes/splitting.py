@@ -6,9 +6,13 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from torch import nn
+
+from trainkit.config.paths import label
 from trainkit.data.sources.source import Batch, Source
+from trainkit.engine import buffers
 from trainkit.engine.engine import Engine
-from trainkit.errors import TrainkitError, listing
+from trainkit.errors import TrainkitError
 from trainkit.probes import state
 from trainkit.probes.built import BuiltModel
 from trainkit.probes.halves import Finding, compare
@@ -22,9 +26,12 @@ _PROBE_ROWS = 7  # in parts of 4 and 3, so that a count and a constant can be to
 
 
 class Checked(NamedTuple):
-    changing: Sequence[str] = ()  # the state that the forward pass changes, in a way that every process can repeat
     tested: Tested | None = None
     is_put_off: bool = False  # until the model is placed
+
+    @property
+    def changing(self) -> Sequence[str]:
+        return self.tested.changing if self.tested else ()
 
 
 def check_splitting(built: BuiltModel, source: Source, processes: int) -> Checked:
@@ -41,11 +48,24 @@ def check_splitting(built: BuiltModel, source: Source, processes: int) -> Checke
         log.info(f"As in any loop that accumulates, {norms[0]} and other batch norms see one micro-batch at a time.")
     if config.command == "check":
         return Checked()
+    if built.trains and processes > 1:
+        _refuse_max_norm(built)
     try:
         return _test(built, source, processes)
     except ProbeFailed as failure:
         log.info(f"The model cannot run alone on the CPU ({failure}), so its batches are tested where it lives.")
         return Checked(is_put_off=True)
+
+
+def _refuse_max_norm(built: BuiltModel) -> None:
+    """The probe sees this only if a row is too long from the start."""
+    for path, module in built.inventory.modules.items():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm and module.weight.requires_grad:
+            raise TrainkitError(
+                f"parallel.mode=ddp splits each batch, but {label(path)} has max_norm, so each process would shorten "
+                "only the rows that it reads. Remove max_norm, and call weight.data.renorm_(2, 0, limit) in a "
+                "callback's on_step, or use one process."
+            )
 
 
 def check_where_placed(built: BuiltModel, engine: Engine, source: Source) -> Checked:
@@ -63,8 +83,8 @@ def _test(built: BuiltModel, source: Source, processes: int) -> Checked:
     for finding in findings:
         _refuse_any(finding, by_processes if micro_batches == 1 else f"trainer.micro_batches={micro_batches}")
     cleared = frozenset(site for each in findings for site in each.cleared)
-    tested = Tested(cleared, any(each.draws for each in findings))
-    return Checked([name for each in findings for name in each.changing], tested)
+    changing = [name for each in findings for name in each.changing]
+    return Checked(Tested(cleared, any(each.draws for each in findings), changing))
 
 
 def _probe(built: BuiltModel, read: Callable[[], list[Batch]]) -> Finding:
@@ -82,11 +102,7 @@ def _changing(built: BuiltModel, batches: list[Batch]) -> list[str]:
 
 def _refuse_any(finding: Finding, cause: str) -> None:
     if finding.noticing:
-        raise TrainkitError(
-            f"{cause} splits each batch, but the model's forward pass changes {listing(finding.noticing)}, which would "
-            "not end up as after the whole batch. Make that change once in a step, in a callback's on_step, keep "
-            "batches whole, or set parallel.allow_coupled=true to accept another result."
-        )
+        raise buffers.refusal(f"{cause} splits each batch", finding.noticing)
     if finding.is_random:
         raise TrainkitError(
             f"{cause} splits each batch, but the model draws random numbers outside torch, in a way that keeps "

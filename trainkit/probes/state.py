@@ -21,9 +21,10 @@ _LARGE = 2**20 + 1
 
 def state_of(built: BuiltModel) -> State:
     """Parameters, buffers and attributes. Metrics and tables have their own ways of being divided."""
-    metrics = {module for each in torchmetrics.metrics_in(built.model).values() for module in each.modules()}
+    modules = built.task.modules()
+    metrics = {module for each in modules.values() if torchmetrics.is_metric(each) for module in each.modules()}
     tables, found = {id(each.weight) for each in built.tables.values()}, {}
-    for path, module in built.model.named_modules():
+    for path, module in modules.items():
         attributes = {name: each for name, each in vars(module).items() if name not in pytorch.MODULE_BOOKKEEPING}
         own = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False)) | attributes
         for name, value in own.items() if module not in metrics else ():
@@ -72,13 +73,15 @@ class Rewinder:
     def __init__(self, built: BuiltModel, changing: Collection[str]) -> None:
         self._built, self._changing = built, changing
         self._stored = set(built.model.state_dict())
+        if isinstance(built.task.loss, nn.Module):
+            self._stored |= set(built.task.loss.state_dict(prefix="task.loss."))
 
     def _now(self) -> State:
         return {name: each for name, each in state_of(self._built).items() if name in self._changing}
 
     def rewound(self) -> contextlib.AbstractContextManager[None]:
         tensors = [each for each in self._now().values() if isinstance(each, Tensor)]
-        return Snapshot(self._built.model, tensors).rewound()
+        return Snapshot(self._built.with_loss, tensors).rewound()
 
     def after(self, batch: Batch) -> State:
         with self.rewound():
@@ -101,7 +104,7 @@ class Rewinder:
     @contextlib.contextmanager
     def _spoiled(self, name: str, whole: Batch) -> Iterator[None]:
         path, _, attribute = name.rpartition(".")
-        value, module = self.after(whole).get(name), self._built.model.get_submodule(path)
+        value, module = self.after(whole).get(name), self._built.task.modules()[path]
         with self.rewound():
             if isinstance(value, Tensor):
                 setattr(module, attribute, value + (torch.nan if value.is_floating_point() else _LARGE))

@@ -85,6 +85,13 @@ class Task(abc.ABC):
     def predict(self, fields: Any) -> Any:
         """The output for fields that may lack the target."""
 
+    def modules(self) -> dict[str, nn.Module]:
+        """The model's modules and the loss's, each once, by path."""
+        paths = {each: path for path, each in self.model.named_modules()}
+        if isinstance(self.loss, nn.Module):
+            paths |= {each: path for path, each in self.loss.named_modules(prefix="task.loss") if each not in paths}
+        return {path: each for each, path in paths.items()}
+
     def loss_of(self, output: Any, fields: Any) -> Tensor | None:
         """The loss of an output that was made elsewhere, as by stitching. None if only a forward pass gives one."""
         return None

@@ -97,6 +97,7 @@ class Tested(NamedTuple):
 
     cleared: frozenset[str] = frozenset()  # the sites of sums that are no means, and of operators that keep rows apart
     draws: bool = True  # random numbers, so that a factor may differ between the parts, as under mixup
+    changing: Sequence[str] = ()  # the state that the forward pass changes, in a way that the split does not affect
 
 
 def read_later(terms: Terms) -> Callable[[], list[Reading]]:

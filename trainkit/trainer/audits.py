@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trainkit.base import coarse
-from trainkit.base.nested import nbytes
+from trainkit.base.nested import nbytes, sample
 from trainkit.config.paths import label
 from trainkit.engine.modes import frozen_modules
 from trainkit.engine.state import TrainingState
@@ -14,7 +14,6 @@ from trainkit.errors import listing
 
 log = logging.getLogger(__name__)
 _STEPS = 10
-_SAMPLE = 4096  # numbers of each parameter
 _STATISTICS = 1 << 20  # bytes; a larger buffer is a constant
 
 
@@ -101,4 +100,4 @@ def _grad(parameter: Tensor) -> Tensor:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    return tensor.detach().flatten()[:: max(1, tensor.numel() // _SAMPLE)].to("cpu", torch.float32, copy=True)
+    return sample(tensor).to("cpu", torch.float32, copy=True)
