@@ -23,7 +23,7 @@ class Plain:
             for raw in sorted(set(columns[name].flatten().tolist()) - known.keys()):
                 known[raw] = len(known)
             rows[name] = len(known) + 1
-        self.model = user.Lopsided(job.tables, rows, job.tie, job.branch, job.masked, job.norm, job.wide)
+        self.model = user.Lopsided(job.tables, rows, job.tie, job.branch, job.masked, job.norm, job.wide, job.level)
         for table in self.model.tables.values():
             table.sparse = True
         if job.frozen:
@@ -94,8 +94,9 @@ class Plain:
         """The model that scores and is exported: with the averaged weights, if the job keeps those."""
         rows = {name: len(table.weight) for name, table in self.model.tables.items()}
         job = self.job
-        model = user.Lopsided(job.tables, rows, job.tie, job.branch, job.masked, job.norm, job.wide)
+        model = user.Lopsided(job.tables, rows, job.tie, job.branch, job.masked, job.norm, job.wide, job.level)
         model.norm.load_state_dict(self.model.norm.state_dict())
+        model.level = self.model.level
         for name, each in model.named_parameters():
             each.data.copy_(self.average[name] if self.job.ema else self.model.get_parameter(name))
         for name in model.tables.keys() - self.set_by_hand if self.job.source in FILES else ():

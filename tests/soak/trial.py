@@ -116,7 +116,8 @@ class _Trial:
         model = {
             "_target_": "soak.user.as_lightning" if job.lightning else "soak.user.Lopsided",
             "rows": '"${vocab:}"' if job.source in FILES else fixed,
-            **{name: getattr(job, name) for name in ("tables", "tie", "branch", "masked", "norm", "wide", "aloof")},
+            **{name: getattr(job, name) for name in ("tables", "tie", "branch", "masked", "norm", "wide", "level")},
+            "aloof": job.aloof,
         }
         loss = "soak.user.squared_where_known" if job.masked else "soak.user.squared"
         return self.data | {

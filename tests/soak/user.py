@@ -14,7 +14,7 @@ from torch import nn
 class Lopsided(nn.Module):
     """Its first weights depend only on their place, so a table that has grown starts like the smaller one."""
 
-    def __init__(self, tables, rows, tie, branch, masked, norm, wide, aloof=False):
+    def __init__(self, tables, rows, tie, branch, masked, norm, wide, level, aloof=False):
         super().__init__()
         self.tables = nn.ModuleDict(
             {
@@ -35,12 +35,18 @@ class Lopsided(nn.Module):
         for name, each in self.named_parameters():
             places = torch.arange(each.numel()).view(each.shape) + zlib.crc32(name.encode()) % 1000
             each.data.copy_(0.4 * (places.double() ** 2 * 0.37).sin())
+        self.register_buffer("level", self._level() if level else None)
+
+    def _level(self):
+        return (self.head.bias.detach() * 10).round() / 10
 
     def forward(self, x, **ids):
         assert self.process in (None, os.getpid())
         hidden = self.first(torch.cat([x, *(table(ids[name]) for name, table in self.tables.items())], 1)).tanh()
         if self.branch and (chosen := x[:, :1] > 1).any():
             hidden = hidden + chosen * self.rare(x)
+        if self.level is not None and self.training:
+            self.level.copy_(self._level())
         return self.head(self.norm(hidden + self.body(hidden)))[:, 0]
 
 
