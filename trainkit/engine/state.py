@@ -1,6 +1,7 @@
 """What training has besides the model: optimizers, reducers, the loss scale and the averaged weights."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -134,6 +135,16 @@ class TrainingState:
     def keep_in_eval(self) -> None:
         """Each step calls this, as a callback may call `model.train()`."""
         self.modes.apply()
+
+    def require_same_rates(self, step: int) -> None:
+        """Each process updates its own copy of the weights. Every process calls this."""
+        world = self.engine.world
+        first, *others = world.gather(self.optimizers.rates()) if world.size > 1 else [{}]
+        for name in (name for each in others for name in first if not math.isclose(first[name], each[name])):
+            raise TrainkitError(
+                f"At step {step} the processes differ in {name}, so their weights are no longer the same. Change the "
+                "rate in every process, and by values of the whole batch: the loss in a step is only that of a share."
+            )
 
     def plateau_schedulers(self) -> list[Any]:
         return [each.schedule.scheduler for each in self.dense if each.schedule.on_plateau]

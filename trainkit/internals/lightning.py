@@ -37,7 +37,7 @@ def private_part(trainer: Any, name: str, make: Callable[..., Any]) -> Any:
     epoch_loop = make(
         "fit_loop.epoch_loop",
         _batches_that_stepped=trainer.logged_step,
-        batch_progress=make("fit_loop.epoch_loop.batch_progress", is_last_batch=trainer.is_last_batch),
+        batch_progress=make("fit_loop.epoch_loop.batch_progress", is_last_batch=trainer.ends_epoch),
         val_loop=make("fit_loop.epoch_loop.val_loop", _has_run=trainer.has_validated),
     )
     return make(name, epoch_loop=epoch_loop)

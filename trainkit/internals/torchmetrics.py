@@ -13,6 +13,12 @@ def metrics_in(module: Any) -> dict[str, Any]:
     return {path: each for path, each in module.named_modules() if is_metric(each)}
 
 
+def parts_in(module: Any) -> set[Any]:
+    """The modules that are metrics, collections of them, or inside one."""
+    whole = (each for each in module.modules() if is_metric(each) or hasattr(type(each), "compute_groups"))
+    return {part for each in whole for part in each.modules()}
+
+
 def is_metric(value: Any) -> bool:
     return hasattr(type(value), "update_count")
 

@@ -86,6 +86,10 @@ def is_monitoring(callback: Any) -> bool:
     return hooks.is_a(callback, "EarlyStopping") or hooks.is_a(callback, "Checkpoint")
 
 
+def have_lost_patience(given: Sequence[Any]) -> bool:
+    return any(hooks.is_a(each, "EarlyStopping") and each.wait_count >= max(each.patience, 1) for each in given)
+
+
 def with_monitor(given: Sequence[Any]) -> list[Any]:
     """The callbacks that decide something by a logged value."""
     return [each for each in given if is_monitoring(each) and getattr(each, "monitor", None)]
@@ -100,6 +104,11 @@ class Listeners:
 
     def have(self, *names: str) -> bool:
         return any(map(self.of, names))
+
+    def are_users(self, *names: str) -> bool:
+        """Whether one of these hooks runs code that is not Lightning's own."""
+        own = [each for each in self._trainer.callbacks if hooks.is_users(each)]
+        return any(name in self._overridden or any(overrides(each, name) for each in own) for name in names)
 
     def call(self, name: str, *arguments: Any, monitoring: bool | None = None) -> Any:
         """Returns what the module's hook does. `monitoring` picks the callbacks that monitor, or all the others."""

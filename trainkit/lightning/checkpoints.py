@@ -10,6 +10,7 @@ from trainkit.base.nested import map_tensors
 from trainkit.errors import TrainkitError, listing
 from trainkit.internals.lightning import hyperparameters_name
 from trainkit.lightning.callbacks import Listeners, overrides
+from trainkit.lightning.hooks import is_a
 from trainkit.lightning.trainer import TrainerProxy
 
 
@@ -26,7 +27,8 @@ class LightningCheckpoints:
     def load_callback_states(self, states: dict[str, Any]) -> None:
         for callback in self._trainer.callbacks:
             if callback.state_key in states:
-                callback.load_state_dict(copy.deepcopy(states[callback.state_key]))
+                own = {"patience": callback.patience} if is_a(callback, "EarlyStopping") else {}  # it is a setting
+                callback.load_state_dict(copy.deepcopy(states[callback.state_key]) | own)
 
     def _standard(self) -> dict[str, Any]:
         trainer = self._trainer

@@ -68,6 +68,10 @@ def own_methods(value: Any) -> dict[str, Any]:
     return {name: each for space in spaces for name, each in space.items() if callable(each)}
 
 
+def is_users(value: Any) -> bool:
+    return _root(type(value)) not in _FRAMEWORKS
+
+
 def overridden(value: Any) -> set[str]:
     return set(own_methods(value))
 

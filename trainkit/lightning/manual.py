@@ -67,6 +67,7 @@ class ManualStep(LightningStep):
             for parameter, grad in earlier.items():
                 if grad is not None:
                     parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
+        self.hooks.unstepped.update(self.trainer.optimizers)
         self.hooks.call_within_step("on_after_backward")
 
     def _weighted(self, loss: Tensor) -> tuple[Tensor, float]:
@@ -86,7 +87,7 @@ class ManualStep(LightningStep):
                 "Call self.manual_backward(loss) instead."
             )
 
-    def proxy_for(self, optimizer: Any) -> OptimizerProxy:
+    def proxy_for(self, optimizer: Any, is_counted: bool) -> OptimizerProxy:
         dense = next(each for each in self.state.dense if each.optimizer is optimizer)
 
         def update(closure: Any) -> Any:
@@ -99,7 +100,8 @@ class ManualStep(LightningStep):
                     self.engine.finite.gradients(dense.unchecked_gradients(), self._number, wait=False)
                     dense.step()
             dense.advance()
-            self.trainer.global_step += 1
+            self.hooks.unstepped.discard(optimizer)
+            self.trainer.global_step += is_counted
             return loss
 
         return OptimizerProxy(optimizer, update)

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainkit.base.world import World
 from trainkit.engine.accumulator import Accumulator, Tally
-from trainkit.errors import TrainkitError
+from trainkit.errors import TrainkitError, listing
 from trainkit.internals import pytorch, torchmetrics
 from trainkit.lightning.split import SplitBatch
+from trainkit.lightning.trainer import TrainerProxy
 
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "max": "max", "min": "min"}
 
@@ -33,10 +34,12 @@ class _Entry(NamedTuple):
 
 
 class ModuleLog:
-    def __init__(self, model: nn.Module, world: World, latest: dict[str, Tensor], monitor: str) -> None:
-        """`latest` is kept current, as Lightning keeps `callback_metrics`."""
-        self._model, self._world, self._latest, self.monitor = model, world, latest, monitor
-        self.stage, self.batch, self.split = "train", 0, SplitBatch(model, world)
+    def __init__(self, trainer: TrainerProxy, world: World, monitor: str) -> None:
+        """It keeps the trainer's `callback_metrics` current."""
+        self._model, self._world, self._latest, self.monitor = trainer.model, world, trainer.callback_metrics, monitor
+        self._trainer, self.stage, self.batch, self.split = trainer, "train", 0, SplitBatch(trainer.model, world)
+        self.scores_alike = False  # outside their batches, all processes then log the same of a validation or test
+        self.kept_by_parts: list[str] = []  # the attributes that training_step changes for each part of a batch
         self.must_be_exact: set[str] = set()  # the names that decide something
         self.rows: int | None = None  # of the running batch, if any
         self._unwritten: set[str] = set()  # those with logger=False
@@ -81,7 +84,15 @@ class ModuleLog:
             self._latest[of_step] = self._latest[name] = number if isinstance(number, Tensor) else torch.tensor(number)
         if self.split.is_in_part:
             self.split.add(entry, value if isinstance(value, Tensor) else number, entry.reduction, batch_size)
+        elif self.kept_by_parts and self.stage == "train" and self.rows is None and name in self.must_be_exact:
+            raise TrainkitError(
+                f"{name} is monitored, and a hook logs it. But training_step runs on parts of a batch, so what it "
+                f"keeps in {listing(self.kept_by_parts)} is not the whole batch's. Log it in training_step, with "
+                "on_epoch=True, or log a torchmetrics metric."
+            )
         else:
+            is_repeated = self.scores_alike and self.stage != "train" and self.rows is None and self._world.rank > 0
+            number = 0.0 if is_repeated and entry.reduction == "sum" else number
             self._record(entry, number, batch_size or self.rows or 1, self.batch)
 
     def _record(self, entry: _Entry, value: Tensor | float, weight: float, batch: int) -> None:
@@ -95,7 +106,7 @@ class ModuleLog:
     def settle(self) -> dict[Any, float]:
         """Log the whole batch's values for those of its parts, and return `split`'s others. Every process must."""
         others = {}
-        for entry, batch, value, size, is_exact in self.split.settle():
+        for entry, batch, value, size, is_exact in self.split.settle(self._trainer.batch_size_of(self.stage)):
             if not isinstance(entry, _Entry):
                 others[entry] = value
                 continue

@@ -17,6 +17,7 @@ class Part(NamedTuple):
     terms: Terms
     reduction: str  # how the parts combine if the terms do not say
     weight: Any  # for a mean of that kind
+    default_weight: float = 0.0  # which it would have without a size
     size: Any = None  # the `batch_size` of `self.log`, or the weight for a MeanMetric
     metric: tuple[str, Any] | None = None  # the path of the metric that gave the value, and its state for this part
 

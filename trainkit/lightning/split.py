@@ -79,7 +79,7 @@ class SplitBatch:
     def _of_number(self, value: Tensor | float, reduction: str, size: Any) -> Part:
         watch = pytorch.running_mode(LossWatch)
         terms = watch.terms_behind(value) if watch else ()
-        return _later(Part(value, terms, reduction, self._weight if size is None else size))
+        return _later(Part(value, terms, reduction, self._weight if size is None else size, self._weight))
 
     def _of_metric(self, value: Tensor | float) -> Part | None:
         """If a metric has just returned the value: its state for this part alone, which others can be added to."""
@@ -105,7 +105,7 @@ class SplitBatch:
             self._updates[path] = args, kwargs
         update(*args, **kwargs)
 
-    def settle(self) -> list[Whole]:
+    def settle(self, batch_size: int | None) -> list[Whole]:
         """The values since the last call, in the order that they were given. Every process calls this."""
         own, before, self._noted, self._before = self._noted, self._before, _Noted(), {}
         own.parts = [(key, _on_host(part)) for key, part in own.parts]
@@ -114,8 +114,10 @@ class SplitBatch:
         for key, part in (item for each in noted for item in each.parts):
             found.setdefault(key, []).append(part)
         for (batch, key, _), parts in sorted(found.items(), key=lambda item: item[0][0]):
-            value, is_exact = (self._computed(parts), True) if parts[0].metric else pooled(parts)
             size = sum(each.size or 0 for each in parts)
+            if batch_size and all(each.size == batch_size for each in parts):  # the setting, and no count of the part's
+                size, parts = batch_size, [each._replace(weight=each.default_weight) for each in parts]
+            value, is_exact = (self._computed(parts), True) if parts[0].metric else pooled(parts)
             if not isinstance(key, _Aggregated):
                 wholes.append(Whole(key, batch, value, size or sum(each.rows[batch] for each in noted), is_exact))
             elif not any(key.path in each.given_rows for each in noted):

@@ -2,14 +2,17 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 
+from trainkit.base import randomness
 from trainkit.callback import Run
 from trainkit.errors import TrainkitError, suggest
-from trainkit.lightning import hooks, loggers
+from trainkit.lightning import callbacks, hooks, loggers
+from trainkit.lightning.moment import Moment, groups_kept
 from trainkit.lightning.state import ModuleState
 from trainkit.tasks.task import PlacedModel, Stage
 
@@ -23,6 +26,7 @@ class StageHooks:
         self._place_in_epoch = 0  # kept during a validation
         self._modes = _modes_of(self._model)  # before a validation, and then at its end
         self._scored = "val"
+        self._before_scoring: Moment | None = None  # in a fit, where a signal may cut a validation short
 
     def on_stage_start(self, run: Run, stage: Stage, batches_done: int) -> None:
         self._run, self._trainer.logged_step = run, run.step
@@ -32,7 +36,7 @@ class StageHooks:
             self._begin_epoch(run.epoch, batches_done)
         elif stage == "skipped batch":
             self.begin_batch(run.step + 1)
-            self.end_batch(None, None)
+            self.end_batch(None, None, is_skipped=True)
         elif stage == "scoring":
             self._prepare_for_scoring()
         else:
@@ -45,11 +49,10 @@ class StageHooks:
             self._enter("train", 0)
             self.call("on_train_end")
             self.call("on_fit_end")
-        elif stage == "scoring" and self._listeners.have(name := f"on_{hooks.WORDS[self._scored]}_model_train"):
-            _set_modes(self._modes)  # the hook decides, in place of going back to the modes of before
-            self._enter(self._scored, 0)
-            self.call(name)
-            self._enter("train", self._place_in_epoch)
+        elif stage == "scoring":
+            self._after_scoring(run)
+        elif stage == "cut scoring" and self._before_scoring is not None:  # the resumed run will begin it again
+            self._before_scoring.close()
         elif stage in hooks.WORDS:
             return self._end_scoring(stage)
         return {}
@@ -67,22 +70,44 @@ class StageHooks:
     def _begin_fit(self) -> None:
         self._enter("train", 0)
         is_repeated = self._state.begun_epoch is not None
-        with self._state.rewound(self._engine.devices) if is_repeated else contextlib.nullcontext():
+        with self._undone("on_fit_start", "on_train_start") if is_repeated else contextlib.nullcontext():
             self.call("on_fit_start")
             self._log_hyperparameters()
             self.call("on_train_start")
+        self._state.attributes.restore(self._state.resumed_attributes)
         if not is_repeated:
             self._state.begun_epoch = -1
+        elif callbacks.have_lost_patience(self._trainer.callbacks) and self._run:
+            self._run.stop()
 
     def _begin_epoch(self, epoch: int, batches_done: int) -> None:
         self._enter("train", batches_done)
         with contextlib.ExitStack() as stack:
             if self._listeners.have("on_train_epoch_start") and (batches_done or self._state.begun_epoch == epoch):
-                stack.enter_context(self._state.rewound(self._engine.devices))
-                stack.enter_context(self._state.epoch_rewound(epoch))
+                # Checkpoints without `begun_epoch` do not say what was frozen, so there the hooks must.
+                for each in self._model.parameters() if self._state.begun_epoch == epoch else ():
+                    stack.callback(each.requires_grad_, each.requires_grad)
+                stack.enter_context(self._undone("on_train_epoch_start"))
+                stack.enter_context(self._trainer.loggers_muted())
+                stack.enter_context(warnings.catch_warnings(action="ignore"))  # that the optimizer has the parameters
             self.call("on_train_epoch_start")
         self._state.begun_epoch = epoch
         self._trainer.count_batches_again()
+
+    @contextlib.contextmanager
+    def _undone(self, *names: str) -> Iterator[None]:
+        with randomness.preserved(self._engine.devices):
+            with self._engine.callback_context():
+                moment = Moment(self._state)
+                moment.add_schedules_and_callbacks()
+                if self._listeners.are_users(*names):
+                    moment.add_weights()
+            with contextlib.ExitStack() as stack:
+                for optimizer in self._trainer.optimizers:
+                    stack.enter_context(groups_kept(optimizer))
+                yield
+            with self._engine.callback_context():
+                moment.close()
 
     def _log_hyperparameters(self) -> None:
         if self._trainer.given_loggers:
@@ -92,18 +117,19 @@ class StageHooks:
     def begin_batch(self, number: int) -> None:
         trainer = self._trainer
         trainer.batch_index = self._run.batch - 1 if self._run else 0
-        trainer.is_last_batch = trainer.batch_index + 1 == trainer.num_training_batches
+        trainer.ends_epoch = trainer.batch_index + 1 == trainer.num_training_batches
         trainer.logged_step, self._log.batch = number - 1, number
 
-    def end_batch(self, outputs: Any, batch: Any) -> None:
+    def end_batch(self, outputs: Any, batch: Any, is_skipped: bool = False) -> None:
         trainer = self._trainer
         self.step_schedulers("step", plateaus=False)
-        if trainer.is_last_batch:
+        if trainer.ends_epoch:
             self.step_schedulers("epoch", plateaus=False)
         self.call("on_train_batch_end", outputs, batch, trainer.batch_index)
         if trainer.given_loggers and trainer.logs_this_step:
             loggers.log_values(trainer, self._log.for_loggers(self._log.read_step("train", keep=True)))
-        self.step_schedulers("step", plateaus=True)
+        if not trainer.validates_after(None if is_skipped else trainer.logged_step + 1, trainer.batch_index + 1):
+            self.step_schedulers("step", plateaus=True)
         trainer.batch_index += 1
         self._log.rows = None
 
@@ -123,9 +149,20 @@ class StageHooks:
 
     def _prepare_for_scoring(self) -> None:
         if self._state.begun_epoch is not None:
+            self._before_scoring = Moment(self._state)
             self._enter("val", 0)
             self.call("on_validation_model_zero_grad")
         self._modes = _modes_of(self._model)
+
+    def _after_scoring(self, run: Run) -> None:
+        if self._listeners.have(name := f"on_{hooks.WORDS[self._scored]}_model_train"):
+            _set_modes(self._modes)  # the hook decides, in place of going back to the modes of before
+            self._enter(self._scored, 0)
+            self.call(name)
+            self._enter("train", self._place_in_epoch)
+        if self._before_scoring is not None and self._trainer.validates_after(run.step, run.batch):
+            self.step_schedulers("step", plateaus=True, batches=run.batch)
+        self._before_scoring = None
 
     def _begin_scoring(self, stage: str, step: int) -> None:
         self._enter(stage, 0)
@@ -158,8 +195,8 @@ class StageHooks:
         with self._engine.routed():
             return self._log.read_epoch(stage)
 
-    def step_schedulers(self, interval: str, plateaus: bool) -> None:
-        count = 1 + (self._trainer.batch_index if interval == "step" else self._trainer.current_epoch)
+    def step_schedulers(self, interval: str, plateaus: bool, batches: int | None = None) -> None:
+        count = batches or 1 + (self._trainer.batch_index if interval == "step" else self._trainer.current_epoch)
         for config in self._trainer.lr_scheduler_configs if self._model.automatic_optimization else ():
             if (config.interval, config.reduce_on_plateau) != (interval, plateaus) or count % config.frequency:
                 continue
@@ -190,6 +227,10 @@ class StageHooks:
         if self._listeners.of(name):
             with self._engine.routed():
                 self._listeners.call(name, *arguments)
+
+    @property
+    def unstepped(self) -> set[Any]:
+        return self._state.unstepped
 
     def state_dict(self) -> dict[str, Any]:
         self._enter("train", self._trainer.batch_index)

@@ -1,36 +1,33 @@
 """What a LightningModule keeps besides its weights: its hooks' and callbacks' state, its metrics and its log."""
 
 import contextlib
-import copy
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from trainkit.base import randomness
 from trainkit.base.nested import map_tensors
 from trainkit.base.world import World
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.internals import torchmetrics
 from trainkit.internals.pytorch import BatchNorm
+from trainkit.lightning.attributes import Attributes
 from trainkit.lightning.callbacks import Listeners
 from trainkit.lightning.checkpoints import LightningCheckpoints
 from trainkit.lightning.module_log import ModuleLog
 from trainkit.lightning.trainer import TrainerProxy
-
-_LARGEST_COPIED = 1 << 28  # bytes; larger parameters are tables
 
 
 class ModuleState(contextlib.ExitStack):
     def __init__(self, trainer: TrainerProxy, listeners: Listeners, module_log: ModuleLog, world: World) -> None:
         super().__init__()
         self.trainer, self.log, self._model, self._world = trainer, module_log, trainer.model, world
-        self.listeners, self._checkpoints = listeners, LightningCheckpoints(trainer, listeners)
+        self.listeners, self.checkpoints = listeners, LightningCheckpoints(trainer, listeners)
         self.begun_epoch: int | None = None  # the last whose start hooks were called; -1 after those of the fit
+        self.attributes, self.resumed_attributes = Attributes(trainer), dict[str, Any]()
+        self.unstepped: set[Any] = set()  # under manual optimization, the optimizers that a backward pass has followed
         self._norms = {path: each for path, each in self._model.named_modules() if isinstance(each, BatchNorm)}
-        trainer.save_checkpoint = self._checkpoints.save
+        trainer.save_checkpoint = self.checkpoints.save
         for metric in torchmetrics.metrics_in(self._model).values() if world.size > 1 else ():
             self.callback(setattr, metric, "dist_sync_fn", metric.dist_sync_fn)
             metric.dist_sync_fn = self._gather
@@ -46,12 +43,14 @@ class ModuleState(contextlib.ExitStack):
         return {
             "global_step": self.trainer.global_step,
             "begun_epoch": self.begun_epoch,
-            "own": {} if self.begun_epoch is None else self._checkpoints.own_entries(),
-            "callbacks": self._checkpoints.callback_states(),
+            "own": {} if self.begun_epoch is None else self.checkpoints.own_entries(),
+            "callbacks": self.checkpoints.callback_states(),
             "tracking_norms": {path: each.track_running_stats for path, each in self._norms.items()},
             "datamodule": datamodule.state_dict() if datamodule else {},
             "metrics": self._world.gather(states),
             "journal": self.log.state_dict(),
+            "attributes": self._world.gather(self.attributes.state(lambda each: each.to("cpu", copy=True))),
+            "gradients": self._unapplied_gradients(),
         }
 
     def call_load_hooks(self, checkpoint: Checkpoint, resumes: bool) -> None:
@@ -66,9 +65,9 @@ class ModuleState(contextlib.ExitStack):
         if resumes and self.trainer.datamodule and saved["datamodule"]:
             self.trainer.datamodule.load_state_dict(checkpoint.decode(saved["datamodule"]))
         states = checkpoint.decode(saved.get("callbacks", {}))
-        self._checkpoints.call_load_hooks(place | {"callbacks": states} | checkpoint.decode(saved["own"]))
+        self.checkpoints.call_load_hooks(place | {"callbacks": states} | checkpoint.decode(saved["own"]))
         if resumes and self.trainer.training:
-            self._checkpoints.load_callback_states(states)
+            self.checkpoints.load_callback_states(states)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Restore what only a resume needs. With another number of processes, metric states are dealt out anew."""
@@ -85,66 +84,29 @@ class ModuleState(contextlib.ExitStack):
                 torchmetrics.restore(metric, states[0])
             else:
                 torchmetrics.combine(metric, states)
+        attributes = saved.get("attributes", [{}])
+        self.resumed_attributes = attributes[self._world.rank % len(attributes)]
+        for name, gradient in saved.get("gradients", {}).items():
+            parameter = self._model.get_parameter(name)
+            parameter.grad = gradient.to(parameter.device)
+        self.unstepped = set(self.trainer.optimizers) if saved.get("gradients") else set()
 
-    @contextlib.contextmanager
-    def rewound(self, devices: list[torch.device]) -> Iterator[None]:
-        """Undo what the code inside does to buffers, optimizers, schedulers, metrics, the log and random state."""
-        buffers = {each: each.clone() for each in self._model.buffers() if each.layout == torch.strided}
-        saved = set(map(id, self._model.state_dict(keep_vars=True).values()))
-        holders = [group for each in self.trainer.optimizers for group in each.param_groups]
-        holders += [vars(each.scheduler) for each in self.trainer.lr_scheduler_configs]
-        contents, logged = [dict(each) for each in holders], self.log.state_dict()
-        with randomness.preserved(devices), metrics_rewound(self._model), contextlib.ExitStack() as stack:
-            for optimizer in self.trainer.optimizers:
-                stack.enter_context(_groups_kept(optimizer))
-            yield
-        for buffer, values in buffers.items():
-            if id(buffer) in saved:
-                buffer.detach().copy_(values)
-        for holder, content in zip(holders, contents, strict=True):
-            holder.update(content)
-        self.log.load_state_dict(logged)
-
-    @contextlib.contextmanager
-    def epoch_rewound(self, epoch: int) -> Iterator[None]:
-        """Undo what the code inside does to parameters and to the callbacks' state, and give loggers nothing."""
-        parameters = list(self._model.parameters())
-        values = {each: each.detach().to("cpu", copy=True) for each in parameters if _is_copied(each)}
-        # Checkpoints without `begun_epoch` do not say what was frozen, so there the hooks must.
-        flags = {each: each.requires_grad for each in parameters if self.begun_epoch == epoch}
-        states = copy.deepcopy(self._checkpoints.callback_states())
-        with warnings.catch_warnings(), self.trainer.loggers_muted():
-            warnings.simplefilter("ignore")  # that the optimizer has the parameters already
-            yield
-        self._checkpoints.load_callback_states(states)
-        for parameter, saved in values.items():
-            parameter.detach().copy_(saved)
-        for parameter, flag in flags.items():
-            parameter.requires_grad_(flag)
-
-
-def _is_copied(parameter: Tensor) -> bool:
-    return type(parameter) is nn.Parameter and parameter.layout == torch.strided and parameter.nbytes <= _LARGEST_COPIED
+    def _unapplied_gradients(self) -> dict[str, Tensor]:
+        held = {each for optimizer in self.unstepped for group in optimizer.param_groups for each in group["params"]}
+        named = self._model.named_parameters()
+        return {name: each.grad for name, each in named if each in held and each.grad is not None}
 
 
 @contextlib.contextmanager
-def _groups_kept(optimizer: Any) -> Iterator[None]:
-    """The groups that hooks once added come back with the checkpoint, and must not be added again."""
-    held, groups = optimizer.param_groups, list(optimizer.param_groups)
-    optimizer.add_param_group = lambda group: None
-    try:
-        yield
-    finally:
-        del optimizer.add_param_group
-        optimizer.param_groups, held[:] = held, groups
+def metrics_rewound(trainer: TrainerProxy) -> Iterator[None]:
+    """Those of the module, and those that its callbacks hold."""
 
-
-@contextlib.contextmanager
-def metrics_rewound(model: nn.Module) -> Iterator[None]:
     def copied(value: Any) -> Any:
         return list(value) if isinstance(value, list) else value.clone()
 
-    states = [(each, *torchmetrics.state_of(each)) for each in torchmetrics.metrics_in(model).values()]
+    held = [each for callback in trainer.callbacks for each in vars(callback).values() if isinstance(each, nn.Module)]
+    metrics = torchmetrics.metrics_in(nn.ModuleList([trainer.model, *held]))
+    states = [(each, *torchmetrics.state_of(each)) for each in metrics.values()]
     states = [(each, count, {name: copied(value) for name, value in state.items()}) for each, count, state in states]
     yield
     for metric, count, state in states:

@@ -1,6 +1,7 @@
 """What automatic and manual optimization share: the hooks and schedulers around each batch."""
 
 import contextlib
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +13,9 @@ from trainkit.engine.state import TrainingState
 from trainkit.engine.step import Outcome, Step
 from trainkit.errors import TrainkitError
 from trainkit.lightning import callbacks, outputs
+from trainkit.lightning.attributes import Marks
 from trainkit.lightning.batches import shown_as_one
+from trainkit.lightning.state import metrics_rewound
 from trainkit.lightning.task import LightningTask
 
 
@@ -29,6 +32,7 @@ class LightningStep(Step):
             plateaus = (each.monitor for each in self.trainer.lr_scheduler_configs if each.reduce_on_plateau)
             watched = (each.monitor for each in callbacks.with_monitor(self.trainer.callbacks))
             task.log.must_be_exact = set(filter(None, (task.config.trainer.monitor, *plateaus, *watched)))
+        self._checks_attributes = self.engine.splits_exactly
 
     def train(self, batch: WeighedBatch, number: int, measure: bool = False) -> Outcome:
         task, own = self.task, self._own_or_borrowed(batch)
@@ -41,9 +45,15 @@ class LightningStep(Step):
                 "A hook has replaced trainer.optimizers, but a run keeps its optimizers. Change their param_groups, or "
                 "return all of them from configure_optimizers and use manual optimization."
             )
+        marks = Marks({"": task.model}) if self._is_split and self._checks_attributes else None
         outcome = super().train(batch._replace(own=own) if task.is_manual else batch, number, measure)
         task.log.rows, task.transferred = rows, {}
-        self.hooks.end_batch(self._outputs(batch), shown)
+        if marks:
+            changed = self.engine.world.gather([name for _, name in marks.changed()])
+            task.log.kept_by_parts = sorted(set(changed[0]) - set(dict(task.model.named_buffers(recurse=False))))
+            self._checks_attributes = False
+        with contextlib.nullcontext() if batch.own else metrics_rewound(self.trainer):
+            self.hooks.end_batch(self._outputs(batch), shown)
         return outcome
 
     def part(self, micro_batch: MicroBatch, rows: int) -> contextlib.AbstractContextManager[None]:
@@ -78,8 +88,16 @@ class LightningStep(Step):
         return shown
 
     def _call_start_hook(self, batch: Any) -> None:
+        is_share = self.engine.world.size > 1 and self.engine.splits_exactly
+        marks = Marks({"": SimpleNamespace(batch=batch)}) if is_share else None
         if self.task.listeners.call("on_train_batch_start", batch, self.trainer.batch_index) == -1:
             raise TrainkitError("on_train_batch_start gave -1, but an epoch cannot end early. Use trainer.max_steps.")
+        if marks and marks.changed():
+            raise TrainkitError(
+                "on_train_batch_start changes the batch, of which each process has only a share, so a change that "
+                "mixes rows would give another result. Make it in on_after_batch_transfer, where that is tested, or "
+                "in the loader's collate_fn."
+            )
 
     def _own_or_borrowed(self, batch: WeighedBatch) -> Batch:
         """Hooks may change weights, so a process without rows in this batch runs them too, with another's."""

@@ -15,6 +15,7 @@ from trainkit.base.world import World
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.schema import Config
 from trainkit.config.targets import Targets
+from trainkit.data.sources.source import Batch
 from trainkit.engine.dense import DenseOptimizer
 from trainkit.errors import TrainkitError
 from trainkit.internals import torchmetrics
@@ -26,6 +27,7 @@ from trainkit.lightning.optimizers import OptimizerProxy, configure, own_optimiz
 from trainkit.lightning.stages import StageHooks
 from trainkit.lightning.state import ModuleState, metrics_rewound
 from trainkit.lightning.trainer import LoaderTrainerProxy, TrainerProxy
+from trainkit.lightning.turns import Turns, can_take_turns
 from trainkit.tasks import weighting
 from trainkit.tasks.inputs import Inputs
 from trainkit.tasks.task import PlacedModel, Result, Task, as_loss, pick, pick_output
@@ -39,7 +41,7 @@ class ManualUpdates(Protocol):
 
     def backward(self, loss: Tensor, *arguments: Any, **keywords: Any) -> None: ...
 
-    def proxy_for(self, optimizer: Any) -> OptimizerProxy: ...
+    def proxy_for(self, optimizer: Any, is_counted: bool) -> OptimizerProxy: ...
 
 
 class LightningTask(Task):
@@ -50,7 +52,7 @@ class LightningTask(Task):
     def __init__(self, config: Config, targets: Targets, trainer: TrainerProxy, world: World) -> None:
         self.model, self.trainer, self.config, self._world = trainer.model, trainer, config, world
         self.overridden, self.listeners = hooks.overridden(self.model), callbacks.Listeners(trainer)
-        self.log = ModuleLog(self.model, world, trainer.callback_metrics, config.trainer.monitor)
+        self.log = ModuleLog(trainer, world, config.trainer.monitor)
         self.callbacks, self.predicts_from_all_fields = {}, config.task.inputs is None
         self.weighting = weighting.configured(config.task, targets)
         self.manual: ManualUpdates | None = None  # none in a probe, where nothing is updated
@@ -61,7 +63,7 @@ class LightningTask(Task):
         self.transfer = Transfer(self.model, trainer.datamodule)
         self.transferred: dict[int, Any] = {}  # the running step's micro-batches, by the id of their fields
         self.made_callbacks: dict[str, Any] = {}  # those of the config that had to be made to tell their kind
-        self._first_scored: list[Any] = []  # the first batch of the running validation, if this process has had one
+        self._turns = Turns(trainer, self.listeners, world)
         self._has_optimizers = self._uses_configure_optimizers()
         hooks.refuse_uncalled(self.model, trains=config.command in ("train", "plan", "check"))
         if config.task.sample_weight is not None or (config.task.inputs is not None and config.command != "predict"):
@@ -76,13 +78,16 @@ class LightningTask(Task):
 
     @functools.cached_property
     def takes_turns(self) -> bool:
-        """Whether the processes score whole batches in turn, since what a step logs need not be a mean over rows.
+        return can_take_turns(self.trainer)
 
-        Code that gathers by itself expects each process to have a share of every batch.
-        """
-        methods = (each for own in (self.model, *self.trainer.callbacks) for each in hooks.own_methods(own).values())
-        names = (name for each in methods for name in getattr(getattr(each, "__code__", None), "co_names", ()))
-        return self._world.size > 1 and not self.config.data.sharded and not any("all_gather" in each for each in names)
+    @property
+    def can_cut_scoring(self) -> bool:  # type: ignore[override]
+        """A hook that has begun a validation may have swapped the weights, which only its end puts back."""
+        moments = "model_zero_grad", "model_eval", "start", "epoch_start", "batch_start", "batch_end"
+        return not self.listeners.are_users(*(f"on_validation_{each}" for each in moments))
+
+    def deal(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        return self._turns.deal(batches) if self.takes_turns else batches
 
     def _uses_configure_optimizers(self) -> bool:
         config, name = self.config, type(self.model).__name__
@@ -122,7 +127,7 @@ class LightningTask(Task):
 
     @contextlib.contextmanager
     def placed(self, engine: PlacedModel, checkpoint: Checkpoint | None, resumes: bool) -> Iterator[None]:
-        self.trainer.is_probed = False
+        self.trainer.is_probed, self.log.scores_alike = False, self.takes_turns
         device, moments = (
             self.model.device,
             [f"on_{word}_batch_{end}" for word in hooks.WORDS.values() for end in ("start", "end")],
@@ -151,35 +156,20 @@ class LightningTask(Task):
         if self._shares_scored_batches:
             with engine.routed():
                 self.log.settle()
-        self._lend_a_batch(engine)
 
     @property
     def _shares_scored_batches(self) -> bool:
         return self._world.size > 1 and not (self.takes_turns or self.trainer.predicting or self.trainer.is_probed)
-
-    def _lend_a_batch(self, engine: PlacedModel) -> None:
-        """A process that has scored nothing runs another's batch, which counts for nothing.
-
-        Hooks at the epoch's end often join what the steps have collected, and would fail on an empty list.
-        """
-        own, self._first_scored = self._first_scored, []
-        if self.trainer.predicting or all(self._world.gather(bool(own))):
-            return
-        lent = next(filter(None, self._world.gather(own)), [])
-        with engine.callback_context(), metrics_rewound(self.model):
-            for batch in () if own else lent:
-                self.log.rows = 0
-                self._scoring_step(self.trainer.stage, batch)
 
     def make_optimizers(self, tables: Collection[Tensor]) -> dict[str, DenseOptimizer]:
         return own_optimizers(self.trainer, tables) if self._has_optimizers else {}
 
     def __call__(self, fields: Any) -> Result:
         if self.trainer.is_probed:
-            self._prepare_for_probe()
+            self.prepare_for_probe()
         stage, self._losses = self.trainer.stage, []
         is_padding = (self.log.rows if stage == "train" else self.batch_info.rows) == 0  # rows that count for nothing
-        with metrics_rewound(self.model) if is_padding else contextlib.nullcontext():
+        with metrics_rewound(self.trainer) if is_padding else contextlib.nullcontext():
             returned = self._step(stage, fields)
         named = returned if isinstance(returned, Mapping) else {}
         loss = named.get("loss", named.get(f"{stage}_loss")) if named else returned
@@ -213,8 +203,10 @@ class LightningTask(Task):
             name: named.get(name) if each is None else each for name, each in (self.log.origins or {}).items()
         }
 
-    def _prepare_for_probe(self) -> None:
+    def prepare_for_probe(self) -> None:
         """Make a probe look to the module's steps like a run that has begun."""
+        if self.config.command == "predict":
+            return
         trainer = self.trainer
         self.model.trainer = trainer  # pickling drops it
         stages = ["train"] if self.model.training else ["val", "test", "train"]
@@ -237,12 +229,10 @@ class LightningTask(Task):
             if self.listeners.have("on_train_batch_end") and not self.trainer.is_probed:
                 self.returned.append(outputs.noted(returned, self.log.split))
             return returned
-        number, world = self.batch_info.number, self._world
-        if stage != "predict" and not self.trainer.is_probed and self.takes_turns:
-            number = number * world.size + world.rank
-        self.trainer.batch_index = self.log.batch = number
-        self.log.rows, self._first_scored = self.batch_info.rows, self._first_scored or [batch] * (world.size > 1)
-        if self.batch_info.rows == 0:  # padding, which the batch hooks do not see
+        is_turn = stage != "predict" and not self.trainer.is_probed and self.takes_turns
+        self.trainer.batch_index = self.log.batch = number = self._turns.index if is_turn else self.batch_info.number
+        self.log.rows = self.batch_info.rows
+        if self.log.rows == 0 and not (is_turn and self._turns.is_anothers):  # padding, which no batch hook sees
             return self._call_step(stage, self._transferred(batch))
         if not self._shares_scored_batches:
             return self._scoring_step(stage, batch)
@@ -285,10 +275,12 @@ class LightningTask(Task):
             torch.set_autocast_cache_enabled(had_cache)
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
-        def idle(optimizer: Any) -> OptimizerProxy:
+        def proxy(optimizer: Any) -> OptimizerProxy:
+            if self.manual:
+                return self.manual.proxy_for(optimizer, is_counted=use_pl_optimizer)
             return OptimizerProxy(optimizer, self._step_outside_manual_optimization)
 
-        proxies = list(map(self.manual.proxy_for if self.manual else idle, self.trainer.optimizers))
+        proxies = list(map(proxy, self.trainer.optimizers))
         return proxies[0] if len(proxies) == 1 else proxies
 
     def _step_outside_manual_optimization(self, closure: Any) -> Any:

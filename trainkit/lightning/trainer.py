@@ -57,7 +57,7 @@ class SchedulerConfig:
 
 
 class TrainerProxy:
-    sanity_checking = fast_dev_run = should_stop = is_last_batch = interrupted = has_validated = _is_muted = False
+    sanity_checking = fast_dev_run = should_stop = ends_epoch = interrupted = has_validated = _is_muted = False
     progress_bar_callback = gradient_clip_algorithm = min_epochs = min_steps = None
     accumulate_grad_batches = 1  # micro-batches split a batch; they do not join several
     limit_train_batches = limit_test_batches = 1.0
@@ -130,6 +130,24 @@ class TrainerProxy:
     @functools.cached_property
     def num_training_batches(self) -> float:
         return (self._splits.has("train") and self._splits.get("train").steps) or math.inf
+
+    @property
+    def is_last_batch(self) -> bool:
+        if self.num_training_batches == math.inf:
+            raise TrainkitError(
+                "The module or a callback uses self.trainer.is_last_batch, but data.train has no length. Give the "
+                "dataset a __len__, or move that code into on_train_epoch_end."
+            )
+        return self.ends_epoch
+
+    def validates_after(self, step: int | None, batches: int) -> bool:
+        """Whether a validation is due after this step, and after so many batches of the epoch."""
+        every = self._config.val_every
+        is_due = bool(step and step % every == 0) if every else batches == self.num_training_batches
+        return is_due and self.enable_validation
+
+    def batch_size_of(self, stage: str) -> int | None:
+        return self._splits.get(stage).reading.batch_size if self._splits.has(stage) else None
 
     def count_batches_again(self) -> None:
         """A dataset's length may change between epochs."""

@@ -165,6 +165,7 @@ def compare(built: BuiltModel, batches: list[Batch], changing: Collection[str]) 
             norm.running_mean = torch.zeros(norm.num_features, device=getattr(norm.weight, "device", None))
             norm.running_var = torch.ones_like(norm.running_mean)
     whole, split = batches
+    built.task.prepare_for_probe()
     model, comparison = built.model, _Comparison(built, whole, _same_rows(whole[0], split), changing)
     with state.nudged(built), NoNoise():
         finding = steadily(model, comparison.values)
@@ -175,6 +176,7 @@ def compare(built: BuiltModel, batches: list[Batch], changing: Collection[str]) 
             steadily(model, comparison.clear_row_wise)
         mixing = steadily(model, comparison.mixing)
         model.eval()
+        built.task.prepare_for_probe()
         if has_state and set(differing) - mattering:
             mattering |= steadily(model, comparison.mattering)
         if finding.is_random:  # perhaps for training alone

@@ -21,8 +21,7 @@ _LARGE = 2**20 + 1
 
 def state_of(built: BuiltModel) -> State:
     """Parameters, buffers and attributes. Metrics and tables have their own ways of being divided."""
-    modules = built.task.modules()
-    metrics = {module for each in modules.values() if torchmetrics.is_metric(each) for module in each.modules()}
+    modules, metrics = built.task.modules(), torchmetrics.parts_in(built.with_loss)
     tables, found = {id(each.weight) for each in built.tables.values()}, {}
     for path, module in modules.items():
         attributes = {name: each for name, each in vars(module).items() if name not in pytorch.MODULE_BOOKKEEPING}
@@ -53,6 +52,7 @@ def changed_by_forward(built: BuiltModel, batches: list[Batch]) -> list[str]:
     """A probe. It compares checksums, since a copy of all weights might not fit."""
     if not batches:
         return []
+    built.task.prepare_for_probe()
     with nudged(built):
         before = {name: _checksum(each) for name, each in state_of(built).items()}
         steadily(built.model, lambda: built.run(map_tensors(Tensor.clone, batches[0][0].fields)))

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from trainkit.callback import Run
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.config.kinds import Key
+from trainkit.data.sources.source import Batch
 from trainkit.errors import TrainkitError, suggest
 from trainkit.tasks.mixing import Mixing
 from trainkit.tasks.terms import Terms
 from trainkit.tasks.watch import LossWatch
 from trainkit.tasks.weighting import Weighting
 
-Stage = Literal["fit", "epoch", "skipped batch", "scoring", "val", "test", "predict"]
+Stage = Literal["fit", "epoch", "skipped batch", "scoring", "cut scoring", "val", "test", "predict"]
 
 
 class Result(NamedTuple):
@@ -73,6 +74,7 @@ class Task(abc.ABC):
     has_scalars = False  # it may give values to log
     logs_any_name = False  # its callbacks log values whose names only a validation shows
     sets_own_modes = False  # its hooks decide which modules are in eval mode
+    can_cut_scoring = True  # a signal need not wait for the end of a validation
     is_manual = False  # it runs its own backward passes and updates
     predicts_from_all_fields = False  # `predict` is given every field that the data has, labels too
     predict_needs_labels = False  # `predict` also computes a loss, so missing labels need placeholders
@@ -91,6 +93,13 @@ class Task(abc.ABC):
         if isinstance(self.loss, nn.Module):
             paths |= {each: path for path, each in self.loss.named_modules(prefix="task.loss") if each not in paths}
         return {path: each for each, path in paths.items()}
+
+    def prepare_for_probe(self) -> None:  # noqa: B027 - most tasks have nothing to do
+        """Set up what the steps of the model's present mode need. The first step would, but a probe may rewind that."""
+
+    def deal(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """What this process scores, of the batches that it reads."""
+        return batches
 
     def loss_of(self, output: Any, fields: Any) -> Tensor | None:
         """The loss of an output that was made elsewhere, as by stitching. None if only a forward pass gives one."""

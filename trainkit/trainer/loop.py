@@ -199,6 +199,7 @@ class Trainer:
         return outcome
 
     def _step_values(self, keep: bool = False) -> dict[str, float]:
+        self._step.state.require_same_rates(self._at.step)
         return {name: float(each) for name, each in self._at.measured.items()} | self._step.logged_values(keep)
 
     def _log_training(self) -> None:
@@ -214,10 +215,9 @@ class Trainer:
         if self._val is None:
             return False
         parts, ema = self._config.micro_batches, self._step.state.ema
+        stopping = (lambda: bool(self._signal)) if self._engine.task.can_cut_scoring else None
         with self._run.scoring():
-            values = score(
-                self._engine, self._val, self._metrics, self._run, parts, lambda: bool(self._signal), ema=ema
-            )
+            values = score(self._engine, self._val, self._metrics, self._run, parts, stopping, ema=ema)
         log.info(f"step {self._at.step}  epoch {self._at.epoch}  {values_text(values)}")
         improved = self._has_monitored(values) and (best or self._best).consider(values, self._at.step)
         if improved:

@@ -44,9 +44,10 @@ def score(
     averaged = ema.in_use() if ema else contextlib.nullcontext()
     with averaged, engine.evaluating(run.step), randomness.preserved(engine.devices), contextlib.closing(batches):
         run.begin(prefix)
-        for batch in batches:
+        for batch in engine.task.deal(batches):
             stops, rows = world.sum(bool(stopping and stopping()), sum(each.rows for each in batch))
             if stops:
+                run.end("cut scoring")
                 raise ValidationInterrupted
             watched = []
             for micro_batch, result, count in eval_batch(batch):

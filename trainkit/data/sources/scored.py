@@ -12,7 +12,7 @@ from trainkit.data.sources.source import Batch, Source
 class Scored(Source):
     """At most `limit` batches of another source.
 
-    With `keeps_whole` there are no micro-batches, and with `takes_turns` the processes take whole batches in turn.
+    With `keeps_whole` there are no micro-batches, and with `takes_turns` every process is given all batches whole.
     """
 
     def __init__(self, source: Source, limit: int | None, keeps_whole: bool, takes_turns: bool) -> None:
@@ -36,8 +36,4 @@ class Scored(Source):
         else:
             batches = self._source.batches(at.epoch, at.start, at.rank, at.world, 1 if self._keeps_whole else parts)
         with contextlib.closing(batches):
-            wanted = itertools.islice(batches, self._limit)
-            if not self._takes_turns:
-                yield from wanted
-            while turn := list(itertools.islice(wanted, at.world)):
-                yield turn[at.rank] if at.rank < len(turn) else []
+            yield from itertools.islice(batches, self._limit)
