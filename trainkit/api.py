@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 if TYPE_CHECKING:
     from torch import nn
 
+    from trainkit.config.schema import Config
+
 Model = TypeVar("Model", bound="nn.Module")
 
 
@@ -53,13 +55,20 @@ def run(
         given["callbacks"] = _by_name(callbacks)
     with _generators_kept(), _flags_kept(model):
         summary, config = run_one(words, given)
-    if model is not None and config.command == "train" and config.parallel.processes > 1 and not config.transforms:
-        from trainkit.checkpoint import folder, weights
-
-        weights.load(
-            model, folder.open_path(summary["folder"], "run"), {}, strict=True
-        )  # other processes trained copies
+        if model is not None and config.command == "train" and config.parallel.processes > 1:
+            _take_weights(model, config, summary["folder"])
     return dict(summary)
+
+
+def _take_weights(model: nn.Module, config: Config, run_folder: str) -> None:
+    """Other processes have transformed and trained copies of the model."""
+    from trainkit.assemble.model import transformed
+    from trainkit.base import randomness
+    from trainkit.checkpoint import folder, weights
+    from trainkit.config.targets import Targets
+
+    randomness.seed_all(config.seed)
+    weights.load(transformed(config, model, Targets()), folder.open_path(run_folder, "run"), {}, strict=True)
 
 
 def _by_name(callbacks: Any) -> dict[str, Any]:

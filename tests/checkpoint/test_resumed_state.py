@@ -1,7 +1,9 @@
 """Optimizers, schedules, losses and splits carry on as in an unbroken run."""
 
+import math
 from pathlib import Path
 
+import h5py
 import pytest
 import torch
 from models import mlp, seeded, vectors
@@ -183,3 +185,69 @@ def test_a_trained_model_is_scored_on_what_its_run_held_out(command, expected):
     found = scored.seen[False] - {-1.5}
     assert not found & trained.seen[True]
     assert (found == trained.seen[False]) == (expected == "val") and found
+
+
+WARM, STEPS = "{warmup:2,decay:cosine}", "{_target_:torch.optim.lr_scheduler.StepLR,step_size:2,gamma:0.5}"
+
+
+@pytest.mark.parametrize("scheduler", [WARM, STEPS])
+@pytest.mark.parametrize(("old", "new"), [("2", "02"), ("02", "20"), ("02", "2"), ("", "0")])
+def test_each_group_keeps_to_its_schedule_when_groups_come_and_go(scheduler, old, new):
+    def fit(groups, *words):
+        own = [f"param_groups.{name}.lr={rates[name]}" for name in groups]
+        common = *SGD, MSE, f"scheduler={scheduler}", "trainer.max_steps=8", "trainer.log_every=1", "checkpoint.every=5"
+        return trainkit.run(*common, *own, *words, model=mlp(), train=vectors())
+
+    rates = {"0": 0.001, "2": 0.2}
+    run = fit(new, f"checkpoint.load={fit(old)['folder']}/checkpoints/step-00000005")
+    factors = [(1 + math.cos(math.pi * (n - 2) / 6)) / 2 if scheduler == WARM else 0.5 ** (n // 2) for n in (5, 6, 7)]
+    for name in new:
+        assert logged(run, f"train/lr/{name}") == pytest.approx([rates[name] * each for each in factors])
+
+
+PLATEAU = "scheduler={_target_:torch.optim.lr_scheduler.ReduceLROnPlateau,patience:0,threshold:0}"
+
+
+@pytest.mark.parametrize("change", ["trainer.monitor=val/mae", "data.val=far.h5"])
+def test_other_scores_are_not_compared_with_the_old_best(change):
+    for name, shift in (("near", 0.5), ("far", 5)):
+        with h5py.File(f"{name}.h5", "w") as file:
+            file.update(x=vectors()[:][0].numpy(), y=torch.full((20, 1), float(shift)).numpy())
+    words = *SGD, MSE, PLATEAU, "optimizer.lr=0.001", "data.train=near.h5", "data.val=near.h5", "task.target=y"
+    words = *words, "model=models.mlp", "task.metrics.mae=torchmetrics.MeanAbsoluteError", "trainer.patience=2"
+    first = trainkit.run(*words, "trainer.epochs=2")
+    run = trainkit.run(f"from_run={first['folder']}", "trainer.epochs=6", "trainer.log_every=1", change)
+    assert run["best"]["value"] > first["best"]["value"]
+    assert run["best"]["step"] == run["steps"] == 18 and set(logged(run, "train/lr")) == {0.001}
+
+
+def test_the_same_scores_under_another_name_keep_the_best():
+    for name in ("one", "two"):
+        with h5py.File(f"{name}.h5", "w") as file:
+            file.update(x=vectors()[:][0].numpy(), y=vectors()[:][1].numpy())
+    words = *SGD, MSE, "optimizer.lr=0", "model=models.mlp", "data.train=one.h5", "task.target=y"
+    first = trainkit.run(*words, "data.val=one.h5")
+    assert trainkit.run(f"from_run={first['folder']}", "trainer.epochs=3", "data.val=two.h5")["best"]["step"] == 3
+
+
+class Uncertain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.spread = nn.Parameter(torch.zeros(()))
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, output, target):
+        if self.training:
+            self.scale = 0.5 * (self.scale + target.abs().mean())
+        return (output - target).square().mean() * (-self.spread).exp() / self.scale + self.spread
+
+
+def test_a_loss_scores_in_eval_mode_and_with_what_it_has_learnt():
+    model, loss, val = seeded(mlp), Uncertain(), vectors(7)
+    optimizer = torch.optim.SGD([*model.parameters(), *loss.parameters()], 0.1)
+    plain_loop(nn.ModuleList([model, loss]), vectors(), [optimizer], lambda _, b: loss(model(b[0]), b[1]), 8, epochs=2)
+    expected = pytest.approx(loss.eval()(model(val[:][0]), val[:][1]).item(), abs=1e-6)
+    words = *SGD, "model=models.mlp", "task.loss=test_resumed_state.Uncertain", "trainer.epochs=2"
+    run = trainkit.run(*words, train=vectors(), val=val)
+    assert run["metrics"]["val/loss"] == expected
+    assert trainkit.run(f"from_run={run['folder']}", "command=evaluate", val=val)["metrics"]["val/loss"] == expected

@@ -6,8 +6,8 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from models import seeded, vectors
-from support import DDP, close, on_cpu, refusal
+from models import mlp, seeded, vectors
+from support import DDP, SGD, close, logged, on_cpu, refusal
 from torch import nn
 
 import trainkit
@@ -123,3 +123,18 @@ def thawing_step(model, batch):
 def test_unfreezing_within_a_step_is_refused():
     message = refusal(*WORDS, "task.step=test_unfreezing.thawing_step", model=Net(), train=vectors())
     assert "body.0.weight was unfrozen in the middle of a step" in message
+
+
+@pytest.mark.parametrize("scheduler", ["StepLR,step_size:1,gamma:0.5", "OneCycleLR,max_lr:0.1,total_steps:7"])
+def test_a_group_that_joins_a_second_optimizer_late_is_on_the_schedule(scheduler):
+    class Thaws(trainkit.Callback):
+        def on_step(self, run):
+            run.model[1].requires_grad_(run.step >= 2)
+
+    def rates(*words):
+        second = "optimizers.second={modules:['1','2'],optimizer:{_target_:torch.optim.SGD,lr:0.05}}"
+        words = *words, second, "param_groups.1.lr=0.02", f"scheduler={{_target_:torch.optim.lr_scheduler.{scheduler}}}"
+        words = *SGD, "task.loss=torch.nn.MSELoss", "trainer.max_steps=6", "trainer.log_every=1", *words
+        return logged(trainkit.run(*words, model=mlp(), train=vectors(), callbacks=[Thaws()]), "train/lr/second/1")
+
+    assert rates("trainer.freeze=['1']")[-3:] == pytest.approx(rates()[-3:])

@@ -48,7 +48,7 @@ def build_model(context: Context, given: nn.Module | None, whole: bool = False) 
             builder.building() if builder else contextlib.nullcontext(),
             construction.watching(config.tables.modules != [] and is_real),
         ):
-            model = _transformed(config, given, targets)
+            model = transformed(config, given, targets)
             own_task = lightning.make_task(
                 model,
                 config,
@@ -63,7 +63,7 @@ def build_model(context: Context, given: nn.Module | None, whole: bool = False) 
                 builder.finish(model)
         tables = setup.find(model, config.tables.modules)
         construction.finish([module.weight for module in tables.values()])
-    match_tensors(context, model, functools.partial(_transformed, config, None) if given is None else None)
+    match_tensors(context, model, functools.partial(transformed, config, None) if given is None else None)
     if config.command != "export":  # which writes the model as it is built
         undo_narrowing = setup.narrow(tables, config.tables, is_real)
         if given is not None:
@@ -85,7 +85,7 @@ def build_model(context: Context, given: nn.Module | None, whole: bool = False) 
     return BuiltModel(config, audited(model), tables, task, optimizer_tasks, in_eval)
 
 
-def _transformed(config: Config, given: nn.Module | None, targets: Targets) -> nn.Module:
+def transformed(config: Config, given: nn.Module | None, targets: Targets) -> nn.Module:
     model = _module(targets.create(config.model or {}, "model") if given is None else given, "model")
     for index, spec in enumerate(config.transforms):
         key = f"transforms.{index}"

@@ -1,6 +1,9 @@
 """`command=evaluate`: score data.val and data.test."""
 
 import logging
+from typing import Any
+
+from torch import nn
 
 from trainkit.assemble.context import Context
 from trainkit.assemble.model import build_model
@@ -8,6 +11,7 @@ from trainkit.assemble.placing import place_model
 from trainkit.assemble.planning import plan_model
 from trainkit.assemble.training import dense_optimizers
 from trainkit.base.console import shown, values_text
+from trainkit.checkpoint.reader import Checkpoint
 from trainkit.engine.dense import DenseOptimizer
 from trainkit.engine.engine import Engine
 from trainkit.errors import TrainkitError
@@ -34,6 +38,7 @@ def run(context: Context) -> Summary:
         log.warning("Scoring the model as it is built. For trained weights, set checkpoint.load to a run folder.")
     metrics = Metrics(config.task, context.targets)
     engine = place_model(context, plan_model(context, built, sources[0]))
+    _load_loss(context, engine.task.loss)
     gauges, run = Gauges(engine.devices, context.watch), _run_of(context, engine)
     with run.recording():
         run.call("on_start")
@@ -49,6 +54,18 @@ def run(context: Context) -> Summary:
     summary: Summary = {"steps": run.step, "samples": gauges.samples, "metrics": run.at.metrics, "best": None}
     summary["checkpoint"] = str(context.weights.path) if context.weights else None
     return summary | gauges.summary(context.world) | skipped(splits, context.world)
+
+
+def _load_loss(context: Context, loss: Any) -> None:
+    """What it has learnt, unless it is another loss than the run's."""
+    if not (isinstance(loss, nn.Module) and isinstance(saved := context.weights, Checkpoint)):
+        return
+    if _target_of(saved.config().get("task", {}).get("loss")) == _target_of(context.config.task.loss):
+        loss.load_state_dict(saved.decode(saved.state["loss"]), strict=False)
+
+
+def _target_of(spec: Any) -> Any:
+    return spec.get("_target_") if isinstance(spec, dict) else spec
 
 
 def _run_of(context: Context, engine: Engine) -> Run:

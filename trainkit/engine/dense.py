@@ -67,6 +67,14 @@ class DenseOptimizer:
             self.optimizer.add_param_group(group)
             self._names.append(name)
 
+    def caught_up(self, group: dict[str, Any]) -> dict[str, Any]:
+        """A group of the config's that joins late, with the rate that the schedule has come to."""
+        first = self.optimizer.param_groups[0]
+        if "max_lr" in first:  # a cycle, which sets the rates itself
+            return group | {key: first[key] for key in {"lr", *first.keys() - {"params", *self.optimizer.defaults}}}
+        rate = group.get("lr", self.optimizer.defaults.get("lr"))
+        return group | {"initial_lr": rate, "lr": rate * self.factor()} if self.schedule.scheduler else group
+
     def follow_groups(self, names: Mapping[Tensor, str]) -> None:
         """Take in what has been added to the torch optimizer, and drop the parameters that have left the model."""
         groups, known = self.optimizer.param_groups, set(self._listed)
@@ -184,6 +192,8 @@ class DenseOptimizer:
             for name, keys in edited.items()
             for key in keys
         ]
+        if (old := list(then["groups"])) != (new := list(self._configured)):  # a scheduler knows them by their places
+            changes.append(f"the groups of {self.key} ({', '.join(old)} to {', '.join(new)})")
         changes += self.schedule.changes_since(then)
         fresh, scheduled = self._options(), {}
         if changes and self.schedule.can_be_replayed:
@@ -195,8 +205,10 @@ class DenseOptimizer:
             group.update(fresh[name] | groups.get(name, {}) | {key: fresh[name][key] for key in edited[name]})
             if scheduled:
                 group.update(scheduled[name])
-            elif "lr" in edited[name] and then["groups"][name]["lr"]:  # keep what plateaus or callbacks have taken off
-                group["lr"] = groups[name]["lr"] * self._configured[name]["lr"] / then["groups"][name]["lr"]
+            elif "lr" in edited[name] or name not in then["groups"]:  # keep what plateaus or callbacks have taken off
+                like = name if name in then["groups"] else "default"
+                if first := then["groups"][like].get("lr"):
+                    group["lr"] = groups[like]["lr"] * self._configured[name]["lr"] / first
         if changes:
             log.warning(f"The config has changed since the checkpoint, and the new values apply: {listing(changes)}.")
 

@@ -111,8 +111,8 @@ class Engine:
         """Eval mode without gradients, for one pass over a split. `eval_batch` and `predict_batch` run inside."""
         self.settle()
         self.task.batch_info = BatchInfo(step)
-        modes = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
+        modes = [(module, module.training) for module in self.task.modules().values()]
+        self.task.with_loss().eval()
         try:
             with torch.no_grad(), self._unseen.typical():
                 yield

@@ -28,8 +28,9 @@ class Gradients:
     def compute(self, phase: Phase, batch: WeighedBatch, number: int) -> float:
         """Leave the whole batch's gradient in every process, and return its loss."""
         engine, is_watched = self._engine, phase.task.weighting.is_watched
-        if is_watched and (engine.world.size > 1 or len(batch.parts) > 1):
-            loss = self._by_terms(phase, batch, number)
+        if engine.world.size > 1 or len(batch.parts) > 1:
+            with self._state.hooks.put_off():
+                loss = (self._by_terms if is_watched else self._by_shares)(phase, batch, number)
         else:
             loss = self._by_shares(phase, batch, number)
             if is_watched and math.isnan(loss):  # it may be a mean over nothing, as when no row has a label

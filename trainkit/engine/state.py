@@ -13,6 +13,7 @@ from trainkit.engine.buffers import BufferWatch
 from trainkit.engine.dense import DenseOptimizer
 from trainkit.engine.ema import EMA
 from trainkit.engine.engine import Engine
+from trainkit.engine.gradient_hooks import GradientHooks
 from trainkit.engine.groups import Groups, Parameters
 from trainkit.engine.modes import EvalModes
 from trainkit.engine.optimizers import Optimizers
@@ -78,6 +79,7 @@ class TrainingState:
             own = [each for each in self.dense if each.key in phase.optimizers.named]
             phase.reducer.set_parameters(list(dict.fromkeys(p for each in own for p in each.parameters.values())))
         self.buffers = BufferWatch(self.engine)
+        self.hooks = GradientHooks(self.engine, list(self.parameters.values()))
         if self.ema:
             self.ema.set_parameters(self.parameters.values())
 
@@ -90,6 +92,8 @@ class TrainingState:
             self._assign_the_rest()
 
     def _follow_groups(self) -> None:
+        if self.engine.sharded:
+            self.engine.sharded.require_same_places()
         new, unfrozen = self.tracker.take_changes()
         names, is_exchanged = self._names, self.engine.world.size > 1
         for name, each in unfrozen.items() if self.configured_groups or is_exchanged else ():
@@ -111,7 +115,7 @@ class TrainingState:
         if rest and self.configured_groups:
             for dense, groups in zip(self.dense, self.configured_groups(rest).values(), strict=True):
                 for name in (name for name in groups if groups[name]["params"]):
-                    dense.add(name, groups[name])
+                    dense.add(name, dense.caught_up(groups[name]))
                 dense.follow_groups(self._names)
         self.tracker.take_changes()
         self.modes.follow_freezing()

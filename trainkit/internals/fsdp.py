@@ -32,6 +32,45 @@ def reading_numbers(read: Callable[[DTensor], Any]) -> Iterator[None]:
         del handlers[operator]
 
 
+@contextlib.contextmanager
+def writing_rows(refusal: Callable[[], Exception]) -> Iterator[None]:
+    """Inside, setting a DTensor's `data` reaches its rows, and taking a part that would be a gathered copy is refused.
+
+    torch lets both pass, and the write is lost.
+    """
+
+    def set_data(tensor: DTensor, values: Tensor) -> None:
+        if values.shape != tensor.shape or values.dtype != tensor.dtype:
+            raise refusal()
+        tensor.detach().copy_(values.detach())
+
+    def taking(name: str) -> Callable[..., Any]:
+        def take(tensor: DTensor, *arguments: Any, **keywords: Any) -> Any:
+            part = getattr(Tensor, name)(tensor, *arguments, **keywords)
+            if _is_divided(tensor) and not _is_divided(part):
+                raise refusal()
+            return part
+
+        return take
+
+    def put(tensor: DTensor, index: Any, values: Any) -> None:
+        if _is_divided(tensor):
+            raise refusal()
+        Tensor.__setitem__(tensor, index, values)
+
+    patches: dict[str, Any] = {name: taking(name) for name in ("__getitem__", "narrow", "select")}
+    patches |= {"__setitem__": put, "data": property(Tensor.data.__get__, set_data)}  # type: ignore[attr-defined]
+    with contextlib.ExitStack() as stack:
+        for name, patch in patches.items():
+            setattr(DTensor, name, patch)
+            stack.callback(delattr, DTensor, name)
+        yield
+
+
+def _is_divided(tensor: DTensor) -> bool:
+    return not all(each.is_replicate() for each in tensor.placements)
+
+
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 

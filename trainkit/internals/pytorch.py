@@ -59,6 +59,16 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def gradient_hooks(tensor: Tensor) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Those of `register_hook`, and of `register_post_accumulate_grad_hook`. Autograd reads these very dicts."""
+    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+
+
+def count_gradient_hooks(tensors: Sequence[Tensor]) -> list[int]:
+    with without_subclasses():
+        return [len(each._backward_hooks or ()) + len(each._post_accumulate_grad_hooks or ()) for each in tensors]
+
+
 def norms(tensors: Sequence[Tensor], order: float = 2) -> Sequence[Tensor]:
     """The norm of each of some tensors on one device, with few kernel launches."""
     return torch._foreach_norm(list(tensors), order)

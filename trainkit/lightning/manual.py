@@ -60,10 +60,12 @@ class ManualStep(LightningStep):
         self._is_in_manual_backward = True
         backward = self.task.model.backward if "backward" in self.task.overridden else Tensor.backward
         weighted, own_loss = self._weighted(loss)
-        backward(weighted, *arguments, **keywords)
-        self._is_in_manual_backward = False
+        with self.state.hooks.put_off() if self.engine.world.size > 1 else contextlib.nullcontext():
+            backward(weighted, *arguments, **keywords)
+            self._is_in_manual_backward = False
+            with router().paused():
+                self.engine.finite.loss(self._reducer.reduce(own_loss), self._number)
         with router().paused():
-            self.engine.finite.loss(self._reducer.reduce(own_loss), self._number)
             for parameter, grad in earlier.items():
                 if grad is not None:
                     parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)

@@ -32,12 +32,36 @@ class RankLost(TrainkitError):
     """A process ended or hung without reporting an error."""
 
 
+class _Pickler(cloudpickle.Pickler):
+    """torch leaves a parameter's hooks behind."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.nn.Parameter):
+            from trainkit.internals import pytorch
+
+            if pytorch.has_gradient_hooks(value):
+                hooks = [list(each.values()) for each in pytorch.gradient_hooks(value)]
+                return *value.__reduce_ex__(self.proto)[:2], hooks, None, None, _register
+        return super().reducer_override(value)
+
+
+def _register(parameter: Any, hooks: list[list[Any]]) -> None:
+    (before, after), is_trained = hooks, parameter.requires_grad
+    parameter.requires_grad_()
+    for hook in before:
+        parameter.register_hook(hook)
+    for hook in after:
+        parameter.register_post_accumulate_grad_hook(hook)
+    parameter.requires_grad_(is_trained)
+
+
 def launch(work: Callable[[Any], Any], processes: int, timeout: float) -> Any:
     """Run `work(world)` in new processes, and return the first one's result."""
     with tempfile.TemporaryDirectory(prefix="trainkit-") as name, contextlib.ExitStack() as stack:
         folder = Path(name)
         try:
-            (folder / "work").write_bytes(cloudpickle.dumps((work, timeout)))
+            with open(folder / "work", "wb") as file:
+                _Pickler(file).dump((work, timeout))
         except (TypeError, pickle.PicklingError, RuntimeError) as error:
             raise TrainkitError(
                 f"The model or data cannot be sent to other processes ({error}). Name them with _target_ instead."

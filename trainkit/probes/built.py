@@ -38,11 +38,6 @@ class BuiltModel:
         return self.inventory.model
 
     @property
-    def with_loss(self) -> nn.Module:
-        """All that may hold state of the forward pass."""
-        return nn.ModuleList(each for each in (self.model, self.task.loss) if isinstance(each, nn.Module))
-
-    @property
     def trains(self) -> bool:
         return self.config.command not in ("evaluate", "predict")
 

@@ -43,7 +43,7 @@ class ModelInPlace(BuiltModel):
     @contextlib.contextmanager
     def _rewound(self) -> Iterator[None]:
         """Weights are left out, since a copy might not fit."""
-        holder = self.with_loss
+        holder = self.task.with_loss()
         found = [*holder.buffers(), *(each for module in holder.modules() for each in vars(module).values())]
         values = [each for each in found if type(each) is Tensor and each.layout == torch.strided]
         with (

@@ -21,7 +21,7 @@ _LARGE = 2**20 + 1
 
 def state_of(built: BuiltModel) -> State:
     """Parameters, buffers and attributes. Metrics and tables have their own ways of being divided."""
-    modules, metrics = built.task.modules(), torchmetrics.parts_in(built.with_loss)
+    modules, metrics = built.task.modules(), torchmetrics.parts_in(built.task.with_loss())
     tables, found = {id(each.weight) for each in built.tables.values()}, {}
     for path, module in modules.items():
         attributes = {name: each for name, each in vars(module).items() if name not in pytorch.MODULE_BOOKKEEPING}
@@ -81,7 +81,7 @@ class Rewinder:
 
     def rewound(self) -> contextlib.AbstractContextManager[None]:
         tensors = [each for each in self._now().values() if isinstance(each, Tensor)]
-        return Snapshot(self._built.with_loss, tensors).rewound()
+        return Snapshot(self._built.task.with_loss(), tensors).rewound()
 
     def after(self, batch: Batch) -> State:
         with self.rewound():

@@ -111,6 +111,18 @@ class ShardedModules:
         for slots, name in self._slots[parameter]:
             slots[name] = value
 
+    def require_same_places(self) -> None:
+        """FSDP2 would put a replaced weight back, and a checkpoint knows each by its first name."""
+        named = self._model.state_dict(keep_vars=True)
+        held = set(map(id, named.values()))
+        for parameter, dtensor in self.dtensors.items():
+            name = self._names[id(parameter)]
+            if self._held(parameter) is not dtensor or (id(dtensor) in held and named.get(name) is not dtensor):
+                raise TrainkitError(
+                    f"parallel.shard: a callback has replaced or moved {name}, which is sharded. Change it in place, "
+                    "make that change under `transforms`, or leave its module out of parallel.shard."
+                )
+
     def _watch_gradients(self, unit: Unit) -> None:
         for parameter in unit.parameters:
             if parameter not in self._watched and (gathered := self._held(parameter)).requires_grad:
@@ -172,7 +184,7 @@ class ShardedModules:
 def refusing_partial_values() -> Iterator[None]:
     """For callbacks and hooks, which find DTensors among the model's parameters and gradients."""
     try:
-        with fsdp.reading_numbers(_number):
+        with fsdp.reading_numbers(_number), fsdp.writing_rows(_lost_write):
             yield
     except RuntimeError as error:
         if not any(each in str(error) for each in _MIXED):
@@ -191,6 +203,14 @@ def _number(tensor: DTensor) -> Any:
             f"which would be that of this process's rows alone. {guard.ADVICE}"
         )
     return fsdp.local_rows(tensor).item()
+
+
+def _lost_write() -> TrainkitError:
+    return TrainkitError(
+        f"parallel.shard: {_place(traceback.extract_stack())} takes or sets a part of a sharded weight or gradient, "
+        "which would be a copy. To read rows, call full_tensor() first, in every process. To change some, use an "
+        "in-place operator on the whole tensor, or leave its module out of parallel.shard."
+    )
 
 
 def _mesh(device: torch.device, size: int, world: World) -> DeviceMesh:

@@ -87,6 +87,10 @@ class Task(abc.ABC):
     def predict(self, fields: Any) -> Any:
         """The output for fields that may lack the target."""
 
+    def with_loss(self) -> nn.Module:
+        """All that has modes, and may hold state of the forward pass."""
+        return nn.ModuleList(each for each in (self.model, self.loss) if isinstance(each, nn.Module))
+
     def modules(self) -> dict[str, nn.Module]:
         """The model's modules and the loss's, each once, by path."""
         paths = {each: path for path, each in self.model.named_modules()}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import xxhash
 from torch import Tensor
 
 from trainkit.base import memory, randomness
@@ -103,6 +104,7 @@ class Saving:
             state = self._components() | {
                 "position": dataclasses.asdict(position),
                 "best": dataclasses.asdict(best),
+                "validates_on": self._validation,
                 "random": self._world.gather(randomness.state(self._engine.devices)),
                 "records": marks,
                 "lineage": self._lineage,
@@ -148,6 +150,15 @@ class Saving:
             **self._state.conditions(),
         }
 
+    @functools.cached_property
+    def _validation(self) -> str | None:
+        """What the scores are of. Reading a Dataset might change it, so that is known by its config."""
+        if not self._splits.has("val"):
+            return None
+        val = self._splits.get("val")
+        contents = repr(self._config.data.val) if val.runs_user_code else self._world.first(val.fingerprint)
+        return xxhash.xxh3_64_hexdigest(repr((contents, val.samples, self._config.trainer.val_batches)).encode())
+
     def restore(self, checkpoint: Checkpoint, best: Best) -> tuple[Position, Best, list[int] | None]:
         """Restore all but the weights. The records' marks are returned only if the checkpoint is this run's own."""
         saved, decode = checkpoint.state, checkpoint.decode
@@ -167,10 +178,15 @@ class Saving:
         if is_own := self._store.begin(checkpoint):
             self._last_step = position.step
             self._stager.carry_on(checkpoint, self._with_shards(self._state.optimizer_state())[1])
-        if (old_best.metric, old_best.mode) == (best.metric, best.mode):
+        is_same_data = saved.get("validates_on") is None or self._validation in (saved["validates_on"], None)
+        if is_same_data and (old_best.metric, old_best.mode) == (best.metric, best.mode):
             best = old_best
             if best.step is not None and (checkpoint.path.parent / name_of(best.step)).is_dir():
                 best.checkpoint = str(checkpoint.path.parent / name_of(best.step))
+        elif old_best.value is not None:
+            log.info("The monitored value, or the data that it is of, has changed, so the best one is sought afresh.")
+            for scheduler in self._state.plateau_schedulers():
+                scheduler.best, scheduler.num_bad_epochs = math.inf * (1 if scheduler.mode == "min" else -1), 0
         return position, best, saved["records"] if is_own else None
 
     def _warn_of_changes(self, then: dict[str, Any]) -> None:
