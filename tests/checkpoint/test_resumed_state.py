@@ -228,6 +228,9 @@ def test_the_same_scores_under_another_name_keep_the_best():
     words = *SGD, MSE, "optimizer.lr=0", "model=models.mlp", "data.train=one.h5", "task.target=y"
     first = trainkit.run(*words, "data.val=one.h5")
     assert trainkit.run(f"from_run={first['folder']}", "trainer.epochs=3", "data.val=two.h5")["best"]["step"] == 3
+    words = *SGD, MSE, "optimizer.lr=0", "model=models.mlp", "data.train={_target_:models.vectors}"
+    again = f"from_run={trainkit.run(*words, 'data.val={_target_:models.vectors}')['folder']}", "trainer.epochs=3"
+    assert [trainkit.run(*again, f"data.val.count={count}")["best"]["step"] for count in (20, 19)] == [3, 6]
 
 
 class Uncertain(nn.Module):

@@ -42,6 +42,23 @@ def test_processes_with_an_empty_share(words, two_ranks):
     two_ranks(lambda: like_plain(hooked, vectors(17), *words) and None)
 
 
+class Renews(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 1)
+        self.handles = []
+        torch.autograd.graph.register_multi_grad_hook(list(self.parameters()), lambda grads: None)
+
+    def forward(self, x):
+        while self.handles:
+            self.handles.pop().remove()
+        self.handles.append(self.weight.register_hook(lambda grad: grad / 2))
+        return super().forward(x)
+
+
+def test_a_hook_that_each_forward_pass_renews():
+    like_plain(Renews, vectors(), "trainer.micro_batches=2")
+
+
 def plain(make, after=lambda model: None):
     model = seeded(make)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -99,18 +116,19 @@ def test_an_object_goes_to_other_processes_with_its_hooks_and_comes_back_transfo
 
 def clip(model):
     for each in model.parameters():
-        each.data = each.data.clamp(-0.3, 0.3)
+        each.data.copy_(each.data.clamp(-0.3, 0.3))
 
 
-def test_setting_the_data_of_a_sharded_weight(two_ranks):
+def test_changing_a_sharded_weight_in_place(two_ranks):
     close(two_ranks(lambda: trained(mlp, MSE, *SHARD, after_step=clip)), plain(mlp, clip))
 
 
 @pytest.mark.parametrize(
     ("write", "expected"),
     [
-        (lambda model: model[0].weight.data[:2].zero_(), r":\d+ takes or sets a part"),
-        (lambda model: model[0].weight.data.__setitem__(1, 0), "takes or sets a part"),
+        (lambda model: model[0].weight.data[:2].zero_(), r":\d+ sets the data"),
+        (lambda model: model[0].weight.data.__setitem__(1, 0), "takes a part"),
+        (lambda model: setattr(model[0].weight, "data", model[0].weight * 2), "sets the data"),
         (lambda model: setattr(model[0], "weight", nn.Parameter(torch.ones(8, 4))), "replaced or moved 0.weight"),
         (lambda model: model[1].__setitem__(0, nn.Sequential(model[1][0])), "replaced or moved 1.0.weight"),
     ],

@@ -2,9 +2,11 @@
 
 import os
 import signal
+from collections import Counter, defaultdict
 
 import lightning as L
 import lit
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -63,7 +65,44 @@ def test_steps_that_collect_nothing_still_share_the_work(two_ranks):
 
     two_ranks(lambda: fit(Writes, *DDP, "trainer.epochs=1", val=DataLoader(lit.samples(13, 1), 2)))
     with open("batches-1") as file:
-        assert file.read() == "0135"
+        assert file.read() == "135"
+
+
+def summed(count):
+    torch.distributed.all_reduce(count := torch.tensor(float(count)))
+    return count
+
+
+class Reduces(Collects):
+    def on_validation_epoch_end(self):
+        self.log("rows", summed(self.rows))
+        self.rows = 0
+
+
+class NamesFiles(Collects):
+    def on_validation_epoch_end(self):
+        torch.save(self.rows, f"rows-{self.global_rank}")
+        self.trainer.strategy.barrier()
+        self.log("rows", float(torch.load("rows-0") + torch.load("rows-1")))
+        self.rows = 0
+
+
+class CollectsLate(Clicks):
+    def on_validation_start(self):
+        self.late, self.sums = [], {"rows": torchmetrics.SumMetric()}
+
+    def validation_step(self, batch, batch_idx):
+        self.sums["rows"].update(len(batch[2]))
+        self.late += [batch_idx] * (batch_idx > 2)
+
+    def on_validation_epoch_end(self):
+        assert sorted(self.late) == [3, 4, 5, 6]
+        self.log("rows", self.sums["rows"].compute())
+
+
+@pytest.mark.parametrize("make", [Reduces, NamesFiles, CollectsLate])
+def test_each_validation_row_counts_once(make, two_ranks):
+    assert logged(two_ranks(lambda: fit(make, *DDP, val=DataLoader(lit.samples(13, 1), 2))), "rows") == [13] * 3
 
 
 class Anneals(Clicks):
@@ -77,6 +116,7 @@ class Anneals(Clicks):
 
     def on_train_start(self):
         nn.init.zeros_(self.head.bias)
+        self.made_at_start = 1
 
     def on_train_epoch_start(self):
         self.beta, self.gain = self.beta * 0.9, self.gain * 0.8
@@ -96,10 +136,10 @@ class Anneals(Clicks):
         self.losses.clear()
 
     def on_save_checkpoint(self, checkpoint):
-        checkpoint["ticks"] = self.clock.ticks
+        checkpoint["own"] = self.clock.ticks, self.beta, self.made_at_start
 
     def on_load_checkpoint(self, checkpoint):
-        self.clock.ticks = checkpoint["ticks"]
+        self.clock.ticks, self.beta, _ = checkpoint["own"]
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), torch.tensor(0.05), eps=0.1)
@@ -116,6 +156,7 @@ class Accumulates(Clicks):
 
     def on_train_epoch_start(self):
         self.lr_schedulers().step()
+        self.optimizers().zero_grad()
 
     def training_step(self, batch, batch_idx):
         self.manual_backward(super().training_step(batch, batch_idx) * (1 + self.global_step))
@@ -130,8 +171,33 @@ class Accumulates(Clicks):
         return [optimizer], [lr_scheduler.SequentialLR(optimizer, stages, [1])]
 
 
+class SetsUpOnce(Clicks):
+    """A new process must set up again what the flag stands for, and keep to the teacher's own tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher, self.is_set_up = nn.Linear(8, 2).requires_grad_(False), False
+        self.classes, self.pairs, self.total = Counter(), defaultdict(list), np.float32(0)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if not self.is_set_up:
+            self.head.weight.register_hook(lambda grad: grad * 0)
+            self.followers, self.is_set_up = [each.detach() for each in self.teacher.parameters()], True
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        for follower, weight in zip(self.followers, self.head.parameters(), strict=True):
+            follower.lerp_(weight.detach(), 0.3)
+        self.classes.update([batch_idx % 3, "all"])
+        self.pairs[batch_idx % 2].append((batch[2].to(torch.uint8), np.ones(batch_idx)))
+        self.total += np.float32(batch_idx)
+
+    def on_train_epoch_end(self):
+        rows = sum(len(labels) + len(ones) for labels, ones in self.pairs[1] + self.pairs[7])
+        self.teacher.bias.data += (self.classes[1] + self.classes[9] + rows + self.total.item()) / 100
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("make", [Anneals, Accumulates])
+@pytest.mark.parametrize("make", [Anneals, Accumulates, SetsUpOnce])
 @pytest.mark.parametrize(("stop", "layout"), [(5, ()), (8, ()), (7, ("simulate.devices=1", "placement=sim:0"))])
 def test_a_resume_has_all_that_the_module_kept(make, stop, layout):
     fit(make, f"trainer.max_steps={stop}", *layout)
@@ -265,4 +331,6 @@ def test_a_stream_cannot_tell_its_last_batch():
         def on_train_batch_end(self, trainer, *_):
             assert not trainer.is_last_batch
 
-    assert "has no length" in refusal(model=Clicks(), train=DataLoader(Stream(), 8), callbacks=[Asks()])
+    given = {"model": Clicks(), "train": DataLoader(Stream(), 8), "callbacks": [Asks()]}
+    assert "has no length" in refusal(**given) and "has no length" in refusal("trainer.max_steps=5", **given)
+    assert trainkit.run("trainer.max_steps=2", **given)["steps"] == 2

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainkit.base.frames import is_ours
+from trainkit.base.frames import is_users
 from trainkit.base.shards import division_of
 from trainkit.engine.engine import Engine
 from trainkit.internals import pytorch
@@ -34,21 +34,26 @@ class GradientHooks:
                 for place, holder in enumerate(self._holders)
                 for kind, hooks in enumerate(pytorch.gradient_hooks(holder))
                 for key, hook in hooks.items()
-                if not _is_ours(hook)
+                if _is_users(hook)
             ]
         return self._found
 
     @contextlib.contextmanager
     def put_off(self) -> Iterator[None]:
         """Call them after the block, which must leave the whole batch's gradients in every process."""
+        aside = []
+        for place, kind, key in self._users():
+            hooks = pytorch.gradient_hooks(self._holders[place])[kind]
+            aside.append((self._owners[place], kind, hooks, key, hooks[key]))
+            hooks[key] = _idle
         taken: dict[nn.Parameter, tuple[Hooks, Hooks]] = {}
-        with contextlib.ExitStack() as stack:
-            for place, kind, key in self._users():
-                hooks = pytorch.gradient_hooks(self._holders[place])[kind]
-                taken.setdefault(self._owners[place], ([], []))[kind].append(hooks[key])
-                stack.callback(hooks.__setitem__, key, hooks[key])
-                hooks[key] = _idle
+        try:
             yield
+        finally:
+            for parameter, kind, hooks, key, hook in aside:
+                if key in hooks:  # or the forward pass has removed it
+                    hooks[key] = hook
+                    taken.setdefault(parameter, ([], []))[kind].append(hook)
         for parameter, (before, after) in taken.items():
             if parameter.grad is not None:
                 with self._engine.routed(), torch.no_grad():
@@ -74,6 +79,6 @@ def _idle(_: Tensor) -> None:
     pass
 
 
-def _is_ours(hook: Any) -> bool:
+def _is_users(hook: Any) -> bool:
     code = getattr(hook.func if isinstance(hook, functools.partial) else hook, "__code__", None)
-    return code is not None and is_ours(code.co_filename)
+    return code is None or is_users(code.co_filename)

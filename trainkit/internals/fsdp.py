@@ -34,15 +34,13 @@ def reading_numbers(read: Callable[[DTensor], Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing_rows(refusal: Callable[[], Exception]) -> Iterator[None]:
-    """Inside, setting a DTensor's `data` reaches its rows, and taking a part that would be a gathered copy is refused.
+    """Inside, setting a DTensor's `data` is refused, and so is taking a part that would be a gathered copy.
 
     torch lets both pass, and the write is lost.
     """
 
     def set_data(tensor: DTensor, values: Tensor) -> None:
-        if values.shape != tensor.shape or values.dtype != tensor.dtype:
-            raise refusal()
-        tensor.detach().copy_(values.detach())
+        raise refusal()
 
     def taking(name: str) -> Callable[..., Any]:
         def take(tensor: DTensor, *arguments: Any, **keywords: Any) -> Any:

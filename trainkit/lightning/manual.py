@@ -69,7 +69,7 @@ class ManualStep(LightningStep):
             for parameter, grad in earlier.items():
                 if grad is not None:
                     parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
-        self.hooks.unstepped.update(self.trainer.optimizers)
+        self.hooks.state.unstepped.update(self.trainer.optimizers)
         self.hooks.call_within_step("on_after_backward")
 
     def _weighted(self, loss: Tensor) -> tuple[Tensor, float]:
@@ -102,7 +102,7 @@ class ManualStep(LightningStep):
                     self.engine.finite.gradients(dense.unchecked_gradients(), self._number, wait=False)
                     dense.step()
             dense.advance()
-            self.hooks.unstepped.discard(optimizer)
+            self.hooks.state.unstepped.discard(optimizer)
             self.trainer.global_step += is_counted
             return loss
 

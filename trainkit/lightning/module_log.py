@@ -38,8 +38,8 @@ class ModuleLog:
         """It keeps the trainer's `callback_metrics` current."""
         self._model, self._world, self._latest, self.monitor = trainer.model, world, trainer.callback_metrics, monitor
         self._trainer, self.stage, self.batch, self.split = trainer, "train", 0, SplitBatch(trainer.model, world)
-        self.scores_alike = False  # outside their batches, all processes then log the same of a validation or test
-        self.kept_by_parts: list[str] = []  # the attributes that training_step changes for each part of a batch
+        self.scores_alike = False  # outside their batches, all processes then log the same of a score, so one counts
+        self.kept_by_parts: list[str] = []  # attributes that each part changes, and the epoch's end reads
         self.must_be_exact: set[str] = set()  # the names that decide something
         self.rows: int | None = None  # of the running batch, if any
         self._unwritten: set[str] = set()  # those with logger=False
@@ -84,16 +84,17 @@ class ModuleLog:
             self._latest[of_step] = self._latest[name] = number if isinstance(number, Tensor) else torch.tensor(number)
         if self.split.is_in_part:
             self.split.add(entry, value if isinstance(value, Tensor) else number, entry.reduction, batch_size)
-        elif self.kept_by_parts and self.stage == "train" and self.rows is None and name in self.must_be_exact:
+        elif self.kept_by_parts and self.stage == "train" and self.rows is None and self._is_decisive(name, value):
             raise TrainkitError(
                 f"{name} is monitored, and a hook logs it. But training_step runs on parts of a batch, so what it "
                 f"keeps in {listing(self.kept_by_parts)} is not the whole batch's. Log it in training_step, with "
                 "on_epoch=True, or log a torchmetrics metric."
             )
-        else:
-            is_repeated = self.scores_alike and self.stage != "train" and self.rows is None and self._world.rank > 0
-            number = 0.0 if is_repeated and entry.reduction == "sum" else number
+        elif not (self.scores_alike and self.stage != "train" and self.rows is None and self._world.rank):
             self._record(entry, number, batch_size or self.rows or 1, self.batch)
+
+    def _is_decisive(self, name: str, value: Any) -> bool:
+        return name in self.must_be_exact and self._origin_of(value) is None
 
     def _record(self, entry: _Entry, value: Tensor | float, weight: float, batch: int) -> None:
         if entry.of_step:

@@ -17,20 +17,18 @@ _SMALL = 1 << 20
 
 
 class Moment(contextlib.ExitStack):
-    """Closing it goes back to the moment: in attributes, metrics, the log and small buffers, and in what is added."""
+    """Closing it goes back to the moment: in metrics, the log and small buffers, and in what is added."""
 
     def __init__(self, state: ModuleState) -> None:
         super().__init__()
         self._state = state
-        self.callback(state.attributes.restore, state.attributes.state(Tensor.clone))
         self.callback(state.log.load_state_dict, state.log.state_dict())
         self.enter_context(metrics_rewound(state.trainer))
         for module in state.trainer.model.modules():
             self._keep(pytorch.buffer_slots(module), list(pytorch.persistent_buffers(module)))
 
-    def add_schedules_and_callbacks(self) -> None:
-        trainer, checkpoints = self._state.trainer, self._state.checkpoints
-        self.callback(checkpoints.load_callback_states, copy.deepcopy(checkpoints.callback_states()))
+    def add_schedules(self) -> None:
+        trainer = self._state.trainer
         holders = [group for each in trainer.optimizers for group in each.param_groups]
         for config in trainer.lr_scheduler_configs:
             holders += map(vars, pytorch.schedulers_within(config.scheduler))
@@ -38,8 +36,11 @@ class Moment(contextlib.ExitStack):
             self._keep(holder, [key for key in holder if key != "params"])
 
     def add_weights(self) -> None:
-        """With the optimizers' state, and what hooks add to a checkpoint. The copy is on the host."""
-        trainer, checkpoints, tensors = self._state.trainer, self._state.checkpoints, list[Any]()
+        """With their gradients and the optimizers' state. The copy is on the host."""
+        trainer, tensors = self._state.trainer, list[Any]()
+        for parameter in trainer.model.parameters() if self._state.unstepped else ():
+            self.callback(setattr, parameter, "grad", parameter.grad)
+            tensors.append(parameter.grad)
         for optimizer in trainer.optimizers:
             self.callback(optimizer.state.update, {key: dict(each) for key, each in optimizer.state.items()})
             tensors += [value for each in optimizer.state.values() for value in each.values()]
@@ -49,7 +50,13 @@ class Moment(contextlib.ExitStack):
                 self.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
         for tensor in (each for each in tensors if _is_copied(each, _LARGEST)):
             self.callback(_copy_back, tensor, tensor.detach().to("cpu", copy=True))
-        if entries := copy.deepcopy(checkpoints.own_entries()):
+
+    def add_own_state(self, with_entries: bool) -> None:
+        """The tallies and the callbacks' state, and perhaps what `on_save_checkpoint` adds."""
+        tallies, checkpoints = self._state.tallies, self._state.checkpoints
+        self.callback(tallies.restore, tallies.state())
+        self.callback(checkpoints.load_callback_states, copy.deepcopy(checkpoints.callback_states()))
+        if with_entries and (entries := copy.deepcopy(checkpoints.own_entries())):
             self.callback(checkpoints.call_load_hooks, entries)
 
     def _keep(self, holder: Any, keys: list[Any]) -> None:

@@ -20,7 +20,7 @@ from trainkit.tasks.task import PlacedModel, Stage
 class StageHooks:
     def __init__(self, state: ModuleState, engine: PlacedModel, after_batches: Callable[[], None]) -> None:
         """`after_batches` is called when a validation or test has had its last batch."""
-        self._state, self._trainer, self._log, self._engine = state, state.trainer, state.log, engine
+        self.state, self._trainer, self._log, self._engine = state, state.trainer, state.log, engine
         self._model, self._listeners, self._after_batches = state.trainer.model, state.listeners, after_batches
         self._run: Run | None = None
         self._place_in_epoch = 0  # kept during a validation
@@ -37,6 +37,8 @@ class StageHooks:
         elif stage == "skipped batch":
             self.begin_batch(run.step + 1)
             self.end_batch(None, None, is_skipped=True)
+        elif stage == "end of data":
+            self._trainer.note_end_of_data()
         elif stage == "scoring":
             self._prepare_for_scoring()
         else:
@@ -69,39 +71,42 @@ class StageHooks:
 
     def _begin_fit(self) -> None:
         self._enter("train", 0)
-        is_repeated = self._state.begun_epoch is not None
+        is_repeated = self.state.begun_epoch is not None
         with self._undone("on_fit_start", "on_train_start") if is_repeated else contextlib.nullcontext():
             self.call("on_fit_start")
             self._log_hyperparameters()
             self.call("on_train_start")
-        self._state.attributes.restore(self._state.resumed_attributes)
+        with self._engine.callback_context():
+            self.state.after_start_hooks(self._listeners.are_users("on_fit_start", "on_train_start"))
         if not is_repeated:
-            self._state.begun_epoch = -1
+            self.state.begun_epoch = -1
         elif callbacks.have_lost_patience(self._trainer.callbacks) and self._run:
             self._run.stop()
 
     def _begin_epoch(self, epoch: int, batches_done: int) -> None:
         self._enter("train", batches_done)
         with contextlib.ExitStack() as stack:
-            if self._listeners.have("on_train_epoch_start") and (batches_done or self._state.begun_epoch == epoch):
+            if self._listeners.have("on_train_epoch_start") and (batches_done or self.state.begun_epoch == epoch):
                 # Checkpoints without `begun_epoch` do not say what was frozen, so there the hooks must.
-                for each in self._model.parameters() if self._state.begun_epoch == epoch else ():
+                for each in self._model.parameters() if self.state.begun_epoch == epoch else ():
                     stack.callback(each.requires_grad_, each.requires_grad)
-                stack.enter_context(self._undone("on_train_epoch_start"))
+                stack.enter_context(self._undone("on_train_epoch_start", has_started=True))
                 stack.enter_context(self._trainer.loggers_muted())
                 stack.enter_context(warnings.catch_warnings(action="ignore"))  # that the optimizer has the parameters
             self.call("on_train_epoch_start")
-        self._state.begun_epoch = epoch
+        self.state.begun_epoch = epoch
         self._trainer.count_batches_again()
 
     @contextlib.contextmanager
-    def _undone(self, *names: str) -> Iterator[None]:
+    def _undone(self, *names: str, has_started: bool = False) -> Iterator[None]:
         with randomness.preserved(self._engine.devices):
             with self._engine.callback_context():
-                moment = Moment(self._state)
-                moment.add_schedules_and_callbacks()
-                if self._listeners.are_users(*names):
+                moment = Moment(self.state)
+                moment.add_schedules()
+                if is_users := self._listeners.are_users(*names):
                     moment.add_weights()
+                if has_started:  # before that, hooks cannot be asked for their state
+                    moment.add_own_state(with_entries=is_users)
             with contextlib.ExitStack() as stack:
                 for optimizer in self._trainer.optimizers:
                     stack.enter_context(groups_kept(optimizer))
@@ -148,8 +153,8 @@ class StageHooks:
         return self._log.to_write(values)
 
     def _prepare_for_scoring(self) -> None:
-        if self._state.begun_epoch is not None:
-            self._before_scoring = Moment(self._state)
+        if self.state.begun_epoch is not None:
+            self._before_scoring = Moment(self.state)
             self._enter("val", 0)
             self.call("on_validation_model_zero_grad")
         self._modes = _modes_of(self._model)
@@ -167,7 +172,7 @@ class StageHooks:
     def _begin_scoring(self, stage: str, step: int) -> None:
         self._enter(stage, 0)
         self._scored, word = stage, hooks.WORDS[stage]
-        if self._state.begun_epoch is None:
+        if self.state.begun_epoch is None:
             self._log_hyperparameters()
         else:
             self._trainer.logged_step = max(step - 1, 0)
@@ -228,17 +233,13 @@ class StageHooks:
             with self._engine.routed():
                 self._listeners.call(name, *arguments)
 
-    @property
-    def unstepped(self) -> set[Any]:
-        return self._state.unstepped
-
     def state_dict(self) -> dict[str, Any]:
         self._enter("train", self._trainer.batch_index)
         with self._engine.callback_context():
-            return self._state.state_dict()
+            return self.state.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._state.load_state_dict(state)
+        self.state.load_state_dict(state)
 
 
 def _modes_of(model: nn.Module) -> dict[nn.Module, bool]:

@@ -11,10 +11,11 @@ from trainkit.base.world import World
 from trainkit.checkpoint.reader import Checkpoint
 from trainkit.internals import torchmetrics
 from trainkit.internals.pytorch import BatchNorm
-from trainkit.lightning.attributes import Attributes
 from trainkit.lightning.callbacks import Listeners
 from trainkit.lightning.checkpoints import LightningCheckpoints
+from trainkit.lightning.marks import within
 from trainkit.lightning.module_log import ModuleLog
+from trainkit.lightning.tallies import Tallies
 from trainkit.lightning.trainer import TrainerProxy
 
 
@@ -24,7 +25,10 @@ class ModuleState(contextlib.ExitStack):
         self.trainer, self.log, self._model, self._world = trainer, module_log, trainer.model, world
         self.listeners, self.checkpoints = listeners, LightningCheckpoints(trainer, listeners)
         self.begun_epoch: int | None = None  # the last whose start hooks were called; -1 after those of the fit
-        self.attributes, self.resumed_attributes = Attributes(trainer), dict[str, Any]()
+        self.tallies = Tallies(trainer)
+        self._resumed: dict[str, Any] = {}  # this process's tallies, and the modes, until the start hooks have run
+        self._checkpoint: Checkpoint | None = None  # likewise
+        self._first_modes: dict[str, bool] = {}  # of the modules, after the start hooks of the fit
         self.unstepped: set[Any] = set()  # under manual optimization, the optimizers that a backward pass has followed
         self._norms = {path: each for path, each in self._model.named_modules() if isinstance(each, BatchNorm)}
         trainer.save_checkpoint = self.checkpoints.save
@@ -44,12 +48,13 @@ class ModuleState(contextlib.ExitStack):
             "global_step": self.trainer.global_step,
             "begun_epoch": self.begun_epoch,
             "own": {} if self.begun_epoch is None else self.checkpoints.own_entries(),
-            "callbacks": self.checkpoints.callback_states(),
+            "callbacks": {} if self.begun_epoch is None else self.checkpoints.callback_states(),
             "tracking_norms": {path: each.track_running_stats for path, each in self._norms.items()},
             "datamodule": datamodule.state_dict() if datamodule else {},
             "metrics": self._world.gather(states),
             "journal": self.log.state_dict(),
-            "attributes": self._world.gather(self.attributes.state(lambda each: each.to("cpu", copy=True))),
+            "tallies": self._world.gather(self.tallies.state()),
+            "modes": dict(sorted(self._modes().items() - self._first_modes.items())),
             "gradients": self._unapplied_gradients(),
         }
 
@@ -58,16 +63,34 @@ class ModuleState(contextlib.ExitStack):
         if "lightning" not in checkpoint.state:
             return
         saved = checkpoint.state["lightning"]
-        place = {"epoch": checkpoint.state["position"]["epoch"], "global_step": saved["global_step"]}
         if resumes:
-            self.trainer.current_epoch, self.trainer.global_step = place.values()
-            self.trainer.ckpt_path = str(checkpoint.path)
+            self.trainer.current_epoch, self.trainer.global_step = _place_of(checkpoint).values()
+            self.trainer.ckpt_path, self._checkpoint = str(checkpoint.path), checkpoint
         if resumes and self.trainer.datamodule and saved["datamodule"]:
             self.trainer.datamodule.load_state_dict(checkpoint.decode(saved["datamodule"]))
+        self._give_own_state(checkpoint, to_callbacks=resumes and self.trainer.training)
+
+    def _give_own_state(self, checkpoint: Checkpoint, to_callbacks: bool) -> None:
+        saved = checkpoint.state["lightning"]
         states = checkpoint.decode(saved.get("callbacks", {}))
-        self.checkpoints.call_load_hooks(place | {"callbacks": states} | checkpoint.decode(saved["own"]))
-        if resumes and self.trainer.training:
+        self.checkpoints.call_load_hooks(
+            _place_of(checkpoint) | {"callbacks": states} | checkpoint.decode(saved["own"])
+        )
+        if to_callbacks:
             self.checkpoints.load_callback_states(states)
+
+    def after_start_hooks(self, are_users: bool) -> None:
+        """Those of the fit. In a resumed run, the saved state then takes the place of what they have made."""
+        if self._checkpoint and are_users:
+            self._give_own_state(self._checkpoint, to_callbacks=True)
+        self.tallies.restore(self._resumed.get("tallies", {}))
+        modes, self._resumed, self._checkpoint = self._resumed.get("modes", {}), {}, None
+        self._first_modes = {path: each for path, each in self._modes().items() if path not in modes}
+        for path, module in self._model.named_modules():
+            module.training = modes.get(path, module.training)
+
+    def _modes(self) -> dict[str, bool]:
+        return {path: each.training for path, each in self._model.named_modules()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Restore what only a resume needs. With another number of processes, metric states are dealt out anew."""
@@ -84,8 +107,8 @@ class ModuleState(contextlib.ExitStack):
                 torchmetrics.restore(metric, states[0])
             else:
                 torchmetrics.combine(metric, states)
-        attributes = saved.get("attributes", [{}])
-        self.resumed_attributes = attributes[self._world.rank % len(attributes)]
+        tallies = saved.get("tallies", [{}])
+        self._resumed = {"tallies": tallies[self._world.rank % len(tallies)], "modes": saved.get("modes", {})}
         for name, gradient in saved.get("gradients", {}).items():
             parameter = self._model.get_parameter(name)
             parameter.grad = gradient.to(parameter.device)
@@ -97,14 +120,19 @@ class ModuleState(contextlib.ExitStack):
         return {name: each.grad for name, each in named if each in held and each.grad is not None}
 
 
+def _place_of(checkpoint: Checkpoint) -> dict[str, int]:
+    return {"epoch": checkpoint.state["position"]["epoch"], "global_step": checkpoint.state["lightning"]["global_step"]}
+
+
 @contextlib.contextmanager
 def metrics_rewound(trainer: TrainerProxy) -> Iterator[None]:
-    """Those of the module, and those that its callbacks hold."""
+    """Those of the module and its callbacks, also in plain dicts and lists."""
 
     def copied(value: Any) -> Any:
         return list(value) if isinstance(value, list) else value.clone()
 
-    held = [each for callback in trainer.callbacks for each in vars(callback).values() if isinstance(each, nn.Module)]
+    attributes = (each for holder in (trainer.model, *trainer.callbacks) for each in vars(holder).values())
+    held = [each for value in attributes for each in within(value, 2) if isinstance(each, nn.Module)]
     metrics = torchmetrics.metrics_in(nn.ModuleList([trainer.model, *held]))
     states = [(each, *torchmetrics.state_of(each)) for each in metrics.values()]
     states = [(each, count, {name: copied(value) for name, value in state.items()}) for each, count, state in states]

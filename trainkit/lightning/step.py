@@ -13,8 +13,8 @@ from trainkit.engine.state import TrainingState
 from trainkit.engine.step import Outcome, Step
 from trainkit.errors import TrainkitError
 from trainkit.lightning import callbacks, outputs
-from trainkit.lightning.attributes import Marks
 from trainkit.lightning.batches import shown_as_one
+from trainkit.lightning.marks import Marks
 from trainkit.lightning.state import metrics_rewound
 from trainkit.lightning.task import LightningTask
 
@@ -35,6 +35,10 @@ class LightningStep(Step):
         self._checks_attributes = self.engine.splits_exactly
 
     def train(self, batch: WeighedBatch, number: int, measure: bool = False) -> Outcome:
+        with self.hooks.state.tallies.watching():
+            return self._train(batch, number, measure)
+
+    def _train(self, batch: WeighedBatch, number: int, measure: bool) -> Outcome:
         task, own = self.task, self._own_or_borrowed(batch)
         self.hooks.begin_batch(number)
         task.log.rows = rows = sum(each.rows for each in batch.own)
@@ -49,12 +53,16 @@ class LightningStep(Step):
         outcome = super().train(batch._replace(own=own) if task.is_manual else batch, number, measure)
         task.log.rows, task.transferred = rows, {}
         if marks:
-            changed = self.engine.world.gather([name for _, name in marks.changed()])
-            task.log.kept_by_parts = sorted(set(changed[0]) - set(dict(task.model.named_buffers(recurse=False))))
-            self._checks_attributes = False
+            self._note_what_parts_keep(marks)
         with contextlib.nullcontext() if batch.own else metrics_rewound(self.trainer):
             self.hooks.end_batch(self._outputs(batch), shown)
         return outcome
+
+    def _note_what_parts_keep(self, marks: Marks) -> None:
+        model, self._checks_attributes = self.task.model, False
+        read = getattr(getattr(model.on_train_epoch_end, "__code__", None), "co_names", ())
+        changed = self.engine.world.gather([name for _, name in marks.changed() if name in vars(model)])[0]
+        self.task.log.kept_by_parts = sorted(set(changed).intersection(read))
 
     def part(self, micro_batch: MicroBatch, rows: int) -> contextlib.AbstractContextManager[None]:
         """Around each run of training_step. `settle` follows the last."""

@@ -86,8 +86,8 @@ class LightningTask(Task):
         moments = "model_zero_grad", "model_eval", "start", "epoch_start", "batch_start", "batch_end"
         return not self.listeners.are_users(*(f"on_validation_{each}" for each in moments))
 
-    def deal(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        return self._turns.deal(batches) if self.takes_turns else batches
+    def deal(self, batches: Iterator[Batch], in_lockstep: bool) -> Iterator[Batch]:
+        return self._turns.deal(batches, in_lockstep) if self.takes_turns else batches
 
     def _uses_configure_optimizers(self) -> bool:
         config, name = self.config, type(self.model).__name__
@@ -127,7 +127,7 @@ class LightningTask(Task):
 
     @contextlib.contextmanager
     def placed(self, engine: PlacedModel, checkpoint: Checkpoint | None, resumes: bool) -> Iterator[None]:
-        self.trainer.is_probed, self.log.scores_alike = False, self.takes_turns
+        self.trainer.is_probed, self.log.scores_alike = False, self.takes_turns and self._turns.expects_one_process
         device, moments = (
             self.model.device,
             [f"on_{word}_batch_{end}" for word in hooks.WORDS.values() for end in ("start", "end")],

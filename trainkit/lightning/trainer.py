@@ -58,6 +58,7 @@ class SchedulerConfig:
 
 class TrainerProxy:
     sanity_checking = fast_dev_run = should_stop = ends_epoch = interrupted = has_validated = _is_muted = False
+    _has_told_last = False  # `is_last_batch`, of data without a length
     progress_bar_callback = gradient_clip_algorithm = min_epochs = min_steps = None
     accumulate_grad_batches = 1  # micro-batches split a batch; they do not join several
     limit_train_batches = limit_test_batches = 1.0
@@ -133,12 +134,18 @@ class TrainerProxy:
 
     @property
     def is_last_batch(self) -> bool:
-        if self.num_training_batches == math.inf:
+        """Of a stream that never ends, no batch is the last. Any other is refused, once that is known."""
+        self._has_told_last = self.num_training_batches == math.inf
+        if self._config.max_steps is None:
+            self.note_end_of_data()
+        return self.ends_epoch
+
+    def note_end_of_data(self) -> None:
+        if self._has_told_last:
             raise TrainkitError(
                 "The module or a callback uses self.trainer.is_last_batch, but data.train has no length. Give the "
                 "dataset a __len__, or move that code into on_train_epoch_end."
             )
-        return self.ends_epoch
 
     def validates_after(self, step: int | None, batches: int) -> bool:
         """Whether a validation is due after this step, and after so many batches of the epoch."""

@@ -207,9 +207,9 @@ def _number(tensor: DTensor) -> Any:
 
 def _lost_write() -> TrainkitError:
     return TrainkitError(
-        f"parallel.shard: {_place(traceback.extract_stack())} takes or sets a part of a sharded weight or gradient, "
-        "which would be a copy. To read rows, call full_tensor() first, in every process. To change some, use an "
-        "in-place operator on the whole tensor, or leave its module out of parallel.shard."
+        f"parallel.shard: {_place(traceback.extract_stack())} sets the data of a sharded weight or gradient, or takes "
+        "a part of one, which reaches only a copy. To read rows, call full_tensor() first, in every process. To change "
+        "it, use an in-place operator such as copy_ on the whole tensor, or leave its module out of parallel.shard."
     )
 
 

@@ -18,7 +18,7 @@ from trainkit.tasks.terms import Terms
 from trainkit.tasks.watch import LossWatch
 from trainkit.tasks.weighting import Weighting
 
-Stage = Literal["fit", "epoch", "skipped batch", "scoring", "cut scoring", "val", "test", "predict"]
+Stage = Literal["fit", "epoch", "skipped batch", "end of data", "scoring", "cut scoring", "val", "test", "predict"]
 
 
 class Result(NamedTuple):
@@ -101,7 +101,7 @@ class Task(abc.ABC):
     def prepare_for_probe(self) -> None:  # noqa: B027 - most tasks have nothing to do
         """Set up what the steps of the model's present mode need. The first step would, but a probe may rewind that."""
 
-    def deal(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+    def deal(self, batches: Iterator[Batch], in_lockstep: bool) -> Iterator[Batch]:
         """What this process scores, of the batches that it reads."""
         return batches
 

@@ -142,6 +142,7 @@ class Trainer:
             raise TrainkitError(
                 f"data.train gave no usable samples in epoch {at.epoch}. Give data that can be read in every epoch."
             )
+        self._run.begin("end of data")
         with gauges.paused():
             improved = not self._config.val_every and self._validate()
             self._end_epoch()

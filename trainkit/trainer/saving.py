@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import xxhash
 from torch import Tensor
 
 from trainkit.base import memory, randomness
@@ -68,6 +67,8 @@ class Saving:
         self._infinities = {name: _infinities(each) for name, each in step.state.parameters.items()}
         if self._source.runs_user_code:
             _ = self._conditions  # before the Dataset is in use
+        if splits.has("val") and splits.get("val").runs_user_code:
+            _ = self._validation
         for name, state in divided.split_off({}, self._components())[2].items():  # rather now than at the first save
             codec.encode(state, name, {})
 
@@ -152,12 +153,12 @@ class Saving:
 
     @functools.cached_property
     def _validation(self) -> str | None:
-        """What the scores are of. Reading a Dataset might change it, so that is known by its config."""
+        """What the scores are of, if that can be told."""
         if not self._splits.has("val"):
             return None
         val = self._splits.get("val")
-        contents = repr(self._config.data.val) if val.runs_user_code else self._world.first(val.fingerprint)
-        return xxhash.xxh3_64_hexdigest(repr((contents, val.samples, self._config.trainer.val_batches)).encode())
+        contents = self._world.first(lambda: _fingerprint_of(val))
+        return contents and f"{val.samples} {self._config.trainer.val_batches} {contents}"
 
     def restore(self, checkpoint: Checkpoint, best: Best) -> tuple[Position, Best, list[int] | None]:
         """Restore all but the weights. The records' marks are returned only if the checkpoint is this run's own."""
@@ -242,6 +243,14 @@ def _infinities(parameter: Tensor) -> float:
     if math.isfinite(abs(values.sum().item())):
         return 0
     return math.inf if values.isnan().any() else int(values.isinf().sum())
+
+
+def _fingerprint_of(source: Source) -> str | None:
+    if not source.runs_user_code:
+        return source.fingerprint()
+    with contextlib.suppress(ProbeFailed):
+        return in_child_process(lambda found: found, source.fingerprint)
+    return None
 
 
 def _conditions_of(source: Source) -> dict[str, Any]:

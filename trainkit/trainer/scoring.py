@@ -44,7 +44,7 @@ def score(
     averaged = ema.in_use() if ema else contextlib.nullcontext()
     with averaged, engine.evaluating(run.step), randomness.preserved(engine.devices), contextlib.closing(batches):
         run.begin(prefix)
-        for batch in engine.task.deal(batches):
+        for batch in engine.task.deal(batches, engine.lockstep.in_scoring):
             stops, rows = world.sum(bool(stopping and stopping()), sum(each.rows for each in batch))
             if stops:
                 run.end("cut scoring")
