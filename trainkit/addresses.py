@@ -71,6 +71,11 @@ class Address:
         if os.getpid() not in self.clients:
             import fsspec
 
+            if self.protocol in _EXTRAS and re.match(r"\w+://[^\s/:@]+:\S*@", self.text):  # the client would print them
+                raise TrainkitError(
+                    f"{self.key} has credentials in its address, which a bucket's client does not take from there. "
+                    "Put them where it looks, such as AWS_ACCESS_KEY_ID."
+                )
             options: dict[str, Any] = {"auto_mkdir": True} if self.protocol == "file" else {"use_listings_cache": False}
             if self._is_s3:  # URLs would otherwise get an old kind of signature, which newer buckets refuse
                 own = fsspec.config.conf.get(self.protocol, {}).get("config_kwargs", {})

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import socket
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,10 +18,13 @@ from trainkit.base.world import World
 from trainkit.checkpoint import from_mirror, mirror
 from trainkit.checkpoint.remote import RemoteCheckpoints, download, in_threads
 from trainkit.config.schema import Config
+from trainkit.data.storage import listing
 from trainkit.errors import TrainkitError
+from trainkit.outputs import protection
 
 log = logging.getLogger(__name__)
 _LAST_TO_APPEAR = "config.json", "adapter_config.json"  # without which no library loads a folder
+_BESIDE = ".vocabularies.json", ".inputs.json", ".extra.json"  # the files that belong with exported weights
 
 
 @contextlib.contextmanager
@@ -82,12 +86,12 @@ def _fetched(address: Address, world: World, stack: contextlib.ExitStack) -> str
 def _fetch(address: Address, folder: Path) -> tuple[Path, Address]:
     """Returns the path of the checkpoint or weights, and the address that the folder then stands for."""
     files = address.files()
-    if address.name in ("last", "best") or "manifest.json" in files:
+    if (address.name in ("last", "best") and address.parent.name == "checkpoints") or "manifest.json" in files:
         remote = RemoteCheckpoints(address.parent)
         name = address.name if "manifest.json" in files else remote.pointed_at(address.name)
     elif "" in files:  # weights, and what an export puts beside them
         stem = Path(address.name).stem
-        for name in (address.name, f"{stem}.vocabularies.json", f"{stem}.extra.json", "adapter_config.json"):
+        for name in (address.name, *(stem + each for each in _BESIDE), "adapter_config.json"):
             if (address.parent / name).files():
                 download(address.parent / name, folder / name)
         return folder / address.name, address.parent
@@ -118,30 +122,38 @@ def _sent_afterwards(output: Address, config: Config, world: World) -> Iterator[
 def _check(output: Address, config: Config) -> None:
     """Refuse an output that would replace what is needed, or that cannot be reached, before the work is done."""
     data, start = config.data, config.checkpoint
-    named = [data.train, data.val, data.test, start.load, start.weights, [e.vocabulary for e in data.fields.values()]]
+    named = [data.train, data.val, data.test, start.weights, [each.vocabulary for each in data.fields.values()]]
     for each in (each.rstrip("/") for each in leaves(named) if is_address(each)):
-        if str(output) == each or (output.files() and Path(str(output)).match(each)):
+        if _is_among(output, each) and (output.files() or str(output) == each):
             raise TrainkitError(f"output={output} is among the job's inputs, and would be overwritten. Choose another.")
-        if str(output).startswith(f"{each}/") and output.files():
-            raise TrainkitError(f"output={output} is part of {each}, and would be overwritten. Choose another name.")
-    if "/checkpoints/step-" in str(output) or output.files().keys() - {""}:
+    if output.name in protection.OF_A_RUN and (output.parent / "checkpoints").files():
+        raise TrainkitError(f"output={output} is among the files of the run in {output.parent}. Choose another name.")
+    if re.search(r"/checkpoints/(step-|shared/|last$|best$)|/\.hydra/", str(output)) or output.files().keys() - {""}:
         raise TrainkitError(f"output={output} is a folder with files, or is in a checkpoint. Choose another name.")
     probe = output.parent / f".{output.name}.partial"
     probe.write(b"")
     probe.remove()
 
 
+def _is_among(output: Address, pattern: str) -> bool:
+    """Whether a file, a folder or a glob takes in this address. A storage may go by several protocols."""
+    path, pattern = str(output).partition("://")[2], pattern.partition("://")[2]
+    return path == pattern or bool(listing.matching([path], pattern))
+
+
 def _send(folder: Path, output: Address) -> None:
     """Upload the output and all beside it. A reader never finds a part of it, or old files with new ones."""
     names = [os.path.relpath(path, folder) for path in folder.rglob("*") if path.is_file()]
     names.sort(key=lambda name: name == output.name or Path(name).name in _LAST_TO_APPEAR)
-    if len(names) == 1 and output.is_object_store:
+    beside = (Path(output.name).with_suffix(each).name for each in _BESIDE if output.name.endswith(".safetensors"))
+    stale = [name for name in beside if name not in names and (output.parent / name).files()]
+    if len(names) == 1 and output.is_object_store and not stale:
         return output.upload(folder / output.name)
     asides = {name: output.parent / f".{name.replace('/', '-')}.partial" for name in names}
     try:
         in_threads(lambda name: asides[name].upload(folder / name), names)
-        if len(names) > 1:
-            (output.parent / names[-1]).remove()
+        for name in (names[-1], *stale) if len(names) > 1 or stale else ():
+            (output.parent / name).remove()
         for name in names:
             asides[name].rename(output.parent / name)
     except TrainkitError:

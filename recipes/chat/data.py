@@ -148,7 +148,8 @@ def _history(conversation: Conversation) -> list[bytes]:
         _digest([each["role"], each["content"].casefold().split(), each.get("tool_calls")]).hex()
         for each in conversation.messages
     ]
-    return [_digest(turns[:end]) for end in (*(conversation.answers or [len(turns)]), len(turns))]
+    answers = [index for index, each in enumerate(conversation.messages) if each["role"] == "assistant"]
+    return [_digest(turns[:end]) for end in (*(answers or [len(turns)]), len(turns))]
 
 
 def _related(histories: list[list[bytes]]) -> np.ndarray:

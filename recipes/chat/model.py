@@ -54,7 +54,9 @@ def _generate(model: Any, prompts: list[Tensor], tokens: int) -> list[list[int]]
         attention_mask=mask.to(model.device),
         max_new_tokens=tokens,
         do_sample=False,
+        num_beams=1,
         repetition_penalty=1.0,
+        no_repeat_ngram_size=0,
         pad_token_id=(model.generation_config.eos_token_id or [0])[0],
     )
     return ids[:, input_ids.shape[1] :].tolist()

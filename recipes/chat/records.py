@@ -41,6 +41,12 @@ class Conversation:
         """The indices of the messages to learn."""
         return [i for i, each in enumerate(self.messages) if each["role"] == "assistant" and each.get("weight", 1)]
 
+    @property
+    def stray_answer(self) -> str | None:
+        """The key of an answer that stands beside a list of messages which ends in a question."""
+        is_open = self.messages[-1]["role"] != "assistant" and any(key in self.record for key in _LISTS)
+        return next((key for key in _ANSWERS if is_open and self.record.get(key)), None)
+
 
 def lines_of(path: str) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers from 1."""
@@ -101,7 +107,10 @@ def _turns(record: dict[str, Any]) -> list[Any]:
         if not isinstance(record[key], list):
             raise BadLine(f"{key} is not a list; {_FORMS}")
         return record[key]
-    asked = [key for key in _QUESTIONS if key in record][:1] + [key for key in _CONTEXTS if record.get(key)]
+    questions = [key for key in _QUESTIONS if key in record]
+    if others := [key for key in questions[1:] if not _is_within(record[key], record[questions[0]])]:
+        raise BadLine(f"it has {questions[0]} and {others[0]}, which differ; keep one, or name the second input")
+    asked = questions[:1] + [key for key in _CONTEXTS if record.get(key)]
     answered = [key for key in _ANSWERS if key in record]
     if not asked:
         raise BadLine(f"its keys ({listing(record, 6)}) make no conversation; {_FORMS}")
@@ -110,12 +119,18 @@ def _turns(record: dict[str, Any]) -> list[Any]:
     if record.get("history"):
         raise BadLine("it has earlier turns under history; list all turns under messages")
     if isinstance(prompt := record[asked[0]], list):  # its assistant messages are context, not answers
+        if asked[1:]:
+            raise BadLine(f"{asked[0]} is a list of messages, so {asked[1]} has no place; move it into one of them")
         turns = [each | {"weight": 0} if isinstance(each, dict) else each for each in prompt]
     else:
         turns = [{"role": "user", "content": "\n\n".join(_text(record[key], key) for key in asked)}]
     for answer in (record[key] for key in answered):
         turns += answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
     return turns
+
+
+def _is_within(part: Any, whole: Any) -> bool:
+    return json.dumps(part).strip('"') in json.dumps(whole)
 
 
 def _message(turn: Any, number: int) -> Message:
@@ -128,6 +143,8 @@ def _message(turn: Any, number: int) -> Message:
         raise BadLine(f"{what} has the role {role!r}; use system, user, assistant or tool")
     if message.get("weight", 1) not in (0, 1):
         raise BadLine(f"{what} has the weight {message['weight']!r}; use 1 to learn it, or 0 not to")
+    if message.get("function_call"):
+        raise BadLine(f"{what} has a function_call, which templates do not write; list it under tool_calls")
     content = message.pop("value", message.get("content", "" if message.get("tool_calls") else None))
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = _tool_calls(calls, what)

@@ -1,6 +1,7 @@
 """A conversation as tokens, through the tokenizer's own chat template, and which of those tokens are answers."""
 
 import contextlib
+import json
 import re
 from typing import Any
 
@@ -37,11 +38,24 @@ class Template:
         self._closing = exchange.rpartition(_MARK)[2]  # what the template writes after an answer
         following = [token.content for token in added if token.content in self._closing]
         self._end_of_turn = min(following, key=lambda each: (self._closing.index(each), -len(each)), default=None)
+        self._added = sorted((token.content for token in added), key=len, reverse=True)
+        self._implied = "" if self._closing else self._token_of_next_question()
+
+    def _token_of_next_question(self) -> str:
+        """Where nothing closes an answer, the model ends it by beginning the user's turn."""
+        question = {"role": "user", "content": "?"}
+        with contextlib.suppress(BadLine):
+            text = self._render([question, {"role": "assistant", "content": _MARK}, question], {})
+            return self._token_at_start(text.rpartition(_MARK)[2])
+        return ""
+
+    def _token_at_start(self, text: str) -> str:
+        return next(filter(text.startswith, self._added), "")
 
     @property
     def stops(self) -> list[int]:
         """The tokens that end a reply."""
-        tokens = dict.fromkeys(filter(None, (self._end_of_turn, self.tokenizer.eos_token)))
+        tokens = dict.fromkeys(filter(None, (self._end_of_turn, self._implied, self.tokenizer.eos_token)))
         return self.tokenizer.convert_tokens_to_ids(list(tokens))
 
     def prompt(self, conversation: Conversation) -> np.ndarray:
@@ -57,15 +71,19 @@ class Template:
         """The tokens up to the end of the last answer, and labels that are IGNORED outside the answers."""
         if not (answers := conversation.answers):
             raise BadLine("the conversation has no answer from the assistant")
+        if key := conversation.stray_answer:
+            raise BadLine(f"its last question has no answer among the messages; move {key} there")
         messages = conversation.messages[: answers[-1] + 1]
         text = self._checked(messages, conversation.options)
-        encoded = self._encode(text)
+        encoded = self._encode(text + self._implied)
         tokens = np.array(encoded["input_ids"], np.int32)
         starts, ends = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
         is_answer = np.zeros(len(tokens), bool)
         for index in answers:
             start, end = self._span(text, messages, conversation.options, index)
+            end += len(self._token_at_start((text + self._implied)[end:])) if self._implied else 0
             is_answer |= (ends > start) & (starts < end)
+        _require_whole(messages[-1], text[start:])
         is_answer[:1] = False  # nothing predicts the first token
         if not is_answer.any():
             raise BadLine("the template leaves out the answer")
@@ -99,10 +117,10 @@ class Template:
         before, found, after = marked.partition(_MARK)
         if not found or not text.endswith(after):
             raise BadLine(f"the template gives message {index + 1} no place of its own in the text")
-        if self._end_of_turn and self._end_of_turn in after:
-            closing = after.index(self._end_of_turn) + len(self._end_of_turn)
-        else:
-            closing = _shared(after, self._closing)
+        closing = len(self._token_at_start(after)) if self._closing else 0  # an earlier answer may end in another token
+        closing = max(closing, _shared(after, self._closing))
+        if self._end_of_turn and (last := after.find(self._end_of_turn, 0, closing)) >= 0:
+            closing = last + len(self._end_of_turn)
         content = _shared(text, before)
         return content if start is None else min(start, content), len(text) - len(after) + closing
 
@@ -111,15 +129,22 @@ class Template:
         text, options = self._render(messages, options | more), options | more
         for index, message in enumerate(messages):
             what = f"the {message['role']} message {index + 1}"
-            if control := next((each for each in self._controls if each in message["content"]), None):
+            whole = json.dumps(message, ensure_ascii=False)
+            if control := next((each for each in self._controls if each in whole), None):
                 raise BadLine(f"{what} contains {control}, which the model would read as a part of the template")
-            if message["content"].strip() not in text:  # it may only have been escaped or tidied
+            content = message["content"].strip()
+            if content and text.count(content) < sum(each["content"].count(content) for each in messages):
+                # It may only have been escaped or tidied.
                 marked = _replaced(messages, index, message | {"content": _MARK})
                 emptied = _replaced(messages, index, message | {"content": ""})
                 if self._render(marked, options) == self._render(emptied, options):
                     raise BadLine(f"the template leaves out {what}")
             if "tool_calls" in message and "tool_calls" not in str(self.tokenizer.chat_template):
                 raise BadLine(f"the template cannot write the tool calls of {what}")
+            if len(calls := message.get("tool_calls", ())) > 1:
+                fewer = _replaced(messages, index, message | {"tool_calls": calls[:-1]})
+                if self._render(fewer, options) == text:
+                    raise BadLine(f"the template leaves out the last tool call of {what}")
         if "tools" in options and "tools" not in str(self.tokenizer.chat_template):
             raise BadLine("the template has no place for tools")
         return text
@@ -134,6 +159,14 @@ class Template:
         if re.search("[\ud800-\udfff]", text):
             raise BadLine("it has half of a character: an escape from \\ud800 to \\udfff without its pair")
         return self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+
+
+def _require_whole(answer: Message, written: str) -> None:
+    """Templates drop the reasoning of earlier answers on purpose. That of the last one is there to be learnt."""
+    for key in ("content", "reasoning_content", "reasoning", "thinking"):
+        words = re.findall(r"\w+", re.sub(r"</?\w+>", " ", str(answer.get(key, ""))))
+        if missing := next((word for word in words if word not in written), None):
+            raise BadLine(f"the template leaves out a part of the last answer's {key}, from {missing!r} on")
 
 
 def _shared(one: str, other: str) -> int:

@@ -126,6 +126,15 @@ def test_each_trial_of_a_sweep_has_its_own_mirror(tmp_path):
         found.append([trial["value"] for trial in json.loads(Path(folder, "sweep.json").read_text())])
     assert found[0] == found[1] != found[0][::-1]
     assert "Resuming" in Path("second/1/trainkit.log").read_text()
+    before = sorted(os.listdir(tmp_path / "a"))
+    assert trainkit.run("from_run=second/1", "trainer.epochs=2")["steps"] == 10
+    assert sorted(os.listdir(tmp_path / "a")) == before
+
+
+def test_a_named_checkpoint_is_not_exchanged_for_that_of_a_run_which_took_the_mirror_over(tmp_path):
+    trainkit.run(*mirrored(tmp_path, 2))
+    trainkit.run("from_run=run", "trainer.max_steps=4", "optimizer.lr=3", "hydra.run.dir=fork")
+    assert "already holds a run's" in refusal("from_run=run", "trainer.max_steps=6", "hydra.run.dir=run")
 
 
 @pytest.mark.slow

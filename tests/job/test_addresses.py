@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 import safetensors.torch
+from models import mlp, vectors
 from support import close, refusal, weights
 
 import trainkit
@@ -97,3 +98,34 @@ def test_credentials_in_an_address_are_refused_before_anything_is_written(key, a
 
 def test_an_unknown_kind_of_address_is_refused():
     assert "cannot open nowhere://a" in refusal(*IDS, "checkpoint.mirror=nowhere://a")
+
+
+@pytest.mark.parametrize("pattern", ["p/day=*", "p/**/*.csv", "p*", "p", "p/day=1/t.csv"])
+def test_an_output_does_not_replace_an_input_however_that_is_named(bucket, run, pattern):
+    bucket["p/day=1/t.csv"] = before = Path("t.csv").read_bytes()
+    words = "from_run=run", "command=predict", f'data.test="{bucket}/{pattern}"'.replace("s3:", "s3a:")
+    assert "among the job's inputs" in refusal(*words, f'output="{bucket}/p/day=1/t.csv"')
+    assert bucket["p/day=1/t.csv"] == before
+
+
+def test_an_output_may_lie_beside_a_mirrors_files_but_not_replace_them(run):
+    words = "command=predict", "data.test=t.csv"
+    assert "among the files of the run" in refusal("from_run=run", *words, f"output={run}/metrics.jsonl")
+    for _ in range(2):
+        assert trainkit.run(f"from_run={run}", *words, f"output={run}/p.csv")["output"] == f"{run}/p.csv"
+
+
+def test_an_export_leaves_nothing_of_the_one_before(bucket, run):
+    trainkit.run("from_run=run", "command=export", f"output={bucket}/out/m.safetensors")
+    other = trainkit.run("task.loss=torch.nn.MSELoss", f"checkpoint.mirror={bucket}/best", model=mlp(), train=vectors())
+    trainkit.run(f"checkpoint.load={bucket}/best", "command=export", f"output={bucket}/out/m.safetensors")
+    assert bucket.keys("out/") == ["m.safetensors"]
+    close(safetensors.torch.load(bucket["out/m.safetensors"]), weights(other), 0)
+
+
+@pytest.mark.parametrize("key", ["checkpoint.mirror", "data.val", "checkpoint.weights"])
+def test_a_password_in_a_buckets_address_from_the_environment_is_written_nowhere(bucket, run, key, monkeypatch):
+    monkeypatch.setenv("PLACE", run.replace("://", "://made-up:hunter2@"))
+    message = refusal(*IDS, f"{key}=${{oc.env:PLACE}}", "hydra.run.dir=other")
+    assert "has credentials" in message and "hunter2" not in message
+    assert not [path for path in Path("other").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]

@@ -180,6 +180,20 @@ TEMPLATES = {
         EACH + "{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}",
         "u:Q<end>«a:A<end>»u:A<end>«a:B<end>»",
     ),
+    "that ends the last answer in another token": (
+        EACH + "{{ m.role[0] }}:{{ m.content }}{{ '<eos>' if loop.last and m.role == 'assistant' else '<end>' }}"
+        "{% endfor %}{% if add_generation_prompt %}a:{% endif %}",
+        "u:Q<end>a:«A<end>»u:A<end>a:«B<eos>»",
+    ),
+    "whose only token ends the text": (
+        EACH + "{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ 'a:' if add_generation_prompt else '<eos>' }}",
+        "u:Q;a:«A;»u:A;a:«B;<eos>»",
+    ),
+    "in which the next turn ends an answer": (
+        EACH + "{{ '<start>' if m.role == 'user' else '<end>' }}{{ m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}<end>{% endif %}",
+        "<start>Q<end>«A<start>»A<end>«B<start>»",
+    ),
     "without special tokens": (
         EACH + "{{ m.role[0] }}:{{ m.content }};;{% endfor %}{% if add_generation_prompt %}a:{% endif %}",
         "u:Q;;a:«A;;»u:A;;a:«B;;»",
@@ -208,6 +222,44 @@ def test_the_common_spellings_mean_the_same(llama):
         {"input": "Q\n\nC", "output": "A"},
     ]
     assert shown(llama, *spellings) == ["<start>user\nQ\n\nC<end>\n<start>assistant\n«A<end>»"] * len(spellings)
+
+
+CALL = {"function": {"name": "f", "arguments": {"a": 1}}}
+FORGETFUL = (
+    "{% for m in messages if m.role != 'tool' %}<start>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}"
+    "{% if m.tool_calls %}{{ m.tool_calls[0] | tojson }}{% endif %}<end>\n{% endfor %}" + PROMPT
+)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ({"instruction": "Be brief.", "question": "Q", "answer": "A"}, "instruction and question, which differ"),
+        ({"messages": turns("Q", "A", "R"), "response": "B"}, "move response there"),
+        ({"prompt": turns("Q"), "context": "C", "completion": "A"}, "context has no place"),
+        ([*turns("Q"), {"role": "assistant", "content": "A", "function_call": CALL}], "has a function_call"),
+        (turns("Q", "<think>hm</think>A"), "last answer's content, from 'hm' on"),
+        ([*turns("Q"), {"role": "assistant", "content": "A", "reasoning_content": "hm"}], "answer's reasoning_content"),
+        ([*turns("Q"), {"role": "assistant", "tool_calls": [CALL, CALL]}], "leaves out the last tool call"),
+        (
+            [*turns("Q", "A"), {"role": "tool", "content": "42"}, turns("", "It is 42")[1]],
+            "leaves out the tool message",
+        ),
+        ([*turns("Q"), {"role": "assistant", "tool_calls": [{"name": END}]}], "contains <end>"),
+    ],
+)
+def test_no_part_of_a_line_is_dropped(line, expected):
+    model = make_model("tiny", template=FORGETFUL)
+    assert shown(model, turns("Q", "<think>hm</think>A", "R", "B"), {"prompt": "Say Q.", "query": "Q", "answer": "A"})
+    with pytest.raises(trainkit.TrainkitError, match=expected):
+        shown(model, line)
+
+
+def test_a_conversation_is_held_out_with_its_start_in_any_spelling(llama):
+    long = turns("Q", "A", "R", "B")
+    lines = long[:2], long, {"prompt": long[:3], "completion": long[3:]}, turns("S", "C")
+    first, *same, other = Conversations([write(lines)], llama).hold_out_together
+    assert same == [first] * 2 and other != first
 
 
 def test_earlier_answers_can_be_context_alone(llama):
@@ -414,8 +466,9 @@ def test_each_line_gets_the_reply_that_it_would_get_alone(kind, words):
     name, questions = make_model("tiny", kind), ["a", "bcdefghij", "k" * 77, "lm", "nopq"]
     write([{"prompt": each} for each in questions], "ask.jsonl")
     asking = "command=predict", "data.test=ask.jsonl", "data.reader.reply_tokens=6", "output=a.parquet"
-    trainkit.run("recipe=chat", f"model.name={name}", "transforms=[]", "data.train=null", *asking, *words)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    transformers.GenerationConfig.from_pretrained(name, num_beams=3, no_repeat_ngram_size=1).save_pretrained(name)
+    trainkit.run("recipe=chat", f"model.name={name}", "transforms=[]", "data.train=null", *asking, *words)
     rooms = [min(6, 100 - 19 - len(each)) if kind == "gpt2" else 6 for each in questions]
     expected = [generated(model, tokenizer, turns(each), room) for each, room in zip(questions, rooms, strict=True)]
     found = pyarrow.parquet.read_table("a.parquet")["output"].to_pylist()

@@ -37,9 +37,10 @@ def resume_from(address: Address, run_folder: Path, load: str | None, world: Wor
 
 
 def _is_latest(load: str, remote: RemoteCheckpoints, own: Path) -> bool:
+    """Whether carrying on from the mirror is carrying on from the checkpoint that `load` names."""
     path = folder.open_path(load, "checkpoint.load").path
     is_own_last = [path] == [each.resolve() for each in folder.saved(own)[-1:]]
-    return is_own_last or (path.name == remote.names[-1] and remote.is_in(path.parent, path.name))
+    return (is_own_last or path.name == remote.names[-1]) and remote.is_in(path.parent, remote.names[-1])
 
 
 def _fetch(remote: RemoteCheckpoints, run_folder: Path, with_records: bool) -> None:

@@ -11,7 +11,7 @@ from trainkit import redaction
 from trainkit.addresses import is_address
 from trainkit.errors import TrainkitError
 
-_PATHS = re.compile(r"(from_run|output|hydra|checkpoint|data\.(train|val|test|fields|cache))(\.|$)|data$")
+_PATHS = re.compile(r"(from_run|output|export\.since|hydra|checkpoint|data\.(train|val|test|fields|cache))(\.|$)|data$")
 _INSTEAD = {
     "hydra.run.dir": "To keep a copy of the run there, set checkpoint.mirror.",
     "hydra.sweep.dir": "To keep a copy of each trial there, set checkpoint.mirror.",

@@ -16,7 +16,7 @@ from trainkit.data.files import list_files
 from trainkit.data.splits import Splits
 from trainkit.errors import TrainkitError
 
-_OF_A_RUN = {
+OF_A_RUN = {
     *(".hydra", ".lock", ".trial", "checkpoints", "tensorboard", "trainkit.log", "metrics.jsonl"),
     *("summary.json", "plan.json", "trial.json", "sweep.json", "sweep.txt", "multirun.yaml"),
 }
@@ -54,7 +54,7 @@ def check_outside_runs(output: Path) -> None:
     for path in {output.parent.resolve() / output.name, output.resolve()}:
         for folder, inside in zip(path.parents, (path, *path.parents), strict=False):
             is_checkpoint = (folder / MANIFEST).exists() and (folder / STATE).exists()
-            if is_checkpoint or (inside.name in _OF_A_RUN and (folder / ".lock").exists()):
+            if is_checkpoint or (inside.name in OF_A_RUN and (folder / ".lock").exists()):
                 raise TrainkitError(
                     f"output={output} is among the files of the run in {folder}, which must stay as they are. "
                     "Choose another name."

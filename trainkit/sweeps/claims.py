@@ -10,6 +10,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
+
 from trainkit import redaction
 from trainkit.base.files import explaining, write_json
 from trainkit.config import saved
@@ -76,8 +78,12 @@ def _with_own_mirror(job: Job, claim: Claim) -> Job:
         return job
     mirror = f"{root.rstrip('/')}/{claim.identity[:12]}-{'-'.join(str(each or 0) for each in claim.length)}"
     word = f"checkpoint.mirror={redaction.hidden(mirror)}"
+    recorded = OmegaConf.merge(
+        OmegaConf.create(job.record["config.yaml"]), {"checkpoint": {"mirror": redaction.hidden(mirror)}}
+    )
     return replace(
         job,
+        record=job.record | {"config.yaml": OmegaConf.to_yaml(recorded)},
         config=replace(job.config, checkpoint=replace(job.config.checkpoint, mirror=mirror)),
         words=[*job.words, word],
     )
