@@ -79,6 +79,16 @@ def close(found, expected, tolerance=1e-5):
     torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
 
 
+def in_backward(hook):
+    """A forward hook by which each backward pass calls `hook` when it reaches the module's output."""
+
+    def register(module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(hook)
+
+    return register
+
+
 def plain_loop(model, dataset, optimizers, loss, batch_size, epochs=1, clip=None, schedulers=()):
     """Returns the loss of each step."""
     losses = []

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from models import seeded, vectors
-from support import DDP, SGD, close, like_plain, on_cpu, plain_loop
+from support import DDP, SGD, close, in_backward, like_plain, on_cpu, plain_loop
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -113,7 +113,7 @@ def exchanges(make=Wide):
         events.append(memoryview(sent).nbytes // 4)
         real(world, sent, received)
 
-    model.first.bias.register_hook(lambda _: events.append("first layer"))
+    model.first.register_forward_hook(in_backward(lambda _: events.append("first layer")))
     model.register_forward_pre_hook(lambda *_: events.append("forward"))
     collectives = {name: counted(getattr(dist, name)) for name in COLLECTIVES}
     with mock.patch.multiple(dist, **collectives), mock.patch.object(World, "exchange", exchange):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import CLICKS, TABLES, ids, seeded, vectors
-from support import DDP, SGD, close, like_plain, on_cpu, refusal, warnings_of, weights
+from support import DDP, SGD, close, in_backward, like_plain, on_cpu, refusal, warnings_of, weights
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -264,7 +264,7 @@ def test_a_card_holds_one_micro_batch_for_each_stage_from_it_on():
     for name in held:
         layer = getattr(model, name)[3]
         layer.register_forward_hook(functools.partial(count, name, 1))
-        layer.weight.register_hook(functools.partial(count, name, -1))
+        layer.register_forward_hook(in_backward(functools.partial(count, name, -1)))
     trainkit.run(*SGD, MSE, *IN_ORDER, PIPELINE, "trainer.micro_batches=8", model=model, train=vectors(8))
     assert most == {"first": 3, "middle": 2, "last": 1}
 
@@ -287,7 +287,7 @@ def test_an_error_comes_out_and_leaves_no_thread(where):
         if next(calls) == 2:
             raise ZeroDivisionError
 
-    (model.middle.register_forward_hook if where == "forward" else model.middle[0].weight.register_hook)(fail_later)
+    model.middle.register_forward_hook(fail_later if where == "forward" else in_backward(fail_later))
     with pytest.raises(ZeroDivisionError):
         trainkit.run(*SGD, MSE, *IN_ORDER, PIPELINE, model=model, train=vectors(8))
     assert not [thread for thread in set(threading.enumerate()) - threads if thread.name.startswith("backward")]

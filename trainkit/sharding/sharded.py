@@ -150,8 +150,8 @@ class ShardedModules:
         self._is_in_forward = True
         try:
             self._root(lambda: results.append(function()))
-        except RuntimeError as error:
-            if "DTensor" not in str(error):
+        except (RuntimeError, _PartTaken) as error:
+            if isinstance(error, RuntimeError) and "DTensor" not in str(error):
                 raise
             raise _direct_use(f"A sharded weight, at {_place(traceback.extract_tb(error.__traceback__))},") from None
         finally:
@@ -205,8 +205,12 @@ def _number(tensor: DTensor) -> Any:
     return fsdp.local_rows(tensor).item()
 
 
+class _PartTaken(TrainkitError):
+    pass
+
+
 def _lost_write() -> TrainkitError:
-    return TrainkitError(
+    return _PartTaken(
         f"parallel.shard: {_place(traceback.extract_stack())} sets the data of a sharded weight or gradient, or takes "
         "a part of one, which reaches only a copy. To read rows, call full_tensor() first, in every process. To change "
         "it, use an in-place operator such as copy_ on the whole tensor, or leave its module out of parallel.shard."
