@@ -36,7 +36,7 @@ def test_all_but_the_ends_of_a_backward_passs_traffic_is_hidden(counters):
     assert times[-1] == first_weight + 4 * LAYERS + last_gradient
 
 
-def test_a_hook_of_the_users_sees_the_sum_so_far():
+def test_a_hook_of_the_users_sees_the_gradient_that_it_would_without_offload():
     def seen(*words):
         model, sums = seeded(stack), []
         model[3].weight.register_post_accumulate_grad_hook(lambda weight: sums.append(weight.grad.cpu().clone()))
