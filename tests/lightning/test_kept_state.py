@@ -105,6 +105,24 @@ def test_each_validation_row_counts_once(make, two_ranks):
     assert logged(two_ranks(lambda: fit(make, *DDP, val=DataLoader(lit.samples(13, 1), 2))), "rows") == [13] * 3
 
 
+def test_a_metric_of_monais_gathers_each_row_once(two_ranks):
+    metrics = pytest.importorskip("monai.metrics")
+
+    class Gathers(Collects):
+        def __init__(self):
+            super().__init__()
+            self.errors = metrics.MSEMetric(reduction="sum")
+
+        def validation_step(self, batch, batch_idx):
+            self.errors(torch.ones(len(batch[2]), 1), torch.zeros(len(batch[2]), 1))
+
+        def on_validation_epoch_end(self):
+            self.log("rows", self.errors.aggregate().item())
+            self.errors.reset()
+
+    assert logged(two_ranks(lambda: fit(Gathers, *DDP)), "rows") == [13] * 3
+
+
 class Anneals(Clicks):
     """Each start hook would do harm if it took effect twice."""
 

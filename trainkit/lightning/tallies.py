@@ -88,6 +88,8 @@ def _packed(value: Any) -> tuple[str, Any]:
     kind = type(value)
     if kind in SCALARS:
         return "scalar", value
+    if kind is Tensor and value.requires_grad and value.is_leaf:  # a copy would not
+        raise _NotPlain
     if kind is Tensor and value.layout == torch.strided and not value.is_complex():
         return "host" if value.is_cpu else "card", value.detach().to("cpu", copy=True)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf" and value.dtype.isnative:

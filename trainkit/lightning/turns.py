@@ -27,7 +27,7 @@ _RANKS = "global_rank", "local_rank"
 
 def can_take_turns(trainer: TrainerProxy) -> bool:
     """Code that gathers by itself expects each process to have a share of every batch."""
-    names = (name for each in _methods_of([trainer.model, *trainer.callbacks]) for name in each.__code__.co_names)
+    names = (name for each in _methods_of([trainer.model, *trainer.callbacks]) for name in _names_in(each))
     return trainer.world_size > 1 and not trainer.is_sharded and not any("all_gather" in name for name in names)
 
 
@@ -99,12 +99,20 @@ def _methods_of(holders: Iterable[Any]) -> list[Any]:
     return [each for each in methods if hasattr(each, "__code__")]
 
 
+def _names_in(function: Any) -> list[str]:
+    """The globals and attributes that it uses, also in its comprehensions and inner functions."""
+    codes = [function.__code__]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+    return [name for code in codes for name in code.co_names]
+
+
 def _with_callees(functions: list[Any]) -> list[Any]:
     """These, and the user's functions that they name, directly or in a module."""
     found = dict.fromkeys(each for each in functions if is_users(each.__code__.co_filename))
     for _ in range(2):
         for function in list(found):
-            names, space = function.__code__.co_names, function.__globals__
+            names, space = _names_in(function), function.__globals__
             spaces = [space, *(vars(space[name]) for name in names if inspect.ismodule(space.get(name)))]
             named = (each.get(name) for each in spaces for name in names)
             found |= {each: None for each in named if inspect.isfunction(each) and is_users(each.__code__.co_filename)}
@@ -113,7 +121,7 @@ def _with_callees(functions: list[Any]) -> list[Any]:
 
 def _knows_of_ranks(function: Any) -> bool:
     """Whether it exchanges tensors, or uses its rank otherwise than to compare it, as in the name of a file."""
-    if any(word in name for name in function.__code__.co_names for word in _EXCHANGES):
+    if any(word in name for name in _names_in(function) for word in _EXCHANGES):
         return True
     steps = itertools.pairwise(dis.get_instructions(function))
     after = (then.opname for one, then in steps if isinstance(one.argval, str) and one.argval in _RANKS)
