@@ -41,6 +41,7 @@ class Job:
     branch: bool = False
     norm: bool = False  # a batch norm
     level: bool = False  # forward sets a buffer from the weights, which changes only after some steps
+    hooked: bool = False  # a hook on a weight clips its gradient
     wide: bool = False  # it has a module that is large enough for DDP's buckets
     aloof: bool = False  # it fails in a forked child, as a model does that needs its card
     thaw: int = 0  # after this step, a callback unfreezes the frozen module
@@ -97,7 +98,7 @@ def draw(seed):
     job = replace(job, norm=is_steady and chance(0.6), thaw=pick.choice([0, 2]) * (job.frozen == "first"))
     legs = tuple(_leg(pick, job) for _ in range(pick.choice([1, 2, 2, 3])))
     is_aloof = chance(0.25) and not any(leg.data_parallel for leg in legs)
-    return replace(job, legs=legs, wide=chance(0.4), aloof=is_aloof, level=chance(0.3))
+    return replace(job, legs=legs, wide=chance(0.4), aloof=is_aloof, level=chance(0.3), hooked=chance(0.3))
 
 
 def _leg(pick, job):

@@ -23,7 +23,9 @@ class Plain:
             for raw in sorted(set(columns[name].flatten().tolist()) - known.keys()):
                 known[raw] = len(known)
             rows[name] = len(known) + 1
-        self.model = user.Lopsided(job.tables, rows, job.tie, job.branch, job.masked, job.norm, job.wide, job.level)
+        self.model = user.Lopsided(
+            job.tables, rows, job.tie, job.branch, job.masked, job.norm, job.wide, job.level, job.hooked
+        )
         for table in self.model.tables.values():
             table.sparse = True
         if job.frozen:

@@ -117,6 +117,7 @@ class _Trial:
             "_target_": "soak.user.as_lightning" if job.lightning else "soak.user.Lopsided",
             "rows": '"${vocab:}"' if job.source in FILES else fixed,
             **{name: getattr(job, name) for name in ("tables", "tie", "branch", "masked", "norm", "wide", "level")},
+            "hooked": job.hooked,
             "aloof": job.aloof,
         }
         loss = "soak.user.squared_where_known" if job.masked else "soak.user.squared"

@@ -14,7 +14,7 @@ from torch import nn
 class Lopsided(nn.Module):
     """Its first weights depend only on their place, so a table that has grown starts like the smaller one."""
 
-    def __init__(self, tables, rows, tie, branch, masked, norm, wide, level, aloof=False):
+    def __init__(self, tables, rows, tie, branch, masked, norm, wide, level, hooked=False, aloof=False):
         super().__init__()
         self.tables = nn.ModuleDict(
             {
@@ -36,6 +36,8 @@ class Lopsided(nn.Module):
             places = torch.arange(each.numel()).view(each.shape) + zlib.crc32(name.encode()) % 1000
             each.data.copy_(0.4 * (places.double() ** 2 * 0.37).sin())
         self.register_buffer("level", self._level() if level else None)
+        if hooked:
+            self.body[0].weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
 
     def _level(self):
         return (self.head.bias.detach() * 10).round() / 10
@@ -69,6 +71,13 @@ def as_lightning(**arguments):
     import lightning
 
     class Lit(Lopsided, lightning.LightningModule):
+        def on_train_epoch_start(self):
+            self.places = []
+
+        def on_train_batch_end(self, outputs, batch, index):
+            self.places.append(index)
+            assert self.places == list(range(index + 1)), "a resume has lost what the epoch's steps collected"
+
         def training_step(self, batch, index):
             return loss_of(self, batch)
 
