@@ -105,6 +105,7 @@ def test_each_validation_row_counts_once(make, two_ranks):
     assert logged(two_ranks(lambda: fit(make, *DDP, val=DataLoader(lit.samples(13, 1), 2))), "rows") == [13] * 3
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "interface"), reason="MONAI needs torch.jit.interface to be imported")
 def test_a_metric_of_monais_gathers_each_row_once(two_ranks):
     metrics = pytest.importorskip("monai.metrics")
 
