@@ -16,6 +16,7 @@ from trainkit.base.files import scratch_folder
 from trainkit.base.nested import leaves
 from trainkit.base.world import World
 from trainkit.checkpoint import from_mirror, mirror
+from trainkit.checkpoint.manifest import MANIFEST, STATE
 from trainkit.checkpoint.remote import RemoteCheckpoints, download, in_threads
 from trainkit.config.schema import Config
 from trainkit.data.storage import listing
@@ -128,11 +129,18 @@ def _check(output: Address, config: Config) -> None:
             raise TrainkitError(f"output={output} is among the job's inputs, and would be overwritten. Choose another.")
     if output.name in protection.OF_A_RUN and (output.parent / "checkpoints").files():
         raise TrainkitError(f"output={output} is among the files of the run in {output.parent}. Choose another name.")
-    if re.search(r"/checkpoints/(step-|shared/|last$|best$)|/\.hydra/", str(output)) or output.files().keys() - {""}:
+    if _is_in_a_run(output) or output.files().keys() - {""}:
         raise TrainkitError(f"output={output} is a folder with files, or is in a checkpoint. Choose another name.")
     probe = output.parent / f".{output.name}.partial"
     probe.write(b"")
     probe.remove()
+
+
+def _is_in_a_run(output: Address) -> bool:
+    """In one of a run's own folders, or in a checkpoint that has been copied out of it."""
+    if re.search(r"/checkpoints/(step-|shared/|last$|best$)|/\.hydra/|/tensorboard/events\.", str(output)):
+        return True
+    return all((output.parent / name).files() for name in (MANIFEST, STATE))
 
 
 def _is_among(output: Address, pattern: str) -> bool:

@@ -129,3 +129,14 @@ def test_a_password_in_a_buckets_address_from_the_environment_is_written_nowhere
     message = refusal(*IDS, f"{key}=${{oc.env:PLACE}}", "hydra.run.dir=other")
     assert "has credentials" in message and "hunter2" not in message
     assert not [path for path in Path("other").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+def test_an_output_does_not_go_into_a_checkpoint_that_was_copied_elsewhere(bucket):
+    run = trainkit.run("task.loss=torch.nn.MSELoss", model=mlp(), train=vectors())
+    files = {each.name: each.read_bytes() for each in Path(run["folder"], "checkpoints/last").iterdir()}
+    for name, contents in files.items():
+        bucket[f"kept/{name}"] = contents
+    name = next(each for each in files if each.endswith(".safetensors"))
+    words = f"checkpoint.load={bucket}/kept", "command=export", f"output={bucket}/kept/{name}"
+    assert "is in a checkpoint" in refusal(*words)
+    assert {each: bucket[f"kept/{each}"] for each in bucket.keys("kept/")} == files
