@@ -18,6 +18,7 @@ from trainkit.base.world import World
 from trainkit.checkpoint import from_mirror, mirror
 from trainkit.checkpoint.manifest import MANIFEST, STATE
 from trainkit.checkpoint.remote import RemoteCheckpoints, download, in_threads
+from trainkit.checkpoint.weights import encoding_beside, extra_beside, inputs_beside
 from trainkit.config.schema import Config
 from trainkit.data.storage import listing
 from trainkit.errors import TrainkitError
@@ -25,7 +26,6 @@ from trainkit.outputs import protection
 
 log = logging.getLogger(__name__)
 _LAST_TO_APPEAR = "config.json", "adapter_config.json"  # without which no library loads a folder
-_BESIDE = ".vocabularies.json", ".inputs.json", ".extra.json"  # the files that belong with exported weights
 
 
 @contextlib.contextmanager
@@ -91,8 +91,8 @@ def _fetch(address: Address, folder: Path) -> tuple[Path, Address]:
         remote = RemoteCheckpoints(address.parent)
         name = address.name if "manifest.json" in files else remote.pointed_at(address.name)
     elif "" in files:  # weights, and what an export puts beside them
-        stem = Path(address.name).stem
-        for name in (address.name, *(stem + each for each in _BESIDE), "adapter_config.json"):
+        own = Path(address.name)
+        for name in (own.name, encoding_beside(own).name, extra_beside(own).name, "adapter_config.json"):
             if (address.parent / name).files():
                 download(address.parent / name, folder / name)
         return folder / address.name, address.parent
@@ -122,14 +122,14 @@ def _sent_afterwards(output: Address, config: Config, world: World) -> Iterator[
 
 def _check(output: Address, config: Config) -> None:
     """Refuse an output that would replace what is needed, or that cannot be reached, before the work is done."""
-    data, start = config.data, config.checkpoint
+    data, start, there = config.data, config.checkpoint, output.files()
     named = [data.train, data.val, data.test, start.weights, [each.vocabulary for each in data.fields.values()]]
     for each in (each.rstrip("/") for each in leaves(named) if is_address(each)):
-        if _is_among(output, each) and (output.files() or str(output) == each):
+        if _is_among(output, each) and (there or str(output) == each):
             raise TrainkitError(f"output={output} is among the job's inputs, and would be overwritten. Choose another.")
     if output.name in protection.OF_A_RUN and (output.parent / "checkpoints").files():
         raise TrainkitError(f"output={output} is among the files of the run in {output.parent}. Choose another name.")
-    if _is_in_a_run(output) or output.files().keys() - {""}:
+    if _is_in_a_run(output) or there.keys() - {""}:
         raise TrainkitError(f"output={output} is a folder with files, or is in a checkpoint. Choose another name.")
     probe = output.parent / f".{output.name}.partial"
     probe.write(b"")
@@ -153,7 +153,8 @@ def _send(folder: Path, output: Address) -> None:
     """Upload the output and all beside it. A reader never finds a part of it, or old files with new ones."""
     names = [os.path.relpath(path, folder) for path in folder.rglob("*") if path.is_file()]
     names.sort(key=lambda name: name == output.name or Path(name).name in _LAST_TO_APPEAR)
-    beside = (Path(output.name).with_suffix(each).name for each in _BESIDE if output.name.endswith(".safetensors"))
+    kinds = (encoding_beside, inputs_beside, extra_beside) if output.name.endswith(".safetensors") else ()
+    beside = (kind(Path(output.name)).name for kind in kinds)
     stale = [name for name in beside if name not in names and (output.parent / name).files()]
     if len(names) == 1 and output.is_object_store and not stale:
         return output.upload(folder / output.name)

@@ -27,6 +27,10 @@ def encoding_beside(weights: Path) -> Path:
     return weights.with_suffix(".vocabularies.json")
 
 
+def inputs_beside(weights: Path) -> Path:
+    return weights.with_suffix(".inputs.json")
+
+
 def extra_beside(weights: Path) -> Path:
     """Where an export keeps the entries of the state dict that are plain values."""
     return weights.with_suffix(".extra.json")

@@ -33,7 +33,7 @@ def reading_numbers(read: Callable[[DTensor], Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def writing_rows(refusal: Callable[[], Exception]) -> Iterator[None]:
+def refusing_lost_writes(refusal: Callable[[], Exception]) -> Iterator[None]:
     """Inside, setting a DTensor's `data` is refused, and so is taking a part that would be a gathered copy.
 
     torch lets both pass, and the write is lost.
@@ -45,14 +45,14 @@ def writing_rows(refusal: Callable[[], Exception]) -> Iterator[None]:
     def taking(name: str) -> Callable[..., Any]:
         def take(tensor: DTensor, *arguments: Any, **keywords: Any) -> Any:
             part = getattr(Tensor, name)(tensor, *arguments, **keywords)
-            if _is_divided(tensor) and not _is_divided(part):
+            if is_divided(tensor) and not is_divided(part):
                 raise refusal()
             return part
 
         return take
 
     def put(tensor: DTensor, index: Any, values: Any) -> None:
-        if _is_divided(tensor):
+        if is_divided(tensor):
             raise refusal()
         Tensor.__setitem__(tensor, index, values)
 
@@ -65,7 +65,7 @@ def writing_rows(refusal: Callable[[], Exception]) -> Iterator[None]:
         yield
 
 
-def _is_divided(tensor: DTensor) -> bool:
+def is_divided(tensor: DTensor) -> bool:
     return not all(each.is_replicate() for each in tensor.placements)
 
 

@@ -110,6 +110,11 @@ class Listeners:
         own = [each for each in self._trainer.callbacks if hooks.is_users(each)]
         return any(name in self._overridden or any(overrides(each, name) for each in own) for name in names)
 
+    def allow_cutting_validation(self) -> bool:
+        """A hook that has begun a validation may have swapped the weights, which only its end puts back."""
+        moments = "model_zero_grad", "model_eval", "start", "epoch_start", "batch_start", "batch_end"
+        return not self.are_users(*(f"on_validation_{each}" for each in moments))
+
     def call(self, name: str, *arguments: Any, monitoring: bool | None = None) -> Any:
         """Returns what the module's hook does. `monitoring` picks the callbacks that monitor, or all the others."""
         returned = [method(*arguments) for method in self.of(name, monitoring)]

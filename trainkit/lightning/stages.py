@@ -154,7 +154,7 @@ class StageHooks:
 
     def _prepare_for_scoring(self) -> None:
         if self.state.begun_epoch is not None:
-            self._before_scoring = Moment(self.state)
+            self._before_scoring = Moment(self.state) if self._listeners.allow_cutting_validation() else None
             self._enter("val", 0)
             self.call("on_validation_model_zero_grad")
         self._modes = _modes_of(self._model)
@@ -165,7 +165,7 @@ class StageHooks:
             self._enter(self._scored, 0)
             self.call(name)
             self._enter("train", self._place_in_epoch)
-        if self._before_scoring is not None and self._trainer.validates_after(run.step, run.batch):
+        if self.state.begun_epoch is not None and self._trainer.validates_after(run.step, run.batch):
             self.step_schedulers("step", plateaus=True, batches=run.batch)
         self._before_scoring = None
 

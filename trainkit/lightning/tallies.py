@@ -49,10 +49,13 @@ class Tallies:
     def state(self) -> dict[str, dict[str, Any]]:
         """By holder. Each has all of its tallies or none, since one may be divided by another."""
         held: dict[str, dict[str, Any]] = {}
-        for path, name in sorted(self._changing | self._restored):
+        keys = sorted(self._changing | self._restored)
+        # A tensor in one of these is the model's own under another name, which a copy would not be.
+        weights = _storages([*self._model.parameters(), *self._model.buffers()]) if keys else set()
+        for path, name in keys:
             value = vars(self._holders[path]).get(name, self)
             is_sure = self._steps > 1 or (path, name) in self._restored or isinstance(value, list)
-            if value is not self and is_sure and not self._shows_weights(value):
+            if value is not self and is_sure and weights.isdisjoint(_storages(tensors(value))):
                 held.setdefault(path, {})[name] = value
         state = {}
         for path, values in held.items():
@@ -61,11 +64,6 @@ class Tallies:
                 with contextlib.suppress(_NotPlain):
                     state[path] = {name: _packed(each) for name, each in values.items()}
         return state
-
-    def _shows_weights(self, value: Any) -> bool:
-        """Such a tensor is the model's own under another name, which a copy would not be."""
-        own = _storages([*self._model.parameters(), *self._model.buffers()]) if tensors(value) else set()
-        return not own.isdisjoint(_storages(tensors(value)))
 
     def restore(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         for path in state.keys() & self._holders.keys():

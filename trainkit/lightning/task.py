@@ -82,9 +82,7 @@ class LightningTask(Task):
 
     @property
     def can_cut_scoring(self) -> bool:  # type: ignore[override]
-        """A hook that has begun a validation may have swapped the weights, which only its end puts back."""
-        moments = "model_zero_grad", "model_eval", "start", "epoch_start", "batch_start", "batch_end"
-        return not self.listeners.are_users(*(f"on_validation_{each}" for each in moments))
+        return self.listeners.allow_cutting_validation()
 
     def deal(self, batches: Iterator[Batch], in_lockstep: bool) -> Iterator[Batch]:
         return self._turns.deal(batches, in_lockstep) if self.takes_turns else batches

@@ -10,7 +10,7 @@ from typing import Any
 
 from trainkit.base.files import json_bytes
 from trainkit.checkpoint.reader import Checkpoint
-from trainkit.checkpoint.weights import encoding_beside
+from trainkit.checkpoint.weights import encoding_beside, inputs_beside
 from trainkit.data.encoding import Encoding
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def files(checkpoint: Checkpoint, encoding: Encoding, weights: Path) -> Writers:
     _warn_of_two_spellings(encoding)
     writers: Writers = {
         encoding_beside(weights): lambda path: _write_encoding(replace(encoding, histories={}, untrained=[]), path),
-        weights.with_suffix(".inputs.json"): lambda path: path.write_bytes(json_bytes(_inputs(checkpoint, encoding))),
+        inputs_beside(weights): lambda path: path.write_bytes(json_bytes(_inputs(checkpoint, encoding))),
     }
     has_fields = bool(encoding.coders or encoding.widths or encoding.statistics or encoding.floats)
     return {path: write for path, write in writers.items() if has_fields or path.exists()}

@@ -184,7 +184,7 @@ class ShardedModules:
 def refusing_partial_values() -> Iterator[None]:
     """For callbacks and hooks, which find DTensors among the model's parameters and gradients."""
     try:
-        with fsdp.reading_numbers(_number), fsdp.writing_rows(_lost_write):
+        with fsdp.reading_numbers(_number), fsdp.refusing_lost_writes(_lost_write):
             yield
     except RuntimeError as error:
         if not any(each in str(error) for each in _MIXED):
@@ -197,7 +197,7 @@ def refusing_partial_values() -> Iterator[None]:
 
 def _number(tensor: DTensor) -> Any:
     """torch would give this process's part of a norm, a sum or a maximum as if it were the result."""
-    if not all(each.is_replicate() for each in tensor.placements):
+    if fsdp.is_divided(tensor):
         raise TrainkitError(
             f"parallel.shard: {_place(traceback.extract_stack())} reads a number from a sharded weight or gradient, "
             f"which would be that of this process's rows alone. {guard.ADVICE}"
